@@ -1,0 +1,153 @@
+// Package fabric is the one interface for moving messages between nodes.
+//
+// A connection is reliable until it breaks, and keeps message boundaries. A
+// message with no header is bare: it is all that LLM-DataDist's protocol has,
+// and every fabric carries bare messages in order. Messages with a header are
+// podlink's own. They need a native peer, and may overtake one another, so that
+// a small one is not stuck behind a large one.
+package fabric
+
+import (
+	"context"
+	"net/netip"
+
+	"podlink/engine/memory"
+	"podlink/engine/status"
+)
+
+// Limits on one message. A fabric refuses more, on both ends.
+const (
+	MaxHeaderBytes  = 16 << 20
+	MaxBuffers      = 1 << 16
+	MaxPayloadBytes = 64 << 30
+)
+
+var (
+	// ErrPeerClosed ends Serve when a native peer closed the connection on purpose.
+	ErrPeerClosed = status.Errorf(status.Unavailable, "the peer closed the link")
+	// ErrClosed is the fate of work on a connection that was closed on this side.
+	ErrClosed = status.Errorf(status.Unavailable, "the connection is closed")
+	// ErrWithdrawn says that the sender's gate closed before it had sent the
+	// whole scatter. What was written to the destination is not to be trusted.
+	ErrWithdrawn = status.Errorf(status.Aborted, "the sender took its memory back during the transfer")
+	// ErrFenced says that the gate on this side closed before the scatter had moved.
+	ErrFenced = status.Errorf(status.Cancelled, "the memory was taken back during the transfer")
+)
+
+// Fabric makes connections.
+type Fabric interface {
+	// Dial makes one attempt. UNAVAILABLE means that a later one may succeed.
+	Dial(ctx context.Context, route Route) (Conn, error)
+	// Listen binds "host:port". Port 0 lets the system choose.
+	Listen(address string) (Listener, error)
+}
+
+// Route says where to dial.
+type Route struct {
+	// Local is the address to dial from, if it is valid. Only HCCL looks at its port.
+	Local netip.AddrPort
+	// Remote is "host:port".
+	Remote string
+	// LinkToken is the same for every connection of one link. A native peer
+	// finds it in Info, and so tells a link that came back from a new one.
+	LinkToken uint64
+}
+
+// Listener accepts connections.
+type Listener interface {
+	// Accept waits for a connection. It fails only once the listener is closed.
+	Accept() (Conn, error)
+	// Address returns the bound "host:port".
+	Address() string
+	// Close stops listening. Connections that Accept returned live on.
+	Close() error
+}
+
+// Info describes a connection.
+type Info struct {
+	// Fabric is "tcp", "shm", "inproc" or "hccl".
+	Fabric        string
+	Local, Remote netip.AddrPort
+	// Native is true if the peer speaks podlink's protocol. If not, only bare
+	// messages pass, peers are told apart by IP, and the fields below are zero.
+	Native bool
+	// Life is random, and differs each time the peer starts.
+	Life      uint64
+	ClusterID uint64
+	LinkToken uint64
+	// Lends is true if shareable buffers reach the peer without a copy.
+	Lends bool
+	// PID is the peer's process id, if it is on this host and visible from here.
+	PID int
+}
+
+// Conn is a connection to one peer.
+type Conn interface {
+	Info() Info
+	// Send queues a message and never waits for the peer. It takes over one
+	// reference to each buffer. Any goroutine may call it.
+	Send(m Message)
+	// Serve passes each message to receive until the connection ends, and says
+	// why it ended. Call it once: without it, confirmations and heartbeats go
+	// unread. When it returns, so has every call of receive.
+	//
+	// receive runs on several goroutines at once, but for bare messages on one
+	// at a time. While it runs it holds up other messages. What it leaves
+	// unread is dropped, and an error from it ends the connection.
+	Serve(receive func(Incoming) error) error
+	// Close lets queued messages leave for a short while, and tells a native
+	// peer that the end is meant. ForceClose drops the connection at once.
+	// Whichever comes first counts, and one is needed even after Serve has
+	// returned. Both may be called from receive.
+	Close() error
+	ForceClose() error
+}
+
+// Scatter is memory that its owner keeps: a message is read from it, or written
+// to it, piece by piece and only from inside the gate.
+type Scatter struct {
+	Pieces [][]byte
+	Gate   *memory.Gate
+}
+
+// Len returns the size of all pieces together.
+func (s Scatter) Len() int {
+	total := 0
+	for _, piece := range s.Pieces {
+		total += len(piece)
+	}
+	return total
+}
+
+// Message is what Send takes. Its slices must not change until Done is called.
+// A bare message has only a scatter.
+type Message struct {
+	Header []byte
+	// Buffers arrive as buffers: lent where the fabric can, and else copied.
+	Buffers []memory.Buffer
+	// LendOnly makes a buffer that cannot be lent arrive empty, not as a copy.
+	LendOnly bool
+	// Scatter arrives in memory that the receiver chooses.
+	Scatter Scatter
+	// Confirm delays Done until the peer's receive function has read the message.
+	Confirm bool
+	// Done, if set, is called once, when the fabric has let go of the message.
+	// It may run before Send returns, and must not block.
+	Done func(error)
+}
+
+// Incoming is a message that has begun to arrive. It is valid until the receive
+// function returns.
+type Incoming interface {
+	// Header is empty for a bare message.
+	Header() []byte
+	// ScatterLen returns the size of the scatter.
+	ScatterLen() int
+	// Read takes the rest of the message, once. The scatter goes into dst, which
+	// is as long as ScatterLen, or has no pieces to drop it. The caller owns the
+	// buffers. After ErrWithdrawn or ErrFenced the connection is still sound.
+	//
+	// A lent buffer follows what its owner writes. Between processes, writes to
+	// it stay in the borrower; within one process it is the very same memory.
+	Read(dst Scatter) ([]memory.Buffer, error)
+}

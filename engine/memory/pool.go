@@ -1,0 +1,219 @@
+package memory
+
+import (
+	"math/bits"
+	"slices"
+	"sync"
+	"time"
+
+	"podlink/engine/status"
+)
+
+const (
+	// Alignment is the least alignment of an allocated buffer.
+	Alignment = 64
+	// ShareThreshold is the size from which a shared pool's buffers can be
+	// mapped by peers. Smaller ones are cheaper to copy.
+	ShareThreshold = 64 << 10
+	// MaxBytes is the largest allocation. It keeps sums of sizes far from overflow.
+	MaxBytes = 1 << 46
+
+	slabSlots    = 16
+	minSlabBytes = 256 << 10
+	maxSlabBytes = 64 << 20
+	// An empty slab is kept this long, because fresh pages cost more than a copy.
+	idleSlabLife = 2 * time.Second
+)
+
+// Pool hands out buffers and reuses them. It grows for as long as buffers are
+// held, and gives memory back to the system once it has lain idle.
+type Pool struct {
+	shared bool
+
+	mu       sync.Mutex
+	open     map[int][]*slab // slabs with a free slot, by slot size; the last is used first
+	sweeping bool
+	closed   bool
+}
+
+// slab is a segment cut into slots of one size.
+type slab struct {
+	pool      *Pool
+	segment   *Segment
+	slotBytes int
+	slots     int
+	freeSlots []int
+	retired   bool // no slot is handed out again
+	stale     bool // empty at the last sweep and unused since
+}
+
+func (s *slab) empty() bool { return len(s.freeSlots) == s.slots }
+
+var private = &Pool{open: map[int][]*slab{}}
+
+// Alloc returns n bytes of private memory with arbitrary contents.
+func Alloc(n int) (Buffer, error) { return private.Alloc(n) }
+
+// Clone returns a copy of data in private memory.
+func Clone(data []byte) (Buffer, error) { return private.Clone(data) }
+
+// NewSharedPool returns a pool whose large buffers reach peers on this host
+// without a copy. A peer that is lent one can read its neighbours, so a pool
+// should hold only data that the same peers may see.
+func NewSharedPool() *Pool { return &Pool{shared: true, open: map[int][]*slab{}} }
+
+// AllocShared returns n zero bytes in a shareable segment of their own, for
+// long-lived memory. The segment is unmapped at the last Release.
+func AllocShared(n int) (Buffer, error) {
+	if err := checkSize(n); err != nil || n == 0 {
+		return Buffer{}, err
+	}
+	segment, err := newSegment(n, true)
+	if err != nil {
+		return Buffer{}, err
+	}
+	s := &slab{pool: private, segment: segment, slotBytes: n, slots: 1, retired: true}
+	return s.buffer(0, n), nil
+}
+
+func checkSize(n int) error {
+	if n < 0 || n > MaxBytes {
+		return status.Errorf(status.ResourceExhausted, "allocate %d bytes: the size must be between 0 and %d", n, MaxBytes)
+	}
+	return nil
+}
+
+// slotSize rounds n up to one of four sizes per power of two.
+func slotSize(n int) int {
+	step := max(Alignment, 1<<bits.Len(uint(n-1))/8)
+	if n >= ShareThreshold {
+		step = max(step, pageBytes)
+	}
+	return roundUp(n, step)
+}
+
+// Alloc returns n bytes with arbitrary contents.
+func (p *Pool) Alloc(n int) (Buffer, error) {
+	if err := checkSize(n); err != nil || n == 0 {
+		return Buffer{}, err
+	}
+	size := slotSize(n)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	open := p.open[size]
+	if len(open) == 0 {
+		s, err := p.newSlab(size)
+		if err != nil {
+			return Buffer{}, err
+		}
+		open = append(open, s)
+		p.open[size] = open
+	}
+	s := open[len(open)-1]
+	slot := s.freeSlots[len(s.freeSlots)-1]
+	s.freeSlots, s.stale = s.freeSlots[:len(s.freeSlots)-1], false
+	if len(s.freeSlots) == 0 {
+		p.open[size] = open[:len(open)-1]
+	}
+	return s.buffer(slot, n), nil
+}
+
+// Clone returns a copy of data.
+func (p *Pool) Clone(data []byte) (Buffer, error) {
+	b, err := p.Alloc(len(data))
+	Copy(b.data, data)
+	return b, err
+}
+
+func (p *Pool) newSlab(slotBytes int) (*slab, error) {
+	slots := max(1, min(max(slabSlots*slotBytes, minSlabBytes), maxSlabBytes)/slotBytes)
+	segment, err := newSegment(slots*slotBytes, p.shared && slotBytes >= ShareThreshold)
+	if err != nil {
+		return nil, err
+	}
+	s := &slab{pool: p, segment: segment, slotBytes: slotBytes, slots: slots, freeSlots: make([]int, slots)}
+	for i := range s.freeSlots {
+		s.freeSlots[i] = slots - 1 - i
+	}
+	return s, nil
+}
+
+func (s *slab) buffer(slot, n int) Buffer {
+	b := &block{slab: s, slot: slot}
+	b.refs.Store(1)
+	start := slot * s.slotBytes
+	return Buffer{data: s.segment.data[start : start+n : start+n], block: b}
+}
+
+func (p *Pool) free(s *slab, slot int) {
+	p.mu.Lock()
+	s.freeSlots = append(s.freeSlots, slot)
+	if !s.retired && len(s.freeSlots) == 1 {
+		p.open[s.slotBytes] = append(p.open[s.slotBytes], s)
+	}
+	unwanted := s.empty() && (s.retired || p.closed)
+	if unwanted {
+		p.retire(s)
+	} else if s.empty() && !p.sweeping {
+		p.sweeping = true
+		time.AfterFunc(idleSlabLife, p.sweep)
+	}
+	p.mu.Unlock()
+	if unwanted {
+		s.segment.unmap()
+	}
+}
+
+func (p *Pool) retire(s *slab) {
+	if !s.retired {
+		s.retired = true
+		p.open[s.slotBytes] = slices.DeleteFunc(p.open[s.slotBytes], func(other *slab) bool { return other == s })
+	}
+}
+
+// sweep unmaps the slabs that have been empty since the sweep before, or all
+// the empty ones once the pool is closed.
+func (p *Pool) sweep() {
+	var idle []*slab
+	p.mu.Lock()
+	p.sweeping = false
+	for size, open := range p.open {
+		p.open[size] = slices.DeleteFunc(open, func(s *slab) bool {
+			if s.empty() && (s.stale || p.closed) {
+				idle = append(idle, s)
+				return true
+			}
+			s.stale = s.empty()
+			p.sweeping = p.sweeping || s.stale
+			return false
+		})
+	}
+	if p.sweeping {
+		time.AfterFunc(idleSlabLife, p.sweep)
+	}
+	p.mu.Unlock()
+	for _, s := range idle {
+		s.segment.unmap()
+	}
+}
+
+// Close gives idle memory back now, and the rest as it is released. Buffers
+// stay valid, and Alloc still works, without reuse.
+func (p *Pool) Close() {
+	p.mu.Lock()
+	p.closed = true
+	p.mu.Unlock()
+	p.sweep()
+}
+
+// Abandon is Release for a buffer that a peer may still be reading and will
+// never give back. Its memory is not written to again.
+func (b Buffer) Abandon() {
+	if b.block != nil && b.block.slab != nil {
+		s := b.block.slab
+		s.pool.mu.Lock()
+		s.pool.retire(s)
+		s.pool.mu.Unlock()
+	}
+	b.Release()
+}
