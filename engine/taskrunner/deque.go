@@ -1,0 +1,45 @@
+package taskrunner
+
+// deque is a ring that grows. The zero value is empty.
+type deque[T any] struct {
+	items       []T // a power of two
+	head, count int
+}
+
+func (d *deque[T]) at(i int) *T { return &d.items[(d.head+i)&(len(d.items)-1)] }
+
+func (d *deque[T]) pushBack(item T) {
+	d.makeRoom()
+	*d.at(d.count) = item
+	d.count++
+}
+
+func (d *deque[T]) pushFront(item T) {
+	d.makeRoom()
+	d.head = (d.head - 1) & (len(d.items) - 1)
+	d.items[d.head] = item
+	d.count++
+}
+
+func (d *deque[T]) popFront() (item T) {
+	item, d.items[d.head] = d.items[d.head], item
+	d.head = (d.head + 1) & (len(d.items) - 1)
+	d.count--
+	return item
+}
+
+func (d *deque[T]) popBack() (item T) {
+	d.count--
+	item, *d.at(d.count) = *d.at(d.count), item
+	return item
+}
+
+func (d *deque[T]) makeRoom() {
+	if d.count < len(d.items) {
+		return
+	}
+	items := make([]T, max(8, 2*d.count))
+	n := copy(items, d.items[d.head:])
+	copy(items[n:], d.items[:d.head])
+	d.items, d.head = items, 0
+}

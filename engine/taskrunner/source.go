@@ -1,0 +1,311 @@
+package taskrunner
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"podlink/engine/status"
+	"podlink/engine/tensor"
+)
+
+// The cardinalities that are not counts.
+const (
+	InfiniteCardinality = -1
+	UnknownCardinality  = -2
+)
+
+// closeGrace is how long Close gives a pull to notice the cancellation.
+const closeGrace = 250 * time.Millisecond
+
+// Iterator is a producer that a runner pulls from, on one goroutine.
+type Iterator interface {
+	// Next hands over an element, or returns ErrEnd or another error. Every call
+	// gets the same context, which ends when the runner is cancelled.
+	Next(ctx context.Context) (tensor.Batch, error)
+	// Close is called once, after the last Next has returned.
+	Close()
+}
+
+// Source is the stream of one runner. It is filled either from an Iterator or
+// by a producer that calls Put.
+type Source struct {
+	cardinality int64
+	iterator    Iterator
+	ctx         context.Context //nolint:containedctx // the life of the stream
+	stop        context.CancelFunc
+	closing     chan struct{} // closed by Close
+	finished    chan struct{} // closed after the iterator
+
+	mu            lock
+	readers, room condition
+	queue         queue
+	runner        listener
+	stopAtEnd     bool
+	stopAtError   bool
+	cancelled     error
+	taken, closed bool
+}
+
+// listener is a runner as its source sees it. The lock is held in every call.
+type listener interface {
+	// sourceChanged follows every addition to the queue.
+	sourceChanged()
+	// sourceCancelled gives up whatever the runner holds.
+	sourceCancelled()
+}
+
+// Pull returns a source that reads it in the background once a runner has it.
+func Pull(it Iterator, cardinality int64) *Source {
+	s := Push(cardinality)
+	s.iterator = it
+	return s
+}
+
+// Push returns a source for a producer that the engine must not call. Its
+// elements go straight from Put to the runner's readers.
+func Push(cardinality int64) *Source {
+	s := &Source{cardinality: cardinality, closing: make(chan struct{}), finished: make(chan struct{})}
+	s.ctx, s.stop = context.WithCancel(context.Background())
+	s.readers.L, s.room.L = &s.mu, &s.mu
+	s.queue.setLimits(Options{}, 1)
+	return s
+}
+
+// Cardinality returns what the source was made with.
+func (s *Source) Cardinality() int64 { return s.cardinality }
+
+// Put waits for room and then adds all the batches, taking their references
+// over. If it fails it takes none. CANCELLED means that the runner has stopped,
+// and FAILED_PRECONDITION that the stream is over.
+func (s *Source) Put(ctx context.Context, batches ...tensor.Batch) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err := s.awaitRoom(ctx); err != nil {
+		return err
+	}
+	for _, b := range batches {
+		s.queue.addElement(b)
+	}
+	s.changed()
+	return nil
+}
+
+// PutError is Put for a failure, which one call gets in place of an element.
+// With ErrEnd it adds an end of sequence after which the stream may go on.
+func (s *Source) PutError(ctx context.Context, failure error) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.isFinal(failure) {
+		if err := s.awaitRoom(ctx); err != nil {
+			return err
+		}
+	}
+	if s.isFinal(failure) { // asked again, since a runner may have come during the wait
+		s.finish(failure)
+		return s.cancelled
+	}
+	s.queue.addFailure(unwrapEnd(failure))
+	s.changed()
+	return nil
+}
+
+// End finishes the stream: once the queue is read, every call gets the end. It
+// does not wait, and does nothing if the stream is over already.
+func (s *Source) End() { s.Fail(ErrEnd) }
+
+// Fail is End with an error that every later call gets.
+func (s *Source) Fail(failure error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.finish(failure)
+}
+
+func unwrapEnd(failure error) error {
+	if errors.Is(failure, ErrEnd) {
+		return ErrEnd
+	}
+	return failure
+}
+
+func (s *Source) isFinal(failure error) bool {
+	return s.stopAtError || s.stopAtEnd && errors.Is(failure, ErrEnd)
+}
+
+func (s *Source) finish(failure error) {
+	if s.queue.final == nil && s.cancelled == nil {
+		s.queue.final = unwrapEnd(failure)
+		s.room.Broadcast()
+		s.changed()
+	}
+}
+
+func (s *Source) changed() {
+	if s.runner != nil {
+		s.runner.sourceChanged()
+	}
+}
+
+func (s *Source) awaitRoom(ctx context.Context) error {
+	for mustWait := s.queue.full(); ; mustWait = !s.queue.low() {
+		switch {
+		case s.cancelled != nil:
+			return s.cancelled
+		case s.queue.final != nil:
+			return status.Errorf(status.FailedPrecondition, "put: the stream is over: %v", s.queue.final)
+		case !mustWait:
+			return nil
+		case ctx.Err() != nil:
+			return status.Annotate(status.FromContext(ctx), "wait for room in a source")
+		}
+		s.room.wait(ctx)
+	}
+}
+
+// pop takes the next outcome, which must be ready.
+func (s *Source) pop() outcome {
+	next := s.queue.pop()
+	if s.room.waiting > 0 && s.queue.low() {
+		s.room.Broadcast()
+	}
+	return next
+}
+
+// interruption says why a read cannot go on, if it cannot.
+func (s *Source) interruption(ctx context.Context) error {
+	if s.cancelled != nil {
+		return s.cancelled
+	}
+	if ctx.Err() != nil {
+		return status.Annotate(status.FromContext(ctx), "get the next element")
+	}
+	return nil
+}
+
+func (s *Source) stats() Stats {
+	return Stats{
+		Produced: s.queue.produced, PrefetchedElements: s.queue.elements(), PrefetchedBytes: s.queue.bytes,
+		Waiting: s.readers.waiting,
+	}
+}
+
+// take claims the source for one runner.
+func (s *Source) take() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.taken || s.closed {
+		return status.Errorf(status.FailedPrecondition, "create task runner: the source is closed or has a runner already; make a new one")
+	}
+	s.taken = true
+	return nil
+}
+
+// refuse disposes of a source for which no runner can be made.
+func (s *Source) refuse(reason error) error {
+	s.CloseUnused()
+	return reason
+}
+
+// start gives the source to a runner that reads roundSize elements at a time,
+// or single outcomes if that is 0.
+func (s *Source) start(runner listener, options Options, roundSize int64) error {
+	if options.PrefetchElements < 0 || options.PrefetchBytes < 0 {
+		return s.refuse(status.Errorf(status.InvalidArgument,
+			"create task runner: a prefetch of %d elements and %d bytes is negative", options.PrefetchElements, options.PrefetchBytes))
+	}
+	if err := s.take(); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return s.cancelled
+	}
+	s.runner, s.stopAtEnd, s.stopAtError = runner, options.StopAtEnd, roundSize > 0
+	s.queue.setLimits(options, max(1, roundSize))
+	// A producer may have been quicker than the runner.
+	if failure := s.queue.lastFailure(); failure != nil && s.isFinal(failure) {
+		s.queue.makeLastFailureFinal()
+	}
+	s.room.Broadcast()
+	if s.iterator != nil {
+		go s.run()
+	}
+	return nil
+}
+
+func (s *Source) run() {
+	defer close(s.finished)
+	defer status.Recover(s.Fail)
+	s.pullAll()
+	<-s.closing
+	s.iterator.Close()
+}
+
+func (s *Source) pullAll() {
+	defer status.Recover(s.Fail)
+	for s.ctx.Err() == nil {
+		batch, failure := s.iterator.Next(s.ctx)
+		if failure != nil {
+			if s.PutError(context.Background(), failure) != nil || s.isFinal(failure) {
+				return
+			}
+		} else if s.Put(context.Background(), batch) != nil {
+			batch.Release()
+			return
+		}
+	}
+}
+
+func (s *Source) cancel(reason error) {
+	defer s.stop() // after the reason is set, so that no reader sees how a pull reacts
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.cancelled != nil {
+		return
+	}
+	s.cancelled = reason
+	for s.queue.outcomes.count > 0 {
+		s.mu.releaseLater(s.queue.pop().Batch)
+	}
+	if s.runner != nil {
+		s.runner.sourceCancelled()
+	}
+	s.readers.Broadcast()
+	s.room.Broadcast()
+}
+
+// Stopped is closed once the runner is cancelled or closed.
+func (s *Source) Stopped() <-chan struct{} { return s.ctx.Done() }
+
+// Close cancels the source and its runner, and closes the iterator. If a pull
+// is stuck, Close returns after a quarter of a second, and the iterator is
+// closed when the pull returns. Close may be repeated.
+func (s *Source) Close() {
+	s.cancel(errCancelled)
+	s.mu.Lock()
+	first, running := !s.closed, s.runner != nil
+	s.closed = true
+	s.mu.Unlock()
+	if !first || s.iterator == nil {
+		return
+	}
+	if !running {
+		s.iterator.Close()
+		return
+	}
+	close(s.closing)
+	select {
+	case <-s.finished:
+	case <-time.After(closeGrace):
+	}
+}
+
+// CloseUnused closes a source that no runner has taken, and reports whether it did.
+func (s *Source) CloseUnused() bool {
+	unused := s.take() == nil
+	if unused {
+		s.Close()
+	}
+	return unused
+}
