@@ -1,0 +1,244 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"time"
+
+	"podlink/engine/fabric"
+	"podlink/engine/status"
+)
+
+// The pause between two dials doubles from the first of these to the second.
+const (
+	firstRedialPause = 5 * time.Millisecond
+	maxRedialPause   = 500 * time.Millisecond
+)
+
+// sharedDial is a link in the making. The handler's lock guards it.
+type sharedDial struct {
+	done    chan struct{} // closed once link and err are set
+	link    *Link
+	err     error
+	lastErr error // why the latest attempt failed
+	waiters int
+	cancel  context.CancelFunc
+}
+
+// Link returns the dialed link to an address, and makes it if there is none.
+// While the peer is UNAVAILABLE it tries again until ctx ends. Concurrent callers
+// share one dial. A link that exists is returned even if it is reconnecting.
+func (h *Handler) Link(ctx context.Context, address string) (*Link, error) {
+	if !h.enter() {
+		return nil, status.Annotate(ErrHandlerClosed, "link to %q", address)
+	}
+	defer h.workers.Done()
+	for {
+		l, busy, err := h.linkOnce(ctx, address)
+		if busy == nil {
+			return l, status.Annotate(err, "link to %q", address)
+		}
+		select {
+		case <-busy:
+		case <-ctx.Done():
+			return nil, status.Annotate(status.FromContext(ctx), "link to %q", address)
+		}
+	}
+}
+
+// linkOnce returns busy if an unlink or an abandoned dial has to end first.
+func (h *Handler) linkOnce(ctx context.Context, address string) (l *Link, busy <-chan struct{}, err error) {
+	to := target{address: address}
+	h.mu.Lock()
+	dial := h.dialing[to]
+	if dial == nil {
+		if l = h.dialedTo(address); l != nil {
+			defer h.mu.Unlock()
+			if l.unlinking {
+				return nil, l.ctx.Done(), nil
+			}
+			signal(l.hurry)
+			return l, nil, nil
+		}
+		dial = h.startDial(to)
+	} else if dial.waiters == 0 {
+		h.mu.Unlock()
+		return nil, dial.done, nil
+	}
+	dial.waiters++
+	h.mu.Unlock()
+
+	select {
+	case <-dial.done:
+		return dial.link, nil, dial.err
+	case <-ctx.Done():
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if dial.waiters--; dial.waiters == 0 {
+		dial.cancel()
+	}
+	return nil, nil, gaveUp(ctx, dial.lastErr)
+}
+
+func (h *Handler) dialedTo(address string) *Link {
+	for _, l := range h.links {
+		if l.dialed && l.route.Remote == address {
+			return l
+		}
+	}
+	return nil
+}
+
+// startDial needs the lock.
+func (h *Handler) startDial(to target) *sharedDial {
+	ctx, cancel := context.WithCancel(h.ctx)
+	dial := h.reserve(to)
+	dial.cancel = cancel
+	h.spawn(func() {
+		defer cancel()
+		start := time.Now()
+		h.dial(ctx, dial, to, fabric.Route{Remote: to.address}, h.config.ClusterID)
+		h.tallies.links.record(dial.err == nil, time.Since(start))
+	})
+	return dial
+}
+
+// reserve claims a target for a call of dial. The caller holds the lock.
+func (h *Handler) reserve(to target) *sharedDial {
+	dial := &sharedDial{done: make(chan struct{})}
+	h.dialing[to] = dial
+	return dial
+}
+
+// gaveUp says that ctx ended, and what had stood in the way.
+func gaveUp(ctx context.Context, lastErr error) error {
+	err := status.FromContext(ctx)
+	if lastErr == nil {
+		return err
+	}
+	return status.Errorf(status.CodeOf(err), "%w; the last attempt gave: %w", err, lastErr)
+}
+
+// dial makes a link to a reserved target, and leaves the outcome in dial.
+func (h *Handler) dial(ctx context.Context, dial *sharedDial, to target, route fabric.Route, helloID uint64) {
+	defer func() {
+		h.mu.Lock()
+		delete(h.dialing, to)
+		h.mu.Unlock()
+		close(dial.done)
+	}()
+	defer status.Recover(func(err error) { dial.err = err })
+	start := time.Now()
+	h.mu.Lock()
+	route.LinkToken = uint64(h.newToken(to))
+	h.mu.Unlock()
+
+	s, err := h.connectPatiently(ctx, dial, route, helloID)
+	if err != nil {
+		dial.err = err
+		return
+	}
+	if !to.requested {
+		to.clusterID = s.info.ClusterID
+	}
+	l := h.newLink(s, route, to.clusterID)
+	l.helloID, l.requested, l.linkTime = helloID, to.requested, time.Since(start)
+	h.mu.Lock()
+	dial.err = h.insert(l)
+	h.mu.Unlock()
+	if dial.err != nil {
+		s.drop(dial.err)
+		return
+	}
+	select {
+	case <-s.ready:
+		dial.link = l
+	case <-l.ctx.Done():
+		dial.err = context.Cause(l.ctx)
+	}
+}
+
+func (h *Handler) connectPatiently(ctx context.Context, dial *sharedDial, route fabric.Route, helloID uint64) (*session, error) {
+	for pause := firstRedialPause; ; pause = h.longer(pause) {
+		s, err := h.connect(ctx, route, helloID)
+		switch {
+		case err == nil:
+			return s, nil
+		case ctx.Err() != nil:
+			return nil, gaveUp(ctx, dial.lastErr)
+		case status.CodeOf(err) != status.Unavailable || errors.Is(err, errHelloFailed):
+			return nil, err
+		}
+		h.mu.Lock()
+		dial.lastErr = err
+		h.mu.Unlock()
+		if !sleep(ctx, pause, nil) {
+			return nil, gaveUp(ctx, err)
+		}
+	}
+}
+
+// errHelloFailed marks a failure that LLM-DataDist does not try again after.
+var errHelloFailed = errors.New("the hello failed")
+
+// connect makes one attempt at a greeted session.
+func (h *Handler) connect(ctx context.Context, route fabric.Route, helloID uint64) (*session, error) {
+	conn, err := h.config.Fabric.Dial(ctx, route)
+	if err != nil {
+		return nil, err
+	}
+	s := h.newSession(conn, true)
+	h.spawn(s.serve)
+	if err := s.hello(ctx, helloID); err != nil {
+		s.drop(err)
+		if !s.info.Native {
+			return nil, status.Errorf(status.CodeOf(err), "%w: %w", errHelloFailed, err)
+		}
+		return nil, status.Annotate(err, "the peer did not take the hello")
+	}
+	return s, nil
+}
+
+// redial dials until it has a session for the link's owner, or the link is gone.
+func (l *Link) redial(lasted time.Duration) {
+	h := l.handler
+	// Only a connection that broke at once is not replaced at once.
+	pause := max(0, firstRedialPause-lasted)
+	for sleep(l.ctx, pause, l.hurry) {
+		ctx, cancel := context.WithTimeout(l.ctx, max(h.config.PeerTimeout/2, time.Second))
+		s, err := h.connect(ctx, l.route, l.helloID)
+		cancel()
+		if err == nil {
+			h.mu.Lock()
+			unwanted := l.offer(s)
+			h.mu.Unlock()
+			unwanted.drop(ErrUnlinked)
+			return
+		}
+		h.log.Debug("redial failed", "peer", l.Address(), "error", err)
+		pause = h.longer(pause)
+	}
+}
+
+// longer returns the pause that follows another. Several dials fit into the time
+// that a peer waits for a link to come back.
+func (h *Handler) longer(pause time.Duration) time.Duration {
+	return max(firstRedialPause, min(2*pause, maxRedialPause, h.config.PeerTimeout/8))
+}
+
+// sleep waits for up to pause, and reports whether ctx is still live. The wait is
+// cut by a random part, so that the peers of a restarted node do not dial in step.
+func sleep(ctx context.Context, pause time.Duration, hurry <-chan struct{}) bool {
+	if pause > 0 {
+		timer := time.NewTimer(pause - rand.N(pause/4+1))
+		defer timer.Stop()
+		select {
+		case <-timer.C:
+		case <-hurry:
+		case <-ctx.Done():
+		}
+	}
+	return ctx.Err() == nil
+}

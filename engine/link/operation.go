@@ -1,0 +1,316 @@
+package link
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"podlink/engine/fabric"
+	"podlink/engine/memory"
+	"podlink/engine/status"
+)
+
+// maxQueuedRequests bounds the requests of one peer that wait to be served. A peer
+// that follows the protocol has one, or two if it gave up on the first.
+const maxQueuedRequests = 4
+
+// Service answers a peer's pull request on an accepted link, or its push request
+// on a dialed one. It runs on a goroutine of its own, and op and request are its
+// until it returns. An error breaks the link.
+type Service func(op *Operation, request []byte) error
+
+// SetService installs the service. Without one, requests are dropped.
+func (h *Handler) SetService(service Service) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.service = service
+}
+
+// use says who may send and receive a link's bare messages. Messages with a
+// header do not ask.
+type use struct {
+	// local is true while a local operation holds the link or waits for it.
+	local bool
+	// turn, unless nil, is closed when the operation that has the link lets go.
+	turn    chan struct{}
+	serving bool
+	// requests holds those of the peer that wait to be served, in order.
+	requests []peerRequest
+	// leftover is the latest exchange, which may outlast its operation.
+	leftover *exchange
+}
+
+type peerRequest struct {
+	session *session
+	data    memory.Buffer
+}
+
+// Operation is the sole use of a link's bare messages, by one goroutine.
+type Operation struct {
+	link     *Link
+	session  *session
+	released bool
+}
+
+// Hold starts a local operation, which must end with Release. It gives ErrBusy at
+// once if the link runs another or is being unlinked, and when ctx ends if the link
+// is still serving the peer.
+func (l *Link) Hold(ctx context.Context) (*Operation, error) {
+	op, err := l.hold(ctx)
+	return op, status.Annotate(err, "use the link to %s", l)
+}
+
+func (l *Link) hold(ctx context.Context) (*Operation, error) {
+	mu := &l.handler.mu
+	mu.Lock()
+	defer mu.Unlock()
+	if l.ctx.Err() != nil {
+		return nil, ErrUnlinked
+	}
+	if l.unlinking || l.use.local {
+		return nil, ErrBusy
+	}
+	l.use.local = true
+	for l.use.turn != nil {
+		turn := l.use.turn
+		mu.Unlock()
+		select {
+		case <-turn:
+		case <-ctx.Done():
+		}
+		mu.Lock()
+		if l.use.turn != nil && ctx.Err() != nil {
+			l.use.local = false
+			return nil, ErrBusy
+		}
+	}
+	l.use.turn = make(chan struct{})
+	return &Operation{link: l, session: l.session}, nil
+}
+
+// Release ends an operation that Hold began. It may be repeated.
+func (op *Operation) Release() {
+	l := op.link
+	l.handler.mu.Lock()
+	defer l.handler.mu.Unlock()
+	if !op.released {
+		op.released, l.use.local = true, false
+		l.use.yield()
+	}
+}
+
+func (u *use) yield() {
+	close(u.turn)
+	u.turn = nil
+}
+
+// Link returns the link that the operation runs on.
+func (op *Operation) Link() *Link { return op.link }
+
+// Break gives up on a connection whose messages are out of step. A link to a native
+// peer reconnects. Any other is no longer served, and stays listed until it is
+// unlinked or replaced.
+func (op *Operation) Break(cause error) { op.session.breakOff(cause) }
+
+func (s *session) breakOff(cause error) {
+	cause = status.Errorf(status.Unavailable, "the link is broken: %w", cause)
+	if s.info.Native {
+		s.drop(cause)
+	}
+	s.cancel(cause)
+}
+
+// Observe adds to the link's statistics the time that a phase of the operation took.
+func (op *Operation) Observe(phase string, took time.Duration) {
+	l := op.link
+	l.handler.mu.Lock()
+	defer l.handler.mu.Unlock()
+	if l.phases[phase] == nil {
+		if l.phases == nil {
+			l.phases = map[string]*Timing{}
+		}
+		l.phases[phase] = new(Timing)
+	}
+	l.phases[phase].Add(took)
+}
+
+// Receiver reads one bare message and says whether another is to follow. It runs
+// on the fabric's goroutine. An error from it breaks the link.
+type Receiver func(in fabric.Incoming) (more bool, err error)
+
+// Exchange sends bare messages, all in flight at once, and passes the peer's next
+// ones to receive, unless that is nil. It returns when the peer has read the first
+// and receive wants no more, or when ctx ends.
+//
+// Messages cannot be called back. After an error the exchange may go on in the
+// background, and the link's next one waits for it. So the caller closes the gates
+// of its scatters, and receive keeps counting, and takes ErrFenced for a message.
+func (op *Operation) Exchange(ctx context.Context, send []fabric.Scatter, receive Receiver) error {
+	s, l := op.session, op.link
+	mu := &l.handler.mu
+	mu.Lock()
+	leftover := l.use.leftover
+	mu.Unlock()
+	if leftover != nil && leftover.session == s {
+		if err := s.await(ctx, leftover.settled); err != nil {
+			return status.Annotate(err, "wait for earlier messages to and from %s", l)
+		}
+	}
+	if err := s.err(); err != nil {
+		return status.Errorf(status.Unavailable, "no connection to %s: %w", l, err)
+	}
+
+	e := &exchange{session: s, receive: receive, open: 1 + len(send), outcome: make(chan error, 1), settled: make(chan error)}
+	mu.Lock()
+	l.use.leftover = e
+	if receive != nil {
+		e.open++
+		s.exchange = e
+	}
+	mu.Unlock()
+	sent := e.sent
+	for _, scatter := range send {
+		s.conn.Send(fabric.Message{Scatter: scatter, Confirm: true, Done: sent})
+	}
+	e.step(nil)
+	return status.Annotate(s.await(ctx, e.outcome), "exchange with %s", l)
+}
+
+// exchange counts what is left of one call of Exchange.
+type exchange struct {
+	session *session
+	receive Receiver
+	// outcome takes the first error, or nil when all is done.
+	outcome chan error
+	// settled is closed when nothing is left.
+	settled chan error
+
+	mu   sync.Mutex
+	open int
+}
+
+func (e *exchange) step(err error) {
+	e.mu.Lock()
+	e.open--
+	last := e.open == 0
+	e.mu.Unlock()
+	if err != nil || last {
+		select {
+		case e.outcome <- err:
+		default:
+		}
+	}
+	if last {
+		close(e.settled)
+	}
+}
+
+func (e *exchange) sent(err error) {
+	if err != nil {
+		err = status.Errorf(status.Unavailable, "%w", err)
+		defer e.stopReceiving(err) // no answer comes to a question that was not asked
+	}
+	e.step(err)
+}
+
+func (e *exchange) take(in fabric.Incoming) error {
+	more, err := e.receive(in)
+	if !more || err != nil {
+		e.stopReceiving(err)
+	}
+	if err != nil {
+		e.session.breakOff(err)
+	}
+	return err
+}
+
+func (e *exchange) stopReceiving(err error) {
+	s := e.session
+	s.handler.mu.Lock()
+	receiving := s.exchange == e
+	if receiving {
+		s.exchange = nil
+	}
+	s.handler.mu.Unlock()
+	if receiving {
+		e.step(err)
+	}
+}
+
+// Check asks whether the peer still receives. The link stays, whatever the answer.
+func (l *Link) Check(ctx context.Context) error {
+	op, err := l.hold(ctx)
+	if err == nil {
+		defer op.Release()
+		err = op.Exchange(ctx, []fabric.Scatter{{Pieces: [][]byte{{0xff}}}}, nil)
+	}
+	return status.Annotate(err, "check the link to %s", l)
+}
+
+// receiveRequest queues a request for the service, and never waits for it: the
+// operation that has the link may itself be waiting for a later message.
+func (s *session) receiveRequest(in fabric.Incoming, service Service) error {
+	h, l, size := s.handler, s.link, in.ScatterLen()
+	if size > MaxRequestBytes {
+		if s.dialed {
+			return readInto(in, nil) // data of a pull that was given up on
+		}
+		return status.Errorf(status.ResourceExhausted, "a request has %d bytes, but the limit is %d", size, MaxRequestBytes)
+	}
+	data, err := memory.Alloc(size)
+	if err == nil {
+		err = readInto(in, data.Bytes())
+	}
+	h.mu.Lock()
+	if err == nil && len(l.use.requests) >= maxQueuedRequests {
+		err = status.Errorf(status.ResourceExhausted, "the peer sent %d requests without waiting for an answer", maxQueuedRequests+1)
+	}
+	if err == nil {
+		if l.use.requests = append(l.use.requests, peerRequest{s, data}); !l.use.serving {
+			l.use.serving = true
+			h.spawn(func() { l.serveRequests(service) })
+		}
+	}
+	h.mu.Unlock()
+	if err != nil {
+		data.Release()
+	}
+	return err
+}
+
+func (l *Link) serveRequests(service Service) {
+	mu := &l.handler.mu
+	mu.Lock()
+	defer mu.Unlock()
+	for len(l.use.requests) > 0 {
+		request := l.use.requests[0]
+		if turn := l.use.turn; turn != nil && request.session.err() == nil {
+			mu.Unlock()
+			select {
+			case <-turn:
+			case <-request.session.ctx.Done():
+			}
+			mu.Lock()
+			continue
+		}
+		l.use.requests = l.use.requests[1:]
+		if l.use.turn == nil && request.session.err() == nil {
+			l.use.turn = make(chan struct{})
+			mu.Unlock()
+			l.serveRequest(service, request)
+			mu.Lock()
+			l.use.yield()
+		}
+		request.data.Release()
+	}
+	l.use.requests, l.use.serving = nil, false
+}
+
+func (l *Link) serveRequest(service Service, request peerRequest) {
+	op := &Operation{link: l, session: request.session, released: true}
+	defer status.Recover(op.Break)
+	if err := service(op, request.data.Bytes()); err != nil {
+		l.handler.log.Warn("could not serve a request", "peer", l.Address(), "error", err)
+		op.Break(err)
+	}
+}

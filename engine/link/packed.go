@@ -1,0 +1,86 @@
+package link
+
+import (
+	"encoding/binary"
+	"math"
+	"net/netip"
+	"time"
+)
+
+// Sizes in LLM-DataDist's packed requests, which are little-endian.
+const (
+	// MaxEntries is the most peers that one request names.
+	MaxEntries = 16
+
+	headerBytes       = 20
+	entryBytes        = 20
+	pairBytes         = 12
+	checkRequestBytes = 16
+)
+
+type operator uint32
+
+const (
+	opUnlink operator = iota
+	opLink
+	opServerUnlink
+)
+
+type requestHeader struct {
+	operator      operator
+	count         uint32
+	timeoutMicros uint64
+	force         bool
+}
+
+// entry is one peer of a request, with the addresses of one device.
+type entry struct {
+	localID, remoteID uint64
+	local, remote     netip.AddrPort
+}
+
+var le = binary.LittleEndian
+
+func parseHeader(request []byte) (header requestHeader, ok bool) {
+	if len(request) < headerBytes {
+		return header, false
+	}
+	return requestHeader{
+		operator:      operator(le.Uint32(request)),
+		count:         le.Uint32(request[4:]),
+		timeoutMicros: le.Uint64(request[8:]),
+		force:         le.Uint32(request[16:]) != 0,
+	}, true
+}
+
+// parseEntry reads entry i, where i is below MaxEntries. The first entry's number
+// of address pairs sets the stride for all.
+func parseEntry(request []byte, i int, deviceIndex int64) (e entry, ok bool) {
+	if len(request) < headerBytes+entryBytes {
+		return e, false
+	}
+	pairs := int64(le.Uint32(request[headerBytes+16:]))
+	stride := entryBytes + pairBytes*pairs
+	start := headerBytes + int64(i)*stride
+	if start+stride > int64(len(request)) {
+		return e, false
+	}
+	fields := request[start:]
+	if int64(le.Uint32(fields[16:])) != pairs || deviceIndex < 0 || deviceIndex >= pairs {
+		return e, false
+	}
+	pair := fields[entryBytes+pairBytes*deviceIndex:]
+	return entry{le.Uint64(fields), le.Uint64(fields[8:]), parseAddress(pair), parseAddress(pair[pairBytes/2:])}, true
+}
+
+func parseAddress(field []byte) netip.AddrPort {
+	return netip.AddrPortFrom(netip.AddrFrom4([4]byte(field)), le.Uint16(field[4:]))
+}
+
+// Timeout converts the time-out of a packed request, in which 0 means the fallback.
+func Timeout(micros uint64, fallback time.Duration) time.Duration {
+	if micros == 0 {
+		return fallback
+	}
+	return time.Duration(min(micros, math.MaxInt64/2/uint64(time.Microsecond))) * time.Microsecond
+}
