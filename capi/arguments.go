@@ -1,0 +1,100 @@
+package main
+
+// #include "bridge.h"
+import "C"
+
+import (
+	"slices"
+	"unsafe"
+
+	"podlink/engine/memory"
+)
+
+// The helpers in this file refuse a bad argument, and so work only inside guard
+// or attempt. Call them before taking anything that would have to be given back.
+
+// maxStructBytes tells an uninitialised struct_size from a later version's.
+const maxStructBytes = 4096
+
+// required refuses NULL.
+func required[T any](p *T, name string) *T {
+	if p == nil {
+		refuse("%s is NULL", name)
+	}
+	return p
+}
+
+// output refuses NULL and zeroes *p. Go must not store a pointer over
+// uninitialised memory, because the collector looks at the value it replaces.
+func output[T any](p *T, name string) *T {
+	clear(bytesOf(required(p, name)))
+	return p
+}
+
+// sizedOutput is output for a struct that leads with struct_size.
+func sizedOutput[T any](p *T, name string) *T {
+	clear(sizedBytes(p, name)[unsafe.Sizeof(C.size_t(0)):])
+	return p
+}
+
+// sizedInput checks a struct that leads with struct_size. One from a later
+// version passes if it sets no field that this version lacks.
+func sizedInput[T any](p *T, name string) *T {
+	later := sizedBytes(p, name)[unsafe.Sizeof(*p):]
+	if slices.ContainsFunc(later, func(b byte) bool { return b != 0 }) {
+		refuse("%s sets fields that podlink %s does not have", name, C.PODLINK_VERSION)
+	}
+	return p
+}
+
+// optionsInput is sizedInput where NULL stands for the defaults.
+func optionsInput[T any](p *T, name string) *T {
+	if p == nil {
+		return new(T)
+	}
+	return sizedInput(p, name)
+}
+
+// sizedBytes returns the whole struct. No struct has grown yet, so the least
+// size that a host may know is the present one.
+func sizedBytes[T any](p *T, name string) []byte {
+	size := uintptr(*(*C.size_t)(unsafe.Pointer(required(p, name))))
+	if size < unsafe.Sizeof(*p) || size > maxStructBytes {
+		refuse("%s has struct_size %d, but the struct has %d bytes; start from PODLINK_INIT", name, size, unsafe.Sizeof(*p))
+	}
+	return unsafe.Slice((*byte)(unsafe.Pointer(p)), size)
+}
+
+func bytesOf[T any](p *T) []byte { return unsafe.Slice((*byte)(unsafe.Pointer(p)), unsafe.Sizeof(*p)) }
+
+// text copies a string and refuses NULL. For one that may be NULL, use C.GoString.
+func text(p *C.char, name string) string { return C.GoString(required(p, name)) }
+
+// array views the host's n items in place. p may be NULL only if n is 0.
+func array[T any](p *T, n C.size_t, name string) []T {
+	if n == 0 {
+		return nil
+	}
+	if limit := memory.MaxBytes / unsafe.Sizeof(*p); uintptr(n) > limit {
+		refuse("%s has %d items, but the limit is %d", name, n, limit)
+	}
+	if uintptr(unsafe.Pointer(p))+uintptr(n)*unsafe.Sizeof(*p) < uintptr(unsafe.Pointer(p)) {
+		refuse("%s runs past the end of the address space", name)
+	}
+	return unsafe.Slice(required(p, name), n)
+}
+
+// hostBytes is array for untyped memory.
+func hostBytes(p unsafe.Pointer, n C.size_t, name string) []byte { return array((*byte)(p), n, name) }
+
+// setting reads the environment as the host sees it; os.Getenv misses what the
+// host set after it started.
+func setting(name string) string {
+	cName := C.CString(name)
+	defer C.free(unsafe.Pointer(cName))
+	return C.GoString(C.getenv(cName))
+}
+
+// hostContext reads a host's `void *` as an integer. Hosts put small numbers in
+// those, and Go ends the process if it finds one in a pointer on its stack.
+func hostContext(field *unsafe.Pointer) C.uintptr_t { return *(*C.uintptr_t)(unsafe.Pointer(field)) }

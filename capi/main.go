@@ -1,0 +1,18 @@
+// Command capi is libpodlink.so: the C interface of the engine. It checks and
+// converts arguments, and holds no logic of its own.
+//
+// A public function Name is declared in include/podlink. A .c file here defines
+// it as CALL_GO(goName(...)), which keeps a forked child out of Go, and goName
+// runs its body inside guard.
+package main
+
+/*
+#cgo CFLAGS: -I${SRCDIR}/../include -fvisibility=hidden
+#include "bridge.h"
+*/
+import "C"
+
+func main() {}
+
+//export goPodlinkPing
+func goPodlinkPing() C.PodlinkCode { return C.PODLINK_OK }

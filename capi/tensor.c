@@ -1,0 +1,30 @@
+#include "wrapper.h"
+
+PodlinkCode PodlinkTensorAllocate(PodlinkDType dtype, const int64_t *shape, int32_t rank,
+                                  PodlinkTensor *tensor, PodlinkError *error) {
+  return CALL_GO(goPodlinkTensorAllocate(dtype, shape, rank, tensor, error));
+}
+
+PodlinkCode PodlinkTensorHold(const PodlinkTensor *tensor, PodlinkTensor *held,
+                              PodlinkError *error) {
+  return CALL_GO(goPodlinkTensorHold(tensor, held, error));
+}
+
+PodlinkCode PodlinkBatchListHold(const PodlinkBatchList *list, PodlinkBatchList *held,
+                                 PodlinkError *error) {
+  return CALL_GO(goPodlinkBatchListHold(list, held, error));
+}
+
+PodlinkCode PodlinkTensorFromDLPack(struct DLManagedTensorVersioned *managed, PodlinkTensor *tensor,
+                                    PodlinkError *error) {
+  return CALL_GO(goPodlinkTensorFromDLPack(managed, tensor, error));
+}
+
+PodlinkCode PodlinkTensorToDLPack(const PodlinkTensor *tensor,
+                                  struct DLManagedTensorVersioned **managed, PodlinkError *error) {
+  return CALL_GO(goPodlinkTensorToDLPack(tensor, managed, error));
+}
+
+void podlink_delete_dlpack(struct DLManagedTensorVersioned *self) {
+  if (self) PodlinkRelease(self->manager_context, NULL);
+}

@@ -1,0 +1,138 @@
+package main
+
+// #include "podlink/tensor.h"
+import "C"
+
+import (
+	"slices"
+	"unsafe"
+
+	"podlink/engine/memory"
+	"podlink/engine/tensor"
+)
+
+// The export functions take over the caller's references, even if they refuse.
+// The host gives them back by releasing the result's owner.
+
+func exportTensor(t tensor.Tensor) C.PodlinkTensor {
+	exported := exportBatch(tensor.Batch{Tensors: []tensor.Tensor{t}})
+	return *exported.tensors
+}
+
+func exportBatch(b tensor.Batch) C.PodlinkBatch {
+	return *exportBatchList([]tensor.Batch{b}).batches
+}
+
+// exportBatchList has one owner for all, so a host that keeps one batch keeps
+// the memory of the rest. Large batches are better exported one by one.
+func exportBatchList(batches []tensor.Batch) C.PodlinkBatchList {
+	if len(batches) == 0 {
+		return C.PodlinkBatchList{}
+	}
+	var tensorCount, axisCount, structureBytes int
+	for i, b := range batches {
+		tensorCount += len(b.Tensors)
+		if !repeatsLayout(batches, i) {
+			structureBytes += len(b.Structure)
+			for j := range b.Tensors {
+				axisCount += len(b.Tensors[j].Shape)
+			}
+		}
+	}
+	o := newOwner(tensorCount + 1)
+	for _, b := range batches {
+		for j := range b.Tensors {
+			o.buffers = append(o.buffers, b.Tensors[j].Data)
+		}
+	}
+	block, err := memory.Alloc(len(batches)*C.sizeof_PodlinkBatch + tensorCount*C.sizeof_PodlinkTensor + axisCount*C.sizeof_int64_t + structureBytes)
+	if err != nil {
+		memory.ReleaseAll(o.buffers)
+		check(err)
+	}
+	o.buffers = append(o.buffers, block)
+	handle := owners.add(o)
+
+	room := block.Bytes()
+	clear(room)
+	described := carve[C.PodlinkBatch](&room, len(batches))
+	d := describer{owner: handle, tensors: carve[C.PodlinkTensor](&room, tensorCount), axes: carve[int64](&room, axisCount), text: room}
+	for i, b := range batches {
+		if repeatsLayout(batches, i) {
+			d.repeat(&described[i], &described[i-1], b)
+		} else {
+			d.describe(&described[i], b)
+		}
+	}
+	return C.PodlinkBatchList{batches: &described[0], count: C.size_t(len(batches)), owner: handle}
+}
+
+func repeatsLayout(batches []tensor.Batch, i int) bool {
+	return i > 0 && batches[i].Structure == batches[i-1].Structure &&
+		slices.EqualFunc(batches[i].Tensors, batches[i-1].Tensors, func(a, b tensor.Tensor) bool {
+			return a.DType == b.DType && slices.Equal(a.Shape, b.Shape)
+		})
+}
+
+// carve cuts n items off the front of room.
+func carve[T any](room *[]byte, n int) []T {
+	items := unsafe.Slice((*T)(address(*room)), n)
+	*room = (*room)[n*int(unsafe.Sizeof(items[0])):]
+	return items
+}
+
+// describer writes descriptions into room that lies outside the Go heap.
+type describer struct {
+	owner   C.PodlinkHandle
+	tensors []C.PodlinkTensor
+	axes    []int64
+	text    []byte
+}
+
+func (d *describer) describe(out *C.PodlinkBatch, b tensor.Batch) {
+	out.count, out.owner = C.size_t(len(b.Tensors)), d.owner
+	structure := d.text[:copy(d.text, b.Structure)]
+	out.structure, out.structure_bytes, d.text = (*C.char)(address(structure)), C.size_t(len(structure)), d.text[len(structure):]
+	for i, t := range b.Tensors {
+		axes := copy(d.axes, t.Shape)
+		t.Shape, d.axes = d.axes[:axes], d.axes[axes:]
+		d.tensors[i] = viewTensor(t)
+		d.tensors[i].owner = d.owner
+	}
+	d.attach(out)
+}
+
+func (d *describer) repeat(out, previous *C.PodlinkBatch, b tensor.Batch) {
+	*out = *previous
+	out.repeats_layout = true
+	copy(d.tensors, unsafe.Slice(previous.tensors, previous.count))
+	for i := range b.Tensors {
+		d.tensors[i].data = address(b.Tensors[i].Data.Bytes())
+	}
+	d.attach(out)
+}
+
+func (d *describer) attach(out *C.PodlinkBatch) {
+	if out.count > 0 {
+		out.tensors, d.tensors = &d.tensors[0], d.tensors[out.count:]
+	}
+}
+
+// viewTensor describes t with no owner and at no cost, to show it to a callback.
+// Its shape is Go memory, so pass it to the trampoline by value.
+func viewTensor(t tensor.Tensor) C.PodlinkTensor {
+	view := C.PodlinkTensor{
+		data:       address(t.Data.Bytes()),
+		data_bytes: C.size_t(t.Data.Len()),
+		rank:       C.int32_t(len(t.Shape)),
+		dtype:      exportDType(t.DType),
+	}
+	if len(t.Shape) > 0 {
+		view.shape = (*C.int64_t)(unsafe.Pointer(&t.Shape[0]))
+	}
+	return view
+}
+
+func exportDType(dtype tensor.DType) C.PodlinkDType {
+	return C.PodlinkDType{kind: C.uint8_t(dtype.Kind), bits: C.uint8_t(dtype.Bits)}
+}

@@ -1,0 +1,158 @@
+package main
+
+/*
+#include "bridge.h"
+#include "podlink/tensor.h"
+
+static inline void callRelease(PodlinkReleaseFn release, uintptr_t context) { CALL_HOST(release((void *)context)); }
+*/
+import "C"
+
+import (
+	"slices"
+	"unsafe"
+
+	"podlink/engine/memory"
+	"podlink/engine/tensor"
+)
+
+// The import functions return references that the caller owns, or refuse having
+// given back all that was lent. The header promises a release even if the call
+// fails, so import before checking other arguments, and defer Release.
+//
+// Copies come from pool, or from private memory if it is nil.
+
+func importTensor(in *C.PodlinkTensor, pool *memory.Pool) tensor.Tensor {
+	imported := false
+	defer func() {
+		if !imported {
+			giveBack(in)
+		}
+	}()
+	t := takeTensor(required(in, "tensor"), nil, pool)
+	imported = true
+	return t
+}
+
+func importBatch(in *C.PodlinkBatch, pool *memory.Pool) tensor.Batch {
+	var out [1]tensor.Batch
+	takeBatches(out[:], unsafe.Slice(required(in, "batch"), 1), pool)
+	return out[0]
+}
+
+func importBatchList(in *C.PodlinkBatchList, pool *memory.Pool) []tensor.Batch {
+	batches := array(required(in, "list").batches, in.count, "batches")
+	if len(batches) > maxListBatches {
+		refuse("the list has %d batches, but the limit is %d", len(batches), maxListBatches)
+	}
+	out := make([]tensor.Batch, len(batches))
+	takeBatches(out, batches, pool)
+	return out
+}
+
+const (
+	maxListBatches    = 1 << 20
+	maxStructureBytes = 8 << 20
+)
+
+func importDType(in C.PodlinkDType) tensor.DType {
+	return tensor.DType{Kind: tensor.Kind(in.kind), Bits: uint8(in.bits)}
+}
+
+// hostShape views the host's shape in place.
+func hostShape(shape *C.int64_t, rank C.int32_t) []int64 {
+	if rank < 0 || rank > tensor.MaxRank {
+		refuse("a tensor has rank %d, but the range is 0 to %d", rank, tensor.MaxRank)
+	}
+	return array((*int64)(unsafe.Pointer(shape)), C.size_t(rank), "shape")
+}
+
+// giveBack ends a loan that the library will not use.
+func giveBack(in *C.PodlinkTensor) {
+	if in != nil && in.release != nil {
+		C.callRelease(in.release, hostContext(&in.release_context))
+	}
+}
+
+// takeTensor takes nothing if it refuses. It reuses likelyShape if that fits.
+func takeTensor(in *C.PodlinkTensor, likelyShape []int64, pool *memory.Pool) tensor.Tensor {
+	t := tensor.Tensor{DType: importDType(in.dtype), Shape: likelyShape}
+	if shape := hostShape(in.shape, in.rank); !slices.Equal(shape, likelyShape) {
+		t.Shape = slices.Clone(shape)
+	}
+	size, err := tensor.ByteSize(t.DType, t.Shape)
+	check(err)
+	if C.size_t(size) != in.data_bytes {
+		refuse("a %v tensor of shape %v needs %d bytes, but data_bytes is %d", t.DType, t.Shape, size, in.data_bytes)
+	}
+	t.Data = takeData(in, hostBytes(in.data, in.data_bytes, "the tensor's data"), pool)
+	return t
+}
+
+func takeData(in *C.PodlinkTensor, data []byte, pool *memory.Pool) memory.Buffer {
+	switch {
+	case in.owner != 0 && in.release != nil:
+		refuse("a tensor has both an owner and a release function")
+	case in.release != nil:
+		release, context := in.release, hostContext(&in.release_context)
+		return memory.Wrap(data, func() { C.callRelease(release, context) })
+	case in.owner != 0:
+		shared, ok := owners.get(in.owner).share(data)
+		if !ok && len(data) > 0 {
+			refuse("a tensor's %d bytes at %p are not in the memory of its owner %#x", len(data), in.data, in.owner)
+		}
+		return shared
+	}
+	clone := memory.Clone
+	if pool != nil {
+		clone = pool.Clone
+	}
+	copied, err := clone(data)
+	check(err)
+	return copied
+}
+
+func takeBatches(out []tensor.Batch, in []C.PodlinkBatch, pool *memory.Pool) {
+	imported := false
+	defer func() {
+		if !imported {
+			undoBatches(out, in)
+		}
+	}()
+	var previous tensor.Batch
+	for i := range in {
+		if in[i].count > C.PODLINK_MAX_BATCH_TENSORS || in[i].structure_bytes > maxStructureBytes {
+			refuse("a batch has %d tensors and %d bytes of structure, but the limits are %d and %d",
+				in[i].count, in[i].structure_bytes, C.PODLINK_MAX_BATCH_TENSORS, maxStructureBytes)
+		}
+		out[i].Structure = previous.Structure
+		if structure := hostBytes(unsafe.Pointer(in[i].structure), in[i].structure_bytes, "structure"); string(structure) != previous.Structure {
+			out[i].Structure = string(structure)
+		}
+		tensors := array(in[i].tensors, in[i].count, "tensors")
+		out[i].Tensors = make([]tensor.Tensor, 0, len(tensors))
+		for j := range tensors {
+			var likelyShape []int64
+			if j < len(previous.Tensors) {
+				likelyShape = previous.Tensors[j].Shape
+			}
+			out[i].Tensors = append(out[i].Tensors, takeTensor(&tensors[j], likelyShape, pool))
+		}
+		previous = out[i]
+	}
+	imported = true
+}
+
+// undoBatches releases the tensors that were taken, and gives back the rest.
+func undoBatches(out []tensor.Batch, in []C.PodlinkBatch) {
+	for i := range in {
+		out[i].Release()
+		if in[i].tensors == nil || in[i].count > C.PODLINK_MAX_BATCH_TENSORS {
+			continue
+		}
+		tensors := unsafe.Slice(in[i].tensors, in[i].count)
+		for j := len(out[i].Tensors); j < len(tensors); j++ {
+			giveBack(&tensors[j])
+		}
+	}
+}

@@ -1,0 +1,8 @@
+/* The whole C interface of podlink. core.h states the rules that every part follows. */
+#ifndef PODLINK_PODLINK_H
+#define PODLINK_PODLINK_H
+
+#include "podlink/core.h"
+#include "podlink/tensor.h"
+
+#endif

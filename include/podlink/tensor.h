@@ -1,0 +1,118 @@
+/* Tensors and batches: how they enter and leave the library, and DLPack.
+ *
+ * Into the library, each tensor says how its memory may be used:
+ *
+ *   owner set     Shared. The memory is the library's, which takes a reference of its own.
+ *   release set   Lent. The library uses the memory in place, and calls release(release_context)
+ *                 exactly once, on any thread, when it is done. That holds even if the call fails,
+ *                 except in a forked child. Do not write to the memory until then.
+ *   neither       Copied before the call returns.
+ *
+ * Out of the library, a tensor, batch or list has one `owner`, repeated in all its parts. Data and
+ * descriptions alike stay valid until PodlinkRelease(owner), even after their source has closed. */
+#ifndef PODLINK_TENSOR_H
+#define PODLINK_TENSOR_H
+
+#include "podlink/core.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define PODLINK_MAX_RANK 64
+#define PODLINK_MAX_BATCH_TENSORS 65536
+
+/* Families of data types. The values are DLPack's type codes. */
+enum {
+  PODLINK_INT = 0,
+  PODLINK_UINT = 1,
+  PODLINK_FLOAT = 2,
+  PODLINK_OPAQUE = 3, /* known only to the host's language */
+  PODLINK_BFLOAT = 4,
+  PODLINK_COMPLEX = 5,
+  PODLINK_BOOL = 6,
+  PODLINK_FLOAT8_E3M4 = 7,
+  PODLINK_FLOAT8_E4M3 = 8,
+  PODLINK_FLOAT8_E4M3B11FNUZ = 9,
+  PODLINK_FLOAT8_E4M3FN = 10,
+  PODLINK_FLOAT8_E4M3FNUZ = 11,
+  PODLINK_FLOAT8_E5M2 = 12,
+  PODLINK_FLOAT8_E5M2FNUZ = 13,
+  PODLINK_FLOAT8_E8M0FNU = 14
+};
+
+/* The type of an item, in the machine's byte order: {PODLINK_FLOAT, 32}. */
+typedef struct PodlinkDType {
+  uint8_t kind;
+  uint8_t bits; /* a multiple of 8 */
+} PodlinkDType;
+
+typedef void (*PodlinkReleaseFn)(void *context);
+
+/* A dense, row-major array in host memory. */
+typedef struct PodlinkTensor {
+  void *data;           /* may be NULL if data_bytes is 0 */
+  size_t data_bytes;    /* must agree with dtype and shape */
+  const int64_t *shape; /* `rank` sizes; the library copies them */
+  int32_t rank;
+  PodlinkDType dtype;
+  PodlinkHandle owner;
+  PodlinkReleaseFn release;
+  void *release_context;
+} PodlinkTensor;
+
+/* An ordered list of tensors. */
+typedef struct PodlinkBatch {
+  const PodlinkTensor *tensors;
+  size_t count;
+  /* How the tensors nest in a binding's language; the library carries it unread. It need not end
+   * in NUL. Python reads a batch without one as a list of arrays. */
+  const char *structure;
+  size_t structure_bytes;
+  /* Set by the library and ignored by it. */
+  PodlinkHandle owner;
+  bool repeats_layout; /* structure, types and shapes equal those of the list's previous batch */
+} PodlinkBatch;
+
+/* Several batches, to move them in one call. In a list from the library, the tensors of each batch
+ * directly follow those of the one before. */
+typedef struct PodlinkBatchList {
+  const PodlinkBatch *batches;
+  size_t count;
+  PodlinkHandle owner; /* set by the library and ignored by it */
+} PodlinkBatchList;
+
+/* Makes a tensor with arbitrary contents, aligned to 64 bytes. Release tensor->owner. */
+PODLINK_API PodlinkCode PodlinkTensorAllocate(PodlinkDType dtype, const int64_t *shape,
+                                              int32_t rank, PodlinkTensor *tensor,
+                                              PodlinkError *error);
+
+/* Takes `tensor` in by the rules above and gives it back with an owner of its own. Use it to keep
+ * what a callback was shown, or one tensor of a batch. Release held->owner. */
+PODLINK_API PodlinkCode PodlinkTensorHold(const PodlinkTensor *tensor, PodlinkTensor *held,
+                                          PodlinkError *error);
+
+/* PodlinkTensorHold for all the batches of a list. Release held->owner. */
+PODLINK_API PodlinkCode PodlinkBatchListHold(const PodlinkBatchList *list, PodlinkBatchList *held,
+                                             PodlinkError *error);
+
+/* Defined by dlpack.h 1.0 and later, which may be included before this header or after it. */
+struct DLManagedTensorVersioned;
+
+/* Wraps a DLPack tensor without a copy. It must be dense, row-major and in host memory. On success
+ * the library owns `managed`, and calls its deleter on any thread once tensor->owner and all other
+ * uses are gone. On failure the caller still owns it. */
+PODLINK_API PodlinkCode PodlinkTensorFromDLPack(struct DLManagedTensorVersioned *managed,
+                                                PodlinkTensor *tensor, PodlinkError *error);
+
+/* Takes `tensor` in by the rules above and gives it out as DLPack, so one with an owner is not
+ * copied. The result lives until its deleter is called, whatever becomes of tensor->owner. */
+PODLINK_API PodlinkCode PodlinkTensorToDLPack(const PodlinkTensor *tensor,
+                                              struct DLManagedTensorVersioned **managed,
+                                              PodlinkError *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
