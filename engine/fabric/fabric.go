@@ -42,6 +42,13 @@ type Fabric interface {
 	Listen(address string) (Listener, error)
 }
 
+// Identity is what a node tells native peers about itself.
+type Identity struct {
+	// Life is random, and differs each time a node starts.
+	Life      uint64
+	ClusterID uint64
+}
+
 // Route says where to dial.
 type Route struct {
 	// Local is the address to dial from, if it is valid. Only HCCL looks at its port.
@@ -145,7 +152,8 @@ type Incoming interface {
 	ScatterLen() int
 	// Read takes the rest of the message, once. The scatter goes into dst, which
 	// is as long as ScatterLen, or has no pieces to drop it. The caller owns the
-	// buffers. After ErrWithdrawn or ErrFenced the connection is still sound.
+	// buffers. UNAVAILABLE means that the connection broke; after any other
+	// error, such as ErrWithdrawn or ErrFenced, it is still sound.
 	//
 	// A lent buffer follows what its owner writes. Between processes, writes to
 	// it stay in the borrower; within one process it is the very same memory.

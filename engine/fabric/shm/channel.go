@@ -1,0 +1,155 @@
+package shm
+
+import (
+	"io"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"podlink/engine/memory"
+	"podlink/engine/status"
+	"podlink/engine/wire"
+)
+
+// A notice is a kind and an id, of eight bytes each.
+const noticeBytes = 16
+
+type noticeKind uint64
+
+const (
+	// segmentOffered comes with the segment's descriptor.
+	segmentOffered noticeKind = iota + 1
+	segmentGone
+	loanReturned
+)
+
+type notice struct {
+	kind noticeKind
+	id   uint64
+	// pin keeps an offered segment's descriptor open until it has been sent.
+	pin memory.Buffer
+}
+
+// channel carries notices about loans, beside the lanes that carry messages.
+type channel struct {
+	pipe *unixPipe
+
+	mu    sync.Mutex
+	queue []notice
+	busy  bool
+}
+
+// post never blocks. If the notice cannot be sent, the connection ends.
+func (c *channel) post(n notice) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.queue = append(c.queue, n)
+	if !c.busy {
+		c.busy = true
+		go c.drain()
+	}
+}
+
+func (c *channel) drain() {
+	defer status.Recover(func(error) { _ = c.pipe.Close() })
+	for {
+		c.mu.Lock()
+		batch := c.queue
+		c.queue, c.busy = nil, len(batch) > 0
+		c.mu.Unlock()
+		if len(batch) == 0 {
+			return
+		}
+		if c.write(batch) != nil {
+			_ = c.pipe.Close()
+		}
+		for _, n := range batch {
+			n.pin.Release()
+		}
+	}
+}
+
+// write gives each offer a call of its own, which ties the descriptor to it.
+func (c *channel) write(batch []notice) error {
+	var plain wire.Writer
+	for _, n := range batch {
+		plain.U64(uint64(n.kind))
+		plain.U64(n.id)
+		if n.kind != segmentOffered {
+			continue
+		}
+		before, offer := plain[:len(plain)-noticeBytes], plain[len(plain)-noticeBytes:]
+		if err := c.writePlain(before); err != nil {
+			return err
+		}
+		segment, _ := n.pin.Segment()
+		if _, _, err := c.pipe.socket.WriteMsgUnix(offer, unix.UnixRights(segment.FD()), nil); err != nil {
+			return err
+		}
+		plain = plain[:0]
+	}
+	return c.writePlain(plain)
+}
+
+func (c *channel) writePlain(data []byte) error {
+	for len(data) > 0 {
+		n, err := c.pipe.Write([][]byte{data}, nil, true)
+		if err != nil {
+			return err
+		}
+		data = data[n:]
+	}
+	return nil
+}
+
+// serve passes on each notice until the channel ends. With an offer, handle
+// takes over the descriptor, which is -1 if this process had no room for it.
+func (c *channel) serve(handle func(kind noticeKind, id uint64, fd int) error) error {
+	var (
+		data    = make([]byte, 64*noticeBytes)
+		control = make([]byte, unix.CmsgSpace(4))
+		filled  int
+		fd      = -1
+	)
+	defer func() { closeDescriptor(fd) }()
+	for {
+		n, controlBytes, _, _, err := c.pipe.socket.ReadMsgUnix(data[filled:], control)
+		if err != nil {
+			return err
+		}
+		if n == 0 {
+			return io.EOF
+		}
+		// The kernel ends a read at the first descriptor, so there is one at most.
+		for _, received := range descriptors(control[:controlBytes]) {
+			closeDescriptor(fd)
+			fd = received
+		}
+		r := wire.NewReader(data[:filled+n])
+		for r.Len() >= noticeBytes {
+			kind, id, attached := noticeKind(r.U64()), r.U64(), -1
+			if kind == segmentOffered {
+				attached, fd = fd, -1
+			}
+			if err := handle(kind, id, attached); err != nil {
+				return err
+			}
+		}
+		filled = copy(data, r.Raw(r.Len()))
+	}
+}
+
+func descriptors(control []byte) (fds []int) {
+	messages, _ := unix.ParseSocketControlMessage(control) // the kernel wrote them
+	for i := range messages {
+		rights, _ := unix.ParseUnixRights(&messages[i])
+		fds = append(fds, rights...)
+	}
+	return fds
+}
+
+func closeDescriptor(fd int) {
+	if fd >= 0 {
+		_ = unix.Close(fd)
+	}
+}

@@ -1,0 +1,51 @@
+package stream
+
+import (
+	"context"
+	"math/rand/v2"
+
+	"podlink/engine/fabric"
+	"podlink/engine/status"
+)
+
+// Dial opens count pipes to one node and shakes hands on each. With a count of
+// 0 it only finds out who is there, and returns no pipe.
+func Dial(ctx context.Context, config Config, route fabric.Route, count int, open func(context.Context) (Pipe, error)) (Terms, []Pipe, error) {
+	config = config.withDefaults()
+	at := place{connection: rand.Uint64(), count: count}
+	var (
+		terms Terms
+		pipes []Pipe
+	)
+	for ; at.index < max(count, 1); at.index++ {
+		pipe, err := open(ctx)
+		if err == nil {
+			pipes = append(pipes, pipe)
+			firstLife := terms.Info.Life
+			err = withinDeadline(ctx, pipe, func() (err error) {
+				terms, err = config.greet(pipe, route, at)
+				return err
+			})
+			if err == nil && at.index > 0 && terms.Info.Life != firstLife {
+				err = status.Errorf(status.Unavailable, "two different nodes answered at this address")
+			}
+		}
+		if err != nil {
+			closeAll(pipes)
+			return Terms{}, nil, err
+		}
+	}
+	if count == 0 {
+		closeAll(pipes)
+		return terms, nil, nil
+	}
+	return terms, pipes, nil
+}
+
+func closeAll(pipes []Pipe) {
+	for _, pipe := range pipes {
+		if pipe != nil {
+			_ = pipe.Close()
+		}
+	}
+}

@@ -1,0 +1,227 @@
+package stream
+
+import (
+	"encoding/binary"
+	"errors"
+
+	"podlink/engine/fabric"
+	"podlink/engine/memory"
+	"podlink/engine/status"
+	"podlink/engine/wire"
+)
+
+// serve reads frames until the peer's farewell, for which it returns nil.
+func (l *lane) serve(receive func(fabric.Incoming) error) error {
+	readAhead, err := memory.Alloc(readAheadBytes)
+	if err != nil {
+		return err
+	}
+	defer readAhead.Release()
+	l.in.pipe, l.in.readAhead = l.pipe, readAhead.Bytes()
+
+	in := &incoming{lane: l}
+	for {
+		if err := in.readHead(); err != nil {
+			return err
+		}
+		switch in.prefix.kind {
+		case kindMessage:
+			err = in.deliver(receive)
+		case kindConfirmation:
+			err = l.confirmed()
+		case kindHeartbeat:
+			err = l.conn.heardHeartbeat(in.Header())
+		case kindFarewell:
+			l.conn.sawFarewell.Store(true)
+			return nil
+		}
+		if err == nil {
+			err = in.dropUnread()
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+// incoming is the frame that a lane is reading. It is reused for the next one.
+type incoming struct {
+	lane        *lane
+	prefix      prefix
+	head        []byte // the header, the table and their checksum
+	table       []tableEntry
+	copiedBytes uint64 // of the buffers that are not lent
+	read        bool
+
+	scratch [prefixBytes]byte
+}
+
+func (in *incoming) Header() []byte { return in.head[:in.prefix.headerBytes] }
+
+func (in *incoming) ScatterLen() int { return int(in.prefix.scatterBytes) }
+
+func (in *incoming) readHead() (err error) {
+	c, r := in.lane.conn, &in.lane.in
+	if cap(in.head) > smallBytes {
+		in.head, in.table = nil, nil
+	}
+	if err := r.await(); err != nil {
+		return err
+	}
+	if err := r.readRecord(in.scratch[:]); err != nil {
+		return err
+	}
+	if in.prefix, err = parsePrefix(in.scratch[:], c.terms.checksums); err != nil {
+		return err
+	}
+	size := in.prefix.headerBytes + in.prefix.buffers*tableEntryBytes + checksumBytes
+	if size > cap(in.head) {
+		in.head = make([]byte, size)
+	}
+	in.head, in.read = in.head[:size], false
+	if err := r.readRecord(in.head); err != nil {
+		return err
+	}
+	if err := verify(in.head, c.terms.checksums); err != nil {
+		return err
+	}
+	return in.parseTable()
+}
+
+func (in *incoming) parseTable() error {
+	r := wire.NewReader(in.head[in.prefix.headerBytes:])
+	in.table, in.copiedBytes = in.table[:0], 0
+	for range in.prefix.buffers {
+		entry := readTableEntry(r)
+		switch {
+		case entry.size > memory.MaxBytes:
+			r.Failf("a buffer has %d bytes", entry.size)
+		case entry.loan.ID == 0:
+			in.copiedBytes += entry.size
+		case in.lane.conn.lender == nil:
+			r.Failf("a buffer is lent on a fabric that shares no memory")
+		}
+		in.table = append(in.table, entry)
+	}
+	if r.Err() != nil {
+		return r.Err()
+	}
+	return fabric.CheckLimits(0, 0, in.copiedBytes+in.prefix.scatterBytes)
+}
+
+func (in *incoming) deliver(receive func(fabric.Incoming) error) error {
+	c := in.lane.conn
+	if ordered := in.prefix.headerBytes == 0 || in.prefix.confirm; ordered && in.lane != c.lanes[0] {
+		return status.Errorf(status.InvalidArgument, "malformed message: an ordered message is not on the first lane")
+	}
+	if in.prefix.confirm {
+		c.owesConfirmation.Store(true)
+		defer c.confirmIfOwed()
+	}
+	if c.closing.Load() {
+		return nil
+	}
+	return receive(in)
+}
+
+// dropUnread skips what receive left, and reports if the lane has lost its place.
+func (in *incoming) dropUnread() error {
+	if !in.read {
+		buffers, _ := in.Read(fabric.Scatter{}) // only a broken connection matters here
+		memory.ReleaseAll(buffers)
+	}
+	return in.lane.conn.cause()
+}
+
+func (in *incoming) Read(dst fabric.Scatter) ([]memory.Buffer, error) {
+	if in.read {
+		return nil, status.Errorf(status.Internal, "a message was read twice")
+	}
+	if err := fabric.CheckDestination(dst, in.ScatterLen()); err != nil {
+		return nil, err
+	}
+	in.read = true
+	buffers, refusal := in.obtainBuffers()
+	var err error
+	switch {
+	case status.CodeOf(refusal) == status.Unavailable:
+		err = refusal
+	case in.copiedBytes+in.prefix.scatterBytes == 0:
+	case refusal != nil:
+		err = in.lane.in.discard(int(in.copiedBytes) + in.ScatterLen() + trailerBytes)
+	default:
+		refusal, err = in.readPayload(buffers, dst)
+	}
+	if err != nil {
+		in.lane.conn.abort(err)
+		refusal = in.lane.conn.cause()
+	}
+	if refusal != nil {
+		memory.ReleaseAll(buffers)
+		return nil, refusal
+	}
+	return buffers, nil
+}
+
+// obtainBuffers goes on after a failure, so that every loan is given back.
+func (in *incoming) obtainBuffers() (buffers []memory.Buffer, first error) {
+	if len(in.table) == 0 {
+		return nil, nil
+	}
+	buffers = make([]memory.Buffer, len(in.table))
+	for i, entry := range in.table {
+		var err error
+		if entry.loan.ID != 0 {
+			buffers[i], err = in.lane.conn.lender.Borrow(entry.loan, int(entry.size))
+		} else if first == nil {
+			buffers[i], err = memory.Alloc(int(entry.size))
+		}
+		if first == nil {
+			first = err
+		}
+	}
+	return buffers, first
+}
+
+// readPayload reads to the end of the frame. A refusal spoils only this message.
+func (in *incoming) readPayload(buffers []memory.Buffer, dst fabric.Scatter) (refusal, err error) {
+	r := &in.lane.in
+	var copied [][]byte
+	for i, entry := range in.table {
+		if entry.loan.ID == 0 {
+			copied = append(copied, buffers[i].Bytes())
+		}
+	}
+	if err := r.readFull(copied, int(in.copiedBytes), nil); err != nil {
+		return nil, err
+	}
+	dropped := len(dst.Pieces) == 0 && in.ScatterLen() > 0
+	if dropped {
+		err = r.discard(in.ScatterLen())
+	} else if err = r.readFull(dst.Pieces, in.ScatterLen(), dst.Gate); errors.Is(err, fabric.ErrFenced) {
+		refusal, err = err, nil
+	}
+	trailer := in.scratch[:trailerBytes]
+	if err == nil {
+		err = r.readRecord(trailer)
+	}
+	if err != nil {
+		return nil, err
+	}
+
+	switch mark := binary.LittleEndian.Uint32(trailer); {
+	case mark == markWithdrawn:
+		return fabric.ErrWithdrawn, nil
+	case mark != markWhole:
+		return nil, errChecksum
+	case refusal != nil || dropped || !in.lane.conn.terms.checksums:
+		return refusal, nil
+	case !dst.Gate.Enter():
+		return fabric.ErrFenced, nil
+	}
+	defer dst.Gate.Leave()
+	if checksum(checksum(0, copied...), dst.Pieces...) != binary.LittleEndian.Uint32(trailer[4:]) {
+		return nil, errChecksum
+	}
+	return nil, nil
+}

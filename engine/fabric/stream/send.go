@@ -1,0 +1,259 @@
+package stream
+
+import (
+	"encoding/binary"
+	"errors"
+	"sync"
+	"sync/atomic"
+
+	"podlink/engine/fabric"
+	"podlink/engine/memory"
+	"podlink/engine/status"
+	"podlink/engine/wire"
+)
+
+// outgoing is a frame on its way into a pipe.
+type outgoing struct {
+	message      fabric.Message // its Buffers are the ones that were not lent
+	rest         fabric.Cursor
+	left         int
+	scatterBytes int
+	gate         *memory.Gate
+	trailer      [trailerBytes]byte
+	fewPieces    [3][]byte
+
+	// holders counts the writer and, if it is awaited, the confirmation.
+	holders atomic.Int32
+	err     atomic.Pointer[error]
+}
+
+func (c *conn) encode(kind frameKind, m fabric.Message) *outgoing {
+	checksums := c.terms.checksums
+	f := &outgoing{message: m, scatterBytes: m.Scatter.Len()}
+	f.holders.Store(1)
+
+	head := make(wire.Writer, 0, prefixBytes+len(m.Header)+len(m.Buffers)*tableEntryBytes+checksumBytes)
+	prefix{kind, m.Confirm, len(m.Header), len(m.Buffers), uint64(f.scatterBytes)}.write(&head, checksums)
+	head.Raw(m.Header)
+	f.message.Buffers = c.writeTable(&head, m)
+	head.U32(checksumIf(checksums, head[prefixBytes:]))
+
+	pieces := append(f.fewPieces[:0], head)
+	f.left = len(head)
+	if payloadBytes := f.message.PayloadBytes(); payloadBytes > 0 {
+		for _, b := range f.message.Buffers {
+			pieces = append(pieces, b.Bytes())
+		}
+		pieces = append(pieces, m.Scatter.Pieces...)
+		f.gate = m.Scatter.Gate
+		binary.LittleEndian.PutUint32(f.trailer[:], markWhole)
+		// If the gate is closed, the writer finds it so too, and withdraws the scatter.
+		if checksums && f.gate.Enter() {
+			binary.LittleEndian.PutUint32(f.trailer[4:], checksum(0, pieces[1:]...))
+			f.gate.Leave()
+		}
+		pieces = append(pieces, f.trailer[:])
+		f.left += payloadBytes + trailerBytes
+	}
+	f.rest = fabric.NewCursor(pieces)
+	return f
+}
+
+// writeTable lends what it can, and returns the buffers that must be copied.
+func (c *conn) writeTable(w *wire.Writer, m fabric.Message) (copied []memory.Buffer) {
+	for _, b := range m.Buffers {
+		entry := tableEntry{size: uint64(b.Len())}
+		if c.lender != nil {
+			entry.loan = c.lender.Lend(b)
+		}
+		switch {
+		case entry.loan.ID != 0:
+		case m.LendOnly:
+			entry.size = 0
+			b.Release()
+		default:
+			copied = append(copied, b)
+		}
+		entry.write(w)
+	}
+	return copied
+}
+
+var filler [64 << 10]byte
+
+// withdraw lets go of a scatter whose gate has closed. The frame keeps its
+// length, so that the pipe stays usable, and its trailer tells the peer.
+func (f *outgoing) withdraw() {
+	f.gate = nil
+	unsent := min(f.left-trailerBytes, f.scatterBytes)
+	if unsent <= 0 {
+		return
+	}
+	var pieces [][]byte
+	for before := f.left - trailerBytes - unsent; before > 0; {
+		pieces = append(pieces, f.rest.Next())
+		before -= f.rest.Advance(len(f.rest.Next()))
+	}
+	for ; unsent > 0; unsent -= len(filler) {
+		pieces = append(pieces, filler[:min(unsent, len(filler))])
+	}
+	binary.LittleEndian.PutUint32(f.trailer[:], markWithdrawn)
+	f.rest = fabric.NewCursor(append(pieces, f.trailer[:]))
+	f.err.CompareAndSwap(nil, &fabric.ErrFenced)
+}
+
+func (f *outgoing) fail(err error) {
+	f.err.CompareAndSwap(nil, &err)
+	f.letGo()
+}
+
+func (f *outgoing) letGo() {
+	if f.holders.Add(-1) > 0 {
+		return
+	}
+	if err := f.err.Load(); err != nil {
+		f.message.Finish(*err)
+	} else {
+		f.message.Finish(nil)
+	}
+}
+
+// writer is the sending side of a lane. It has no goroutine while it is idle.
+type writer struct {
+	queuedBytes atomic.Int64
+	sentBytes   atomic.Uint64
+
+	mu          sync.Mutex
+	queue       []*outgoing
+	unconfirmed []*outgoing
+	busy        bool // someone is writing, and owns the fields below
+	err         error
+
+	batch  []*outgoing
+	vector [][]byte
+}
+
+func (l *lane) send(f *outgoing) {
+	w := &l.out
+	small := f.left <= smallBytes
+	w.mu.Lock()
+	if err := w.err; err != nil {
+		w.mu.Unlock()
+		f.fail(err)
+		return
+	}
+	if f.message.Confirm {
+		f.holders.Add(1)
+		w.unconfirmed = append(w.unconfirmed, f)
+	}
+	w.queuedBytes.Add(int64(f.left))
+	if w.busy {
+		w.queue = append(w.queue, f)
+		w.mu.Unlock()
+		return
+	}
+	w.busy = true
+	w.batch = append(w.batch, f)
+	w.mu.Unlock()
+	// Writing here saves waking a goroutine, which costs more than the write.
+	if small {
+		l.writeSome(false)
+	}
+	if l.refill() {
+		go l.drain()
+	}
+}
+
+// refill moves the queue to the batch. If both are empty, the lane becomes idle.
+func (l *lane) refill() bool {
+	w := &l.out
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.batch = append(w.batch, w.queue...)
+	clear(w.queue)
+	w.queue = w.queue[:0]
+	w.busy = len(w.batch) > 0
+	return w.busy
+}
+
+func (l *lane) drain() {
+	defer status.Recover(l.conn.abort)
+	for more := true; more; more = l.refill() {
+		l.writeSome(true)
+	}
+}
+
+// writeSome makes one write, of as many frames as share the first one's gate.
+func (l *lane) writeSome(wait bool) {
+	w := &l.out
+	gate := w.batch[0].gate
+	for _, f := range w.batch {
+		if f.gate != gate || len(w.vector) == MaxPieces {
+			break
+		}
+		w.vector = f.rest.AppendRest(w.vector, MaxPieces)
+	}
+	n, err := l.pipe.Write(w.vector, gate, wait)
+	clear(w.vector)
+	w.vector = w.vector[:0]
+	switch {
+	case errors.Is(err, fabric.ErrFenced):
+		w.batch[0].withdraw()
+	case err != nil:
+		l.conn.abort(err)
+		for _, f := range w.batch {
+			f.fail(l.conn.cause())
+		}
+		w.batch = nil
+	default:
+		w.account(n)
+	}
+}
+
+// account finishes the frames that n more written bytes complete.
+func (w *writer) account(n int) {
+	w.sentBytes.Add(uint64(n))
+	w.queuedBytes.Add(-int64(n))
+	finished := 0
+	for n > 0 {
+		f := w.batch[finished]
+		taken := f.rest.Advance(n)
+		n -= taken
+		if f.left -= taken; f.left == 0 {
+			f.letGo()
+			w.batch[finished] = nil
+			finished++
+		}
+	}
+	if finished == len(w.batch) {
+		w.batch = w.batch[:0]
+	} else {
+		w.batch = w.batch[finished:]
+	}
+}
+
+// confirmed takes the peer's word that it has read the oldest message that asked.
+func (l *lane) confirmed() error {
+	w := &l.out
+	w.mu.Lock()
+	if len(w.unconfirmed) == 0 {
+		w.mu.Unlock()
+		return status.Errorf(status.InvalidArgument, "malformed message: a confirmation of nothing")
+	}
+	f := w.unconfirmed[0]
+	w.unconfirmed = w.unconfirmed[1:]
+	w.mu.Unlock()
+	f.letGo()
+	return nil
+}
+
+func (l *lane) failQueued(err error) {
+	w := &l.out
+	w.mu.Lock()
+	failed := append(w.queue, w.unconfirmed...) //nolint:gocritic // both lists are given up
+	w.queue, w.unconfirmed, w.err = nil, nil, err
+	w.mu.Unlock()
+	for _, f := range failed {
+		f.fail(err)
+	}
+}
