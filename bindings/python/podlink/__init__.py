@@ -1,0 +1,12 @@
+"""podlink links the processes of an ML job and moves tensors between them."""
+
+from podlink._dlpack import Tensor
+from podlink.errors import Code, Error
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Code",
+    "Error",
+    "Tensor",
+]

@@ -1,0 +1,200 @@
+"""Takes a nested value apart into arrays and a structure, and puts it together again.
+
+A structure is JSON. Each leaf but null stands for the next tensor:
+
+    null | "array" | "scalar" | "number" | "bigint" | "bytes" | "str"
+    ["array" or "scalar", dtype]      opaque bytes, with the item as an extra last axis
+    ["tuple" or "list", child...]
+    ["dict", [key...], child...]
+    ["namedtuple", name, [field...], child...]
+"""
+
+import collections
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from podlink import _dlpack, _dtypes
+from podlink._dlpack import NDArray
+from podlink._native import invalid
+
+MAX_DEPTH = 32
+MAX_NAMEDTUPLE_FIELDS = 1024
+
+Spec = tuple[int, tuple[int, ...]]  # a type code and a shape
+
+_NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+
+
+class Flattened:
+    """A value's arrays, their specs, and its structure as nested tuples."""
+
+    __slots__ = ("arrays", "specs", "tree")
+
+    def __init__(self, value: object) -> None:
+        self.arrays: list[NDArray] = []
+        self.specs: list[Spec] = []
+        self.tree = self._node(value, 0)
+
+    def _leaf(self, tag: str, array: NDArray, code: int = 0) -> Any:
+        code = code or _dtypes.code_of(array.dtype)
+        self.arrays.append(array)
+        if code != _dtypes.OPAQUE:
+            self.specs.append((code, array.shape))
+            return tag
+        self.specs.append((code, (*array.shape, array.itemsize)))
+        return (tag, _dtypes.describe(array.dtype))
+
+    def _node(self, value: Any, depth: int) -> Any:
+        if type(value) is np.ndarray:
+            return self._leaf("array", value)
+        if not isinstance(value, (tuple, dict, list, Mapping)):
+            return self._other_leaf(value)
+        if depth == MAX_DEPTH:
+            raise invalid(f"a batch nests more than {MAX_DEPTH} deep, or contains itself")
+        head: tuple[Any, ...]
+        if isinstance(value, list):
+            head = ("list",)
+        elif not isinstance(value, tuple):
+            head, value = ("dict", tuple(map(_key, value))), value.values()
+        elif fields := getattr(value, "_fields", None):
+            head = ("namedtuple", type(value).__name__, tuple(fields))
+        else:
+            head = ("tuple",)
+        return (*head, *[self._node(child, depth + 1) for child in value])
+
+    def _other_leaf(self, value: Any) -> Any:
+        if value is None:
+            return None
+        if isinstance(value, np.generic):
+            return self._leaf("scalar", np.asarray(value))
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            digits = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+            return self._leaf("bigint", np.frombuffer(digits, np.uint8))
+        for kind, dtype in _NUMBERS.items():
+            if isinstance(value, kind):
+                return self._leaf("number", np.array(value, dtype))
+        if isinstance(value, str):
+            return self._leaf("str", np.frombuffer(value.encode(errors="surrogatepass"), np.uint8))
+        if isinstance(value, (bytes, bytearray, memoryview)):
+            return self._leaf("bytes", np.frombuffer(bytes(value), np.uint8))
+        if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+            raise invalid(
+                "a masked array would lose its mask; send its data and mask as two arrays"
+            )
+        if not hasattr(value, "__dlpack__"):
+            raise invalid(
+                f"a batch cannot hold a {type(value).__qualname__}, since nothing is pickled; use"
+                " arrays, tensors, numbers, bytes, str and None, in tuples, lists and dicts"
+            )
+        if _dlpack.is_torch(value):
+            value = value.resolve_conj().resolve_neg()
+        code, array = _dlpack.view(value)
+        return self._leaf("array", array, code)
+
+
+def _key(key: object) -> str | int:
+    if isinstance(key, str):
+        return key
+    if isinstance(key, (int, np.integer)) and not isinstance(key, bool):
+        return int(key)
+    raise invalid(f"a dict in a batch has the key {key!r}, but keys must be str or int")
+
+
+def dump(tree: Any) -> bytes:
+    return json.dumps(tree, separators=(",", ":")).encode()
+
+
+# Builds n values at once from one column of n arrays for each tensor, so that a run of batches
+# with one layout is rebuilt by zip and map.
+Builder = Callable[[Iterator[list[Any]], int], Iterable[Any]]
+
+
+class Plan(NamedTuple):
+    """How to rebuild values of one structure."""
+
+    build: Builder
+    dtypes: list[_dtypes.DType | None]  # for each tensor, its type if that is opaque
+
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "scalar": lambda array: array if isinstance(array, _dlpack.Tensor) else array[()],
+    "number": lambda array: array.item(),
+    "bigint": lambda array: int.from_bytes(array.tobytes(), "little", signed=True),
+    "bytes": lambda array: array.tobytes(),
+    "str": lambda array: array.tobytes().decode(errors="surrogatepass"),
+}
+
+
+def plan(structure: bytes, tensors: int) -> Plan:
+    """Reads a structure that is not trusted. An empty one stands for a list of the tensors."""
+    dtypes: list[_dtypes.DType | None] = []
+    # The JSON parser's own limit on depth is the interpreter's, which a program may have lifted.
+    _check_depth(structure)
+    tree = json.loads(structure.decode()) if structure else ["list", *["array"] * tensors]
+    build = _builder(tree, dtypes, 0)
+    if len(dtypes) != tensors:
+        raise ValueError(f"it describes {len(dtypes)} tensors, but the batch has {tensors}")
+    return Plan(build, dtypes)
+
+
+def _check_depth(structure: bytes) -> None:
+    outside_strings = structure.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2]
+    marks = np.frombuffer(b"".join(outside_strings), np.uint8)
+    steps = np.isin(marks, tuple(b"[{")).astype(np.int32) - np.isin(marks, tuple(b"]}"))
+    if steps.cumsum().max(initial=0) > 4 * MAX_DEPTH:  # with room for the deepest dtype
+        raise ValueError(f"it nests more than {MAX_DEPTH} deep")
+
+
+def _builder(tree: Any, dtypes: list[_dtypes.DType | None], depth: int) -> Builder:
+    match tree:
+        case None:
+            return lambda columns, n: itertools.repeat(None, n)
+        case str(tag) if tag == "array" or tag in _CONVERSIONS:
+            dtypes.append(None)
+            return _leaf_builder(tag)
+        case ["array" | "scalar" as tag, dtype]:
+            dtypes.append(_dtypes.rebuild(dtype))
+            return _leaf_builder(tag)
+        case _ if depth == MAX_DEPTH:
+            raise ValueError(f"it nests more than {MAX_DEPTH} deep")
+    make, children = _container(tree)
+    builders = [_builder(child, dtypes, depth + 1) for child in children]
+    if not builders:
+        return lambda columns, n: map(make, itertools.repeat((), n))
+    return lambda columns, n: map(make, zip(*[b(columns, n) for b in builders], strict=True))
+
+
+def _leaf_builder(tag: str) -> Builder:
+    if tag == "array":
+        return lambda columns, n: next(columns)
+    return lambda columns, n: map(_CONVERSIONS[tag], next(columns))
+
+
+def _container(tree: Any) -> tuple[Callable[[Iterable[Any]], Any], list[Any]]:
+    match tree:
+        case ["tuple", *children]:
+            return tuple, children
+        case ["list", *children]:
+            return list, children
+        case ["dict", list(keys), *children] if _are_keys(keys, len(children)):
+            return lambda row: dict(zip(keys, row)), children  # noqa: B905 (checked; strict is slow)
+        case ["namedtuple", str(name), list(fields), *children] if (
+            len(fields) == len(children) <= MAX_NAMEDTUPLE_FIELDS
+        ):
+            return _namedtuple(name, tuple(fields))._make, children
+    raise ValueError(f"{tree!r:.80} is not a known node")
+
+
+def _are_keys(keys: list[Any], count: int) -> bool:
+    return all(type(key) in (str, int) for key in keys) and len(keys) == len(set(keys)) == count
+
+
+@functools.lru_cache(maxsize=256)
+def _namedtuple(name: str, fields: tuple[str, ...]) -> Any:
+    """A class like the sender's. Importing the real one would let a peer choose what runs here."""
+    return collections.namedtuple(name, fields, rename=True)

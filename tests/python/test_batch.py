@@ -1,0 +1,234 @@
+"""Values keep their form on the way through the library."""
+
+import collections
+import ctypes
+import gc
+import json
+import random
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import podlink
+from podlink import _batch, _native
+
+hold = _native.function("PodlinkBatchListHold", *[ctypes.POINTER(_batch.CBatchList)] * 2)
+hold_tensor = _native.function("PodlinkTensorHold", *[ctypes.POINTER(_batch.CTensor)] * 2)
+
+Example = collections.namedtuple("Example", ["image", "label"])
+
+
+def through_library(*values):
+    packer, held = _batch.Packer(), _batch.CBatchList()
+    for value in values:
+        packer.add(value)
+    hold(packer.pack(), held)
+    return _batch.decode_list(held)
+
+
+def with_structure(structure, value):
+    batch, held = _batch.encode(value), _batch.CBatchList()
+    text = ctypes.create_string_buffer(structure)
+    batch.structure, batch.structure_bytes = ctypes.addressof(text), len(structure)
+    hold(_batch.CBatchList(ctypes.addressof(batch), 1), held)
+    return _batch.decode(_batch.CBatch.from_address(held.batches))
+
+
+def assert_same(got, want):
+    if isinstance(want, (np.ndarray, np.generic)):
+        assert isinstance(got, np.ndarray) == isinstance(want, np.ndarray)
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        if want.dtype.names:  # copying does not keep padding
+            for name in want.dtype.names:
+                assert_same(got[name], want[name])
+        else:
+            assert got.tobytes() == want.tobytes()
+        return
+    assert type(got).__name__ == type(want).__name__
+    if isinstance(want, dict):
+        assert list(got) == list(want)
+        assert_same(list(got.values()), list(want.values()))
+    elif isinstance(want, (tuple, list)):
+        for pair in zip(got, want, strict=True):
+            assert_same(*pair)
+    else:
+        assert got == want
+
+
+DTYPES = [
+    *"?bhilqBHILQefdgFDG",
+    ">i4",
+    ">f8",
+    ">c8",
+    "M8[ns]",
+    ">m8[15s]",
+    "S5",
+    "<U3",
+    "V300",
+    [("id", "<i2"), (("title", "xy"), ">f4", (2,)), ("inner", [("t", "M8[D]")])],
+    np.dtype([("a", "u1"), ("b", "f8"), ("c", ml_dtypes.bfloat16)], align=True),
+    ml_dtypes.bfloat16,
+    ml_dtypes.float8_e4m3fn,
+    ml_dtypes.float8_e5m2,
+    ml_dtypes.int4,
+]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_dtype_in_every_arrangement(dtype):
+    dtype = np.dtype(dtype)
+    noise = np.random.default_rng(0).bytes(300 * 240 * dtype.itemsize)
+    array = np.frombuffer(noise, dtype).reshape(300, 240)
+    small = array[:3, :4]
+    arrangements = [array, array.T, array[::-1], small, small, array[:0], array[0, 0, ...]]
+    assert_same(through_library(*arrangements), arrangements)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        None,
+        (),
+        {},
+        [[], ({},), None],
+        [True, -(2**63), 2**63, -(10**30), 1.5, 2j, b"", b"\0\xff", "", "é\0\ud800"],
+        [np.float32(1.5), np.float64(2), np.bool_(True), np.datetime64("2020"), np.str_("a")],
+        {"x": np.arange(3), 7: {"7": 1, 7: 2}, 'a"\\[': None},
+        Example(np.ones((2, 2)), 3),
+        np.zeros(3, []),
+    ],
+    ids=repr,
+)
+def test_structures_keep_their_form(value):
+    assert_same(through_library(value, value, 0, value), [value, value, 0, value])
+
+
+def test_a_namedtuple_keeps_its_fields():
+    assert through_library(Example(1, 2))[0].label == 2
+
+
+def test_small_arrays_are_copied_when_added():
+    packer, held, reused = _batch.Packer(), _batch.CBatchList(), np.zeros(4, int)
+    for step in range(3):
+        reused[:] = step
+        packer.add(reused)
+    assert not packer.borrows
+    hold(packer.pack(), held)
+    assert [batch[0] for batch in _batch.decode_list(held)] == [0, 1, 2]
+    packer.add(np.zeros(1 << 20))
+    assert packer.borrows
+
+
+def test_a_view_keeps_memory_until_it_is_gone():
+    tensor = _batch.CTensor()
+    hold_tensor(_batch.describe_tensor(np.arange(6)), tensor)
+    view = _batch.decode_tensors([tensor], tensor.owner)[0][2:]
+    gc.collect()
+    view += 1
+    assert view.ctypes.data == tensor.data + 16
+    assert view.tolist() == [3, 4, 5, 6]
+    del view
+    with pytest.raises(podlink.Error, match="was released"):
+        _native.function("PodlinkRelease", _native.HANDLE)(tensor.owner)
+
+
+class OnDevice:
+    def __dlpack__(self, **options):
+        raise AssertionError("device memory was asked for")
+
+    def __dlpack_device__(self):
+        return (2, 0)
+
+
+def containing_itself():
+    loop = []
+    loop.append(loop)
+    return loop
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (np.array([object()]), "dtype object"),
+        (np.zeros(1, [("a", "O")]), "Python objects"),
+        (np.ma.array([1], mask=[True]), "mask"),
+        ({1.5: 0}, "keys must be str or int"),
+        ({True: 0}, "keys must be str or int"),
+        ({1, 2}, "cannot hold a set"),
+        (OnDevice(), r"on device \(2, 0\)"),
+        (containing_itself(), "contains itself"),
+    ],
+)
+def test_what_cannot_travel_is_refused_with_the_cause(value, cause):
+    with pytest.raises(podlink.Error, match=cause) as caught:
+        through_library(value)
+    assert caught.value.code == podlink.Code.INVALID_ARGUMENT
+
+
+def test_a_batch_from_c_is_a_list():
+    assert_same(with_structure(b"", (np.arange(2), 1.0)), [np.arange(2), np.array(1.0)])
+
+
+@pytest.mark.parametrize(
+    "structure",
+    [
+        b"\xff",
+        b"[" * 1_000_000,
+        b'["list",' * 40 + b'"array"' + b"]" * 40,
+        b'["tuple"]',
+        b'["tuple","array","array"]',
+        b'["array","|O8"]',
+        b'["array","O"]',
+        b'["array","<i4"]',
+        b'["array",["fields",8,false,["a","|O",0]]]',
+        b'["array",["fields",8,false,["a","<i8",4]]]',
+        b'["array",["items","<i8",[1000000]]]',
+        b'["array",["ml_dtypes","finfo","="]]',
+        b'["dict",[[]],"array"]',
+        b'["namedtuple","a;b",["x"],"array"]',
+        b'{"pickle":"array"}',
+    ],
+    ids=lambda structure: repr(structure[:40]),
+)
+def test_a_hostile_structure_is_refused(structure):
+    with pytest.raises(podlink.Error, match="structure cannot be rebuilt"):
+        with_structure(structure, np.zeros(2, "M8[s]"))
+
+
+def test_mutated_structures_give_a_value_or_an_error():
+    value = {"a": Example("text", np.zeros(2, [("f", ">f4", (2,))])), 1: [None, 2**70]}
+    batch = _batch.encode(value)
+    seed = ctypes.string_at(batch.structure, batch.structure_bytes)
+    assert json.loads(seed)[0] == "dict"
+    rng, refusals = random.Random(0), 0
+    for _ in range(2000):
+        mutant = bytearray(seed)
+        at = rng.randrange(len(seed))
+        mutant[at : at + rng.randrange(3)] = rng.choice([b"", b"9", b"-", b"O", b"[]", b",", b'"'])
+        try:
+            with_structure(bytes(mutant), value)
+        except podlink.Error:
+            refusals += 1
+    assert 0 < refusals < 2000
+
+
+def test_without_ml_dtypes_bfloat16_arrives_as_a_tensor():
+    script = """
+import ctypes, sys
+sys.modules["ml_dtypes"] = None
+import numpy as np, podlink
+from podlink import _batch, _dlpack, _dtypes, _native
+sent, held = podlink.Tensor(np.arange(4, dtype="u2"), _dtypes.parse("bfloat16")), _batch.CTensor()
+_native.function("PodlinkTensorHold", *[ctypes.POINTER(_batch.CTensor)] * 2)(
+    _batch.describe_tensor(sent), held)
+[got] = _batch.decode_tensors([held], held.owner)
+class Foreign:
+    __dlpack__, __dlpack_device__ = got.__dlpack__, got.__dlpack_device__
+code, bits = _dlpack.view(Foreign())
+print(got, _dtypes.name_of(code), bits.tolist(), bits.ctypes.data == held.data)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed == "podlink.Tensor(shape=(4,), dtype=bfloat16) bfloat16 [0, 1, 2, 3] True\n"
