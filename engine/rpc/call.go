@@ -1,0 +1,235 @@
+package rpc
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+
+	"podlink/engine/fabric"
+	"podlink/engine/status"
+)
+
+const (
+	// An acknowledgement rides on the next small call. It leaves alone after
+	// ackDelay, or when ackBatch have gathered.
+	ackDelay = 5 * time.Millisecond
+	ackBatch = 256
+	// smallCallBytes keeps acknowledgements from overtaking, or trailing, the
+	// cancellations of the same calls.
+	smallCallBytes = 16 << 10
+)
+
+// Request is a call to make.
+type Request struct {
+	Method string
+	// Message's buffers are taken over, whatever the outcome.
+	Message
+	// Into takes the reply's scatter, which must be exactly as long. It may be
+	// written, more than once, until the call is done or its gate closes.
+	Into fabric.Scatter
+	// Deadline, if set, ends the context of the peer's handler. Session.Call
+	// takes it from its context.
+	Deadline time.Time
+	// Late, if set, gets the reply to a call that succeeded after Session.Call
+	// had given up on it, so that it can be undone. It must not block.
+	Late func(reply Message)
+}
+
+// Call is a call in flight.
+type Call struct {
+	session *Session
+	request Request
+	done    func(Message, error)
+	start   time.Time
+
+	// The session's lock guards the rest.
+	id        uint64
+	sent      bool
+	cancelled bool
+}
+
+// Start makes a call without waiting. done runs exactly once: with the reply,
+// whose buffers it owns; with the handler's error; or with the session's, in
+// which case the call may or may not have taken effect. It may run before Start
+// returns, runs on the connection's reader, and must not block.
+func (s *Session) Start(request Request, done func(reply Message, err error)) *Call {
+	c := &Call{session: s, request: request, done: done, start: time.Now()}
+	s.hub.counters.calls.Add(1)
+	err := request.checkLimits()
+	s.mu.Lock()
+	switch {
+	case err != nil:
+	case s.calls == nil:
+		err = s.Err()
+	case len(s.calls) >= MaxCalls:
+		err = status.Errorf(status.ResourceExhausted, "%d calls to peer %s are in flight, which is the limit", MaxCalls, s)
+	}
+	if err != nil {
+		s.mu.Unlock()
+		c.complete(Message{}, err)
+		return c
+	}
+	s.lastID++
+	c.id = s.lastID
+	s.calls[c.id] = c
+	conn := s.conn
+	if conn == nil {
+		s.mu.Unlock()
+		return c
+	}
+	m := c.outgoing()
+	s.mu.Unlock()
+	s.send(conn, m)
+	return c
+}
+
+// outgoing needs the session's lock.
+func (c *Call) outgoing() fabric.Message {
+	s := c.session
+	f := frame{kind: kindCall, id: c.id, name: []byte(c.request.Method), cancelled: c.cancelled}
+	if !c.request.Deadline.IsZero() {
+		f.timeout = max(time.Until(c.request.Deadline), 1)
+	}
+	if len(s.acks) > 0 && len(c.request.Body)+c.request.payloadBytes() <= smallCallBytes {
+		f.ids, s.acks = s.acks, s.acks[:0]
+	}
+	c.sent = true
+	return c.request.outgoing(&f)
+}
+
+func (c *Call) complete(reply Message, err error) {
+	hub := c.session.hub
+	if err != nil {
+		hub.counters.failures.Add(1)
+	}
+	hub.latency(c.request.Method).Since(c.start)
+	c.request.Release()
+	c.done(reply, err)
+}
+
+var errCancelled = status.Errorf(status.Cancelled, "cancelled by the caller")
+
+// Cancel ends the context of the peer's handler. The call is still done only when
+// the peer answers, so its outcome says whether it took effect.
+func (c *Call) Cancel() {
+	s := c.session
+	s.mu.Lock()
+	if s.calls[c.id] != c || c.cancelled {
+		s.mu.Unlock()
+		return
+	}
+	c.cancelled = true
+	conn, sent := s.conn, c.sent
+	if !sent {
+		delete(s.calls, c.id)
+	}
+	s.mu.Unlock()
+	switch {
+	case !sent:
+		c.complete(Message{}, errCancelled)
+	case conn != nil:
+		s.send(conn, fabric.Message{Header: (&frame{kind: kindCancel, id: c.id}).encode()})
+	}
+}
+
+// Call makes a call and waits. When ctx ends it cancels the call and returns at
+// once; close the gates of the request to have its memory back.
+func (s *Session) Call(ctx context.Context, request Request) (Message, error) {
+	if ctx.Err() != nil {
+		request.Release()
+		return Message{}, status.FromContext(ctx)
+	}
+	request.Deadline, _ = ctx.Deadline()
+	w := &waiter{ready: make(chan struct{}), late: request.Late}
+	call := s.Start(request, w.finish)
+	select {
+	case <-w.ready:
+	case <-ctx.Done():
+		if !w.settled.Swap(true) {
+			// The peer keeps the deadline itself, and its handler should hear of it as one.
+			if err := status.FromContext(ctx); status.CodeOf(err) != status.DeadlineExceeded || request.Deadline.IsZero() {
+				call.Cancel()
+			}
+			return Message{}, status.Annotate(status.FromContext(ctx), "waiting for peer %s", s)
+		}
+		<-w.ready
+	}
+	return w.reply, w.err
+}
+
+// waiter gives a call's outcome to Session.Call, unless that gave up first.
+type waiter struct {
+	settled atomic.Bool
+	ready   chan struct{}
+	late    func(Message)
+	reply   Message
+	err     error
+}
+
+func (w *waiter) finish(reply Message, err error) {
+	switch {
+	case !w.settled.Swap(true):
+		w.reply, w.err = reply, err
+		close(w.ready)
+	case err == nil && w.late != nil:
+		w.late(reply)
+	default:
+		reply.Release()
+	}
+}
+
+func (s *Session) receiveReply(f *frame, in fabric.Incoming) error {
+	s.mu.Lock()
+	c := s.calls[f.id]
+	s.mu.Unlock()
+	if c == nil {
+		return status.Errorf(status.InvalidArgument, "malformed message: a reply to call %d, which is not in flight", f.id)
+	}
+	reply, err := Message{}, f.err
+	if into := c.request.Into; err == nil && into.Len() != in.ScatterLen() {
+		err = status.Errorf(status.Internal, "peer %s answered %q with %d bytes, but %d were expected", s, c.request.Method, in.ScatterLen(), into.Len())
+	} else if err == nil {
+		if reply, err = s.read(f, in, into); status.CodeOf(err) == status.Unavailable {
+			return err // the next connection asks again
+		}
+	}
+
+	s.mu.Lock()
+	if s.calls[f.id] != c {
+		s.mu.Unlock()
+		reply.Release()
+		return nil
+	}
+	delete(s.calls, f.id)
+	flush := (f.cached || c.cancelled) && s.queueAck(f.id)
+	s.mu.Unlock()
+	c.complete(reply, err)
+	if flush {
+		s.flushAcks()
+	}
+	return nil
+}
+
+// queueAck needs the lock, and reports whether a batch is full.
+func (s *Session) queueAck(id uint64) bool {
+	s.acks = append(s.acks, id)
+	if !s.ackArmed {
+		s.ackArmed = true
+		if s.ackTimer == nil {
+			s.ackTimer = time.AfterFunc(ackDelay, s.flushAcks)
+		} else {
+			s.ackTimer.Reset(ackDelay)
+		}
+	}
+	return len(s.acks) >= ackBatch
+}
+
+func (s *Session) flushAcks() {
+	s.mu.Lock()
+	conn, ids := s.conn, s.acks
+	s.acks, s.ackArmed = nil, false
+	s.mu.Unlock()
+	if conn != nil && len(ids) > 0 {
+		s.send(conn, fabric.Message{Header: (&frame{kind: kindAcknowledge, ids: ids}).encode()})
+	}
+}

@@ -1,0 +1,271 @@
+package rpc
+
+import (
+	"context"
+	"math/rand/v2"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"podlink/engine/fabric"
+	"podlink/engine/link"
+	"podlink/engine/status"
+)
+
+// Peer is the node at the other end of a link, through all its lives.
+type Peer struct {
+	hub  *Hub
+	link *link.Link
+	// gone is closed when the link is.
+	gone    chan struct{}
+	current atomic.Pointer[connection]
+
+	mu      sync.Mutex
+	session *Session      // nil between two sessions
+	started chan struct{} // closed when there is a session again
+	lastErr error         // why the last session ended
+	// holders counts the results of Dial that are not yet released.
+	holders  int
+	everHeld bool
+	dropping bool
+}
+
+// connection is a fabric connection, and the session that it was opened for.
+type connection struct {
+	fabric.Conn
+	opening atomic.Bool
+	opened  chan struct{} // closed once session is set
+	session *Session
+}
+
+func newPeer(h *Hub, l *link.Link) *Peer {
+	return &Peer{hub: h, link: l, gone: make(chan struct{}), started: make(chan struct{})}
+}
+
+// PeerOf returns the peer of a link, or nil if it does not speak podlink's protocol.
+func PeerOf(l *link.Link) *Peer {
+	e, _ := l.Endpoint().(endpoint)
+	return e.Peer
+}
+
+// Link returns the link, to check, reconnect or unlink it.
+func (p *Peer) Link() *link.Link { return p.link }
+
+// Address returns the address that was dialed, or that the peer came from.
+func (p *Peer) Address() string { return p.link.Address() }
+
+// Current returns the session, even while its connection is being restored, or
+// nil if there is none just now.
+func (p *Peer) Current() *Session {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.session
+}
+
+// Session is Current, but waits for a peer that is lost to come back.
+func (p *Peer) Session(ctx context.Context) (*Session, error) {
+	for {
+		p.mu.Lock()
+		s, started := p.session, p.started
+		p.mu.Unlock()
+		if s != nil {
+			return s, nil
+		}
+		select {
+		case <-started:
+		case <-p.gone:
+			return nil, p.whyAbsent()
+		case <-ctx.Done():
+			err := status.FromContext(ctx)
+			return nil, status.Errorf(status.CodeOf(err), "%w; %w", err, p.whyAbsent())
+		}
+	}
+}
+
+func (p *Peer) whyAbsent() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.lastErr == nil {
+		return status.Errorf(status.Unavailable, "peer %s has not answered yet", p.link)
+	}
+	return p.lastErr
+}
+
+// Call makes a call on the current or the next session.
+func (p *Peer) Call(ctx context.Context, request Request) (Message, error) {
+	s, err := p.Session(ctx)
+	if err != nil {
+		request.Release()
+		return Message{}, err
+	}
+	return s.Call(ctx, request)
+}
+
+func (p *Peer) hold() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.dropping {
+		p.holders++
+		p.everHeld = true
+	}
+	return !p.dropping
+}
+
+// Release undoes one Dial. The link stays up for later use, but one that nobody
+// holds is not brought back once its peer is lost.
+func (p *Peer) Release() {
+	p.mu.Lock()
+	p.holders--
+	p.mu.Unlock()
+	p.dropIfUnwanted()
+}
+
+func (p *Peer) dropIfUnwanted() {
+	p.mu.Lock()
+	drop := p.everHeld && p.holders == 0 && p.session == nil && p.lastErr != nil && !p.dropping
+	p.dropping = p.dropping || drop
+	p.mu.Unlock()
+	if drop && p.link.Unlink(context.Background(), true) != nil {
+		p.mu.Lock()
+		p.dropping = false // it is busy, so somebody does want it
+		p.mu.Unlock()
+	}
+}
+
+func (p *Peer) endSession(cause error) {
+	p.mu.Lock()
+	s := p.session
+	p.session, p.lastErr = nil, cause
+	if s != nil {
+		p.started = make(chan struct{})
+	}
+	p.mu.Unlock()
+	if s != nil {
+		s.end(cause)
+	}
+}
+
+// open settles which session a connection belongs to. The dialer names the one
+// it knows. The acceptor goes on with that one if it can, and else starts anew.
+func (p *Peer) open(c *connection, f *frame) error {
+	if c.opening.Swap(true) {
+		return status.Errorf(status.InvalidArgument, "malformed message: a connection is opened twice")
+	}
+	s, info := p.Current(), c.Info()
+	if s != nil && (s.id != f.id || s.life != info.Life) {
+		what := "gave up on this node while it was out of reach"
+		if s.life != info.Life {
+			what = "restarted"
+		}
+		p.endSession(status.Errorf(status.Unavailable, "peer %s %s", s, what))
+		s = nil
+	}
+	if s == nil {
+		id, name := f.id, p.Address()
+		if !p.link.Dialed() {
+			id, name = rand.Uint64()|1, string(f.name[:min(len(f.name), maxNameBytes)])
+		}
+		s = newSession(p, id, name, info)
+	}
+	s.forgetAllBut(f.ids)
+	if !p.link.Dialed() {
+		p.sendOpen(c, s)
+	}
+	c.session = s
+	close(c.opened)
+	s.resume(c.Conn)
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.session == nil {
+		p.session = s
+		close(p.started)
+	}
+	return nil
+}
+
+func (p *Peer) sendOpen(c *connection, s *Session) {
+	f := frame{kind: kindOpen, name: []byte(p.hub.name())}
+	if s != nil {
+		f.id, f.ids = s.id, s.unanswered()
+	}
+	c.Send(fabric.Message{Header: f.encode()})
+}
+
+// endpoint is a Peer as its link sees it.
+type endpoint struct{ *Peer }
+
+func (e endpoint) Connected(conn fabric.Conn) {
+	c := &connection{Conn: conn, opened: make(chan struct{})}
+	e.current.Store(c)
+	if e.link.Dialed() {
+		e.sendOpen(c, e.Current())
+	}
+}
+
+func (e endpoint) Receive(in fabric.Incoming) error {
+	f, err := parseFrame(in.Header())
+	if err != nil {
+		return err
+	}
+	c := e.current.Load()
+	if f.kind == kindOpen {
+		return e.open(c, &f)
+	}
+	if err := c.awaitOpen(); err != nil {
+		return err
+	}
+	c.session.acknowledged(f.ids)
+	switch f.kind {
+	case kindCall:
+		return c.session.receiveCall(c.Conn, &f, in)
+	case kindReply:
+		return c.session.receiveReply(&f, in)
+	case kindCancel:
+		return c.session.receiveCancel(f.id)
+	}
+	return nil
+}
+
+// openPatience bounds how long a large message waits for the open that it
+// overtook. Past it the connection is given up, and comes back.
+const openPatience = time.Second
+
+func (c *connection) awaitOpen() error {
+	select {
+	case <-c.opened:
+		return nil
+	default:
+	}
+	select {
+	case <-c.opened:
+		return nil
+	case <-time.After(openPatience):
+		return status.Errorf(status.Unavailable, "a call came before its connection was opened")
+	}
+}
+
+func (e endpoint) Disconnected(error) {
+	if s := e.Current(); s != nil {
+		s.suspend()
+	}
+}
+
+func (e endpoint) Lost(cause error) {
+	e.endSession(e.naming(cause))
+	e.dropIfUnwanted()
+}
+
+func (e endpoint) Closed(cause error) {
+	e.endSession(e.naming(cause))
+	close(e.gone)
+}
+
+// naming adds the peer's own name to an error, since the address that an
+// accepted link came from says little.
+func (p *Peer) naming(cause error) error {
+	if s := p.Current(); s != nil && !p.link.Dialed() {
+		return status.Annotate(cause, "%s", s)
+	}
+	return cause
+}

@@ -1,0 +1,99 @@
+package engine
+
+import (
+	"context"
+	"encoding/json"
+	"time"
+
+	"podlink/engine/feed"
+	"podlink/engine/kvcache"
+	"podlink/engine/link"
+	"podlink/engine/master"
+	"podlink/engine/memory"
+	"podlink/engine/metrics"
+	"podlink/engine/pod"
+	"podlink/engine/rpc"
+	"podlink/engine/status"
+)
+
+const statsMethod = "node.stats"
+
+// Stats is a node at one moment. Its JSON form is what C and Python hosts get.
+type Stats struct {
+	Address       string  `json:"address"`
+	Fabric        string  `json:"fabric"`
+	ClusterID     uint64  `json:"cluster_id"`
+	UptimeSeconds float64 `json:"uptime_seconds"`
+
+	Links       []LinkStats      `json:"links"`
+	LinkHandler LinkHandlerStats `json:"link_handler"`
+	Feeds       feed.Stats       `json:"feeds"`
+	Caches      kvcache.Stats    `json:"caches"`
+	Master      master.Stats     `json:"master"`
+	Pod         pod.Stats        `json:"pod"`
+	// Memory covers the whole process.
+	Memory  memory.Usage     `json:"memory"`
+	Metrics metrics.Snapshot `json:"metrics"`
+}
+
+// LinkStats describes a link and the calls on it.
+type LinkStats struct {
+	link.PeerStats
+	rpc.Stats
+}
+
+// LinkHandlerStats counts links that were made and ended.
+type LinkHandlerStats struct {
+	Requests      int64         `json:"requests"`
+	Linked        link.Outcomes `json:"linked"`
+	Unlinked      link.Outcomes `json:"unlinked"`
+	Reconnections int64         `json:"reconnections"`
+	PeersLost     int64         `json:"peers_lost"`
+}
+
+// Stats returns the current figures.
+func (n *Node) Stats() Stats {
+	handler := n.Links().Stats()
+	stats := Stats{
+		Address: n.Address(), Fabric: n.fabric, ClusterID: n.clusterID, UptimeSeconds: time.Since(n.start).Seconds(),
+		Links:       []LinkStats{},
+		LinkHandler: LinkHandlerStats{handler.Requests, handler.Linked, handler.Unlinked, handler.Reconnections, handler.PeersLost},
+		Feeds:       n.feeds.Stats(), Caches: n.caches.Stats(), Master: n.master.Stats(), Pod: n.pod.Stats(),
+		Memory: memory.CurrentUsage(), Metrics: n.hub.Metrics().Snapshot(),
+	}
+	for _, l := range n.Links().Links() {
+		described := LinkStats{PeerStats: l.Stats()}
+		if peer := rpc.PeerOf(l); peer != nil {
+			if session := peer.Current(); session != nil {
+				described.Stats = session.Stats()
+			}
+		}
+		stats.Links = append(stats.Links, described)
+	}
+	return stats
+}
+
+func (n *Node) serveStats(_ context.Context, request *rpc.Incoming) (rpc.Message, error) {
+	request.Release()
+	body, err := json.Marshal(n.Stats())
+	return rpc.Message{Body: body}, err
+}
+
+// RemoteStats returns the Stats of the node at an address, as JSON, since that
+// node may run another release.
+func (n *Node) RemoteStats(ctx context.Context, address string) (json.RawMessage, error) {
+	peer, err := n.hub.Dial(ctx, address)
+	if err != nil {
+		return nil, err
+	}
+	defer peer.Release()
+	reply, err := peer.Call(ctx, rpc.Request{Method: statsMethod})
+	if err != nil {
+		return nil, status.Annotate(err, "get the statistics of %q", address)
+	}
+	reply.Release()
+	if !json.Valid(reply.Body) {
+		return nil, status.Errorf(status.Internal, "get the statistics of %q: the answer is not JSON", address)
+	}
+	return reply.Body, nil
+}
