@@ -106,8 +106,8 @@ func (r *Caching) await(ctx context.Context, trainerID string, noWait bool) (boo
 			s.readers.Broadcast()
 		}
 	}()
-	for ; ; s.readers.wait(ctx) {
-		if err := s.interruption(ctx); err != nil {
+	for err := s.interruption(ctx); ; err = s.awaitChange(ctx) {
+		if err != nil {
 			return false, err
 		}
 		switch myTurn := fetcher || !r.fetching; {

@@ -28,14 +28,12 @@ func (r *FCFS) sourceCancelled() {}
 
 // await reports whether an outcome is ready.
 func (r *FCFS) await(ctx context.Context, noWait bool) (bool, error) {
-	for s := r.source; ; s.readers.wait(ctx) {
-		if err := s.interruption(ctx); err != nil {
-			return false, err
-		}
-		if ready := s.queue.ready(); ready || noWait {
-			return ready, nil
-		}
+	s := r.source
+	err := s.interruption(ctx)
+	for err == nil && !s.queue.ready() && !noWait {
+		err = s.awaitChange(ctx)
 	}
+	return err == nil && s.queue.ready(), err
 }
 
 func (r *FCFS) unlock() {

@@ -72,8 +72,8 @@ func (r *RoundRobin) GetNext(ctx context.Context, request Request) (Result, erro
 		c.arrival = time.Now()
 	}
 	r.pending.add(c)
-	for r.advance(); !c.answered; s.readers.wait(ctx) {
-		if err := s.interruption(ctx); err != nil {
+	for r.advance(); !c.answered; {
+		if err := s.awaitChange(ctx); err != nil && !c.answered {
 			r.pending.remove(c)
 			r.advance()
 			return Result{}, err

@@ -5,7 +5,8 @@
 // A Source is the bounded queue between a producer and one runner, and its lock
 // is the runner's too. Nothing waits, and no host code runs, with the lock held.
 // Every method may be called from any goroutine. A call whose context ends is
-// withdrawn: it consumes nothing and no longer counts towards a round.
+// withdrawn: it consumes nothing and no longer counts towards a round. One whose
+// deadline has passed already still gets what needs no waiting.
 package taskrunner
 
 import (

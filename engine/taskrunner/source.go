@@ -153,7 +153,7 @@ func (s *Source) awaitRoom(ctx context.Context) error {
 			return s.cancelled
 		case s.queue.final != nil:
 			return status.Errorf(status.FailedPrecondition, "put: the stream is over: %v", s.queue.final)
-		case !mustWait:
+		case !mustWait, ctx.Err() != nil && !s.queue.full():
 			return nil
 		case ctx.Err() != nil:
 			return status.Annotate(status.FromContext(ctx), "wait for room in a source")
@@ -171,15 +171,26 @@ func (s *Source) pop() outcome {
 	return next
 }
 
-// interruption says why a read cannot go on, if it cannot.
+// interruption says why a read must take nothing, if so. A deadline that has
+// passed is no such reason: it only forbids waiting.
 func (s *Source) interruption(ctx context.Context) error {
-	if s.cancelled != nil {
-		return s.cancelled
+	if s.cancelled == nil && ctx.Err() == context.Canceled { //nolint:errorlint // contexts return it unwrapped
+		return withdrawn(ctx)
 	}
+	return s.cancelled
+}
+
+// awaitChange blocks a read until something may have changed, or says why not.
+func (s *Source) awaitChange(ctx context.Context) error {
 	if ctx.Err() != nil {
-		return status.Annotate(status.FromContext(ctx), "get the next element")
+		return withdrawn(ctx)
 	}
-	return nil
+	s.readers.wait(ctx)
+	return s.interruption(ctx)
+}
+
+func withdrawn(ctx context.Context) error {
+	return status.Annotate(status.FromContext(ctx), "wait for an element")
 }
 
 func (s *Source) stats() Stats {

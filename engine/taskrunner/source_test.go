@@ -184,3 +184,20 @@ func TestReleaseMayUseTheRunner(t *testing.T) {
 		require.Equal(w, 10, released)
 	})
 }
+
+func TestPassedDeadlineOnlyForbidsWaiting(t *testing.T) {
+	for _, task := range []Task{{}, {UseCrossTrainerCache: true}, {NumConsumers: new(int64(1))}} {
+		simulate(t, func(w *world) {
+			s := Push(UnknownCardinality)
+			r := w.own(Create(task, s, Options{}))
+			w.put(s, 7)
+			late, stop := context.WithTimeout(w.Context(), 0)
+			defer stop()
+			cancelled, cancel := context.WithCancel(w.Context())
+			cancel()
+			require.Equal(w, "CANCELLED", describe(r.GetNext(cancelled, as("a"))))
+			require.Equal(w, "7@0", describe(r.GetNext(late, as("a"))))
+			require.Equal(w, "DEADLINE_EXCEEDED", describe(r.GetNext(late, Request{TrainerID: "a", RoundIndex: 1})))
+		})
+	}
+}

@@ -1,0 +1,107 @@
+package main
+
+// #include "podlink/source.h"
+import "C"
+
+import (
+	"cmp"
+	"sync/atomic"
+
+	"podlink/engine/memory"
+	"podlink/engine/status"
+	"podlink/engine/taskrunner"
+)
+
+// hostSource is a source whose elements come from the host.
+type hostSource struct {
+	*taskrunner.Source
+	pulled bool
+	// pool, once whoever takes the source has set it, receives the copies of the
+	// host's tensors.
+	pool atomic.Pointer[memory.Pool]
+}
+
+var sources = newHandles("source", func(s *hostSource) error {
+	if !s.CloseUnused() && !s.pulled {
+		s.Fail(status.Errorf(status.Aborted, "the producer released its source without ending it"))
+	}
+	return nil
+})
+
+func pushSource(handle C.PodlinkSource) *hostSource {
+	s := sources.get(handle)
+	if s.pulled {
+		refuse("the source pulls from an iterator; make one to push to with PodlinkSourceCreate")
+	}
+	return s
+}
+
+func importCardinality(cardinality C.int64_t) int64 {
+	if cardinality < taskrunner.UnknownCardinality {
+		refuse("cardinality %d is not a count, -1 (infinite) or -2 (unknown)", cardinality)
+	}
+	return int64(cardinality)
+}
+
+//export goPodlinkSourceFromIterator
+func goPodlinkSourceFromIterator(table *C.PodlinkIterator, cardinality C.int64_t, out *C.PodlinkSource, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		output(out, "source")
+		s := &hostSource{pulled: true}
+		s.Source = taskrunner.Pull(importIterator(table, &s.pool), importCardinality(cardinality))
+		*out = sources.add(s)
+		return nil
+	})
+}
+
+//export goPodlinkSourceCreate
+func goPodlinkSourceCreate(cardinality C.int64_t, out *C.PodlinkSource, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		output(out, "source")
+		*out = sources.add(&hostSource{Source: taskrunner.Push(importCardinality(cardinality))})
+		return nil
+	})
+}
+
+//export goPodlinkSourcePut
+func goPodlinkSourcePut(handle C.PodlinkSource, elements *C.PodlinkBatchList, timeout C.int64_t, cancellation C.PodlinkCancellation, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		var pool *memory.Pool
+		if found := sources.find(handle); found != nil { // a stale handle is refused once the loans are safe
+			pool = found.value.pool.Load()
+		}
+		batches := importBatchList(elements, pool)
+		defer func() {
+			for _, b := range batches {
+				b.Release()
+			}
+		}()
+		ctx, stop := callContext(timeout, cancellation)
+		defer stop()
+		err := pushSource(handle).Put(ctx, batches...)
+		if err == nil {
+			batches = nil
+		}
+		return err
+	})
+}
+
+//export goPodlinkSourcePutError
+func goPodlinkSourcePutError(handle C.PodlinkSource, failure *C.PodlinkError, timeout C.int64_t, cancellation C.PodlinkCancellation, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		if required(failure, "failure").code == C.PODLINK_OK {
+			refuse("the failure has the code OK")
+		}
+		ctx, stop := callContext(timeout, cancellation)
+		defer stop()
+		return pushSource(handle).PutError(ctx, importError(failure))
+	})
+}
+
+//export goPodlinkSourceEnd
+func goPodlinkSourceEnd(handle C.PodlinkSource, failure, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		pushSource(handle).Fail(cmp.Or(importError(failure), taskrunner.ErrEnd))
+		return nil
+	})
+}

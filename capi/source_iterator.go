@@ -1,0 +1,97 @@
+package main
+
+/*
+#include "bridge.h"
+#include "podlink/source.h"
+
+// The outputs of get_next, in memory that the collector does not look into.
+typedef struct {
+  PodlinkBatch element;
+  bool end_of_sequence;
+  PodlinkError error;
+} Pull;
+
+static inline PodlinkCode callGetNext(PodlinkCode (*get_next)(void *, PodlinkBatch *, bool *, PodlinkError *), uintptr_t context, Pull *pull) {
+  PodlinkCode code;
+  pull->element = (PodlinkBatch){0};
+  pull->end_of_sequence = false;
+  pull->error.type[0] = pull->error.message[0] = '\0';
+  CALL_HOST(code = get_next((void *)context, &pull->element, &pull->end_of_sequence, &pull->error));
+  if (code != PODLINK_OK && !pull->error.message[0]) PodlinkErrorSet(&pull->error, code, "the source's get_next failed");
+  return pull->error.code = code;
+}
+
+static inline void callWithContext(void (*function)(void *), uintptr_t context) {
+  if (function) CALL_HOST(function((void *)context));
+}
+*/
+import "C"
+
+import (
+	"context"
+	"sync/atomic"
+	"unsafe"
+
+	"podlink/engine/memory"
+	"podlink/engine/status"
+	"podlink/engine/taskrunner"
+	"podlink/engine/tensor"
+)
+
+// hostIterator is a PodlinkIterator as a taskrunner.Iterator.
+type hostIterator struct {
+	getNext, cancel, destroy *[0]byte
+	context                  C.uintptr_t
+	pool                     *atomic.Pointer[memory.Pool]
+
+	// Set by the first Next.
+	pull       *C.Pull
+	stopCancel func() bool
+	cancelled  chan struct{}
+}
+
+func importIterator(table *C.PodlinkIterator, pool *atomic.Pointer[memory.Pool]) *hostIterator {
+	sizedInput(table, "iterator")
+	return &hostIterator{
+		getNext: required(table.get_next, "the iterator's get_next"), cancel: table.cancel, destroy: table.destroy,
+		context: hostContext(&table.context), pool: pool,
+	}
+}
+
+func (it *hostIterator) Next(ctx context.Context) (element tensor.Batch, err error) {
+	if it.pull == nil {
+		it.start(ctx)
+	}
+	switch {
+	case C.callGetNext(it.getNext, it.context, it.pull) != C.PODLINK_OK:
+		return element, importError(&it.pull.error)
+	case bool(it.pull.end_of_sequence):
+		return element, taskrunner.ErrEnd
+	}
+	err = attempt(func() error {
+		element = importBatch(&it.pull.element, it.pool.Load())
+		return nil
+	})
+	return element, status.Annotate(err, "take an element from the source's get_next")
+}
+
+func (it *hostIterator) start(ctx context.Context) {
+	it.pull, it.cancelled = (*C.Pull)(C.malloc(C.sizeof_Pull)), make(chan struct{})
+	it.stopCancel = context.AfterFunc(ctx, func() {
+		defer close(it.cancelled)
+		callWithContext(it.cancel, it.context)
+	})
+}
+
+func (it *hostIterator) Close() {
+	if it.pull != nil {
+		if !it.stopCancel() {
+			<-it.cancelled
+		}
+		C.free(unsafe.Pointer(it.pull))
+	}
+	callWithContext(it.destroy, it.context)
+}
+
+// callWithContext calls one of the host's functions, unless it is NULL.
+func callWithContext(function *[0]byte, context C.uintptr_t) { C.callWithContext(function, context) }
