@@ -15,6 +15,7 @@ import (
 	"log/slog"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"podlink/engine/fabric"
@@ -76,6 +77,7 @@ type Handler struct {
 	log     *slog.Logger
 	tallies tallies
 	seed    maphash.Seed
+	service atomic.Pointer[Service]
 	// ctx ends when Close begins.
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
@@ -92,7 +94,6 @@ type Handler struct {
 	dialing    map[target]*sharedDial
 	generation uint32
 	banned     []identity // links that a server unlink dropped, oldest first
-	service    Service
 }
 
 // NewHandler returns a handler with no links. It starts nothing.

@@ -114,7 +114,6 @@ func (l *Link) run(s *session) {
 			<-l.ctx.Done() // it stays listed, and its connection open, until it is unlinked or replaced
 			return
 		}
-		s.drop(s.err())
 		s = l.awaitReturn(s.err(), time.Since(start))
 	}
 }
@@ -128,6 +127,9 @@ func (l *Link) serve(s *session) {
 		l.endpoint.Connected(s.conn)
 	}
 	close(s.ready)
+	if <-s.ctx.Done(); s.info.Native && l.ctx.Err() == nil {
+		s.drop(s.err()) // whoever removes a link closes it, in its own way
+	}
 	<-s.served
 	if l.ctx.Err() == nil {
 		log.Info("connection ended", "peer", l.Address(), "error", s.err())

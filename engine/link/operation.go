@@ -2,6 +2,7 @@ package link
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"time"
 
@@ -21,9 +22,7 @@ type Service func(op *Operation, request []byte) error
 
 // SetService installs the service. Without one, requests are dropped.
 func (h *Handler) SetService(service Service) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.service = service
+	h.service.Store(&service)
 }
 
 // use says who may send and receive a link's bare messages. Messages with a
@@ -114,9 +113,6 @@ func (op *Operation) Break(cause error) { op.session.breakOff(cause) }
 
 func (s *session) breakOff(cause error) {
 	cause = status.Errorf(status.Unavailable, "the link is broken: %w", cause)
-	if s.info.Native {
-		s.drop(cause)
-	}
 	s.cancel(cause)
 }
 
@@ -146,6 +142,10 @@ type Receiver func(in fabric.Incoming) (more bool, err error)
 // background, and the link's next one waits for it. So the caller closes the gates
 // of its scatters, and receive keeps counting, and takes ErrFenced for a message.
 func (op *Operation) Exchange(ctx context.Context, send []fabric.Scatter, receive Receiver) error {
+	return op.exchange(ctx, send, receive, true)
+}
+
+func (op *Operation) exchange(ctx context.Context, send []fabric.Scatter, receive Receiver, fragile bool) error {
 	s, l := op.session, op.link
 	mu := &l.handler.mu
 	mu.Lock()
@@ -160,17 +160,21 @@ func (op *Operation) Exchange(ctx context.Context, send []fabric.Scatter, receiv
 		return status.Errorf(status.Unavailable, "no connection to %s: %w", l, err)
 	}
 
-	e := &exchange{session: s, receive: receive, open: 1 + len(send), outcome: make(chan error, 1), settled: make(chan error)}
+	e := &exchange{session: s, receive: receive, fragile: fragile, open: 1 + len(send), outcome: make(chan error, 1), settled: make(chan error)}
 	mu.Lock()
 	l.use.leftover = e
 	if receive != nil {
 		e.open++
-		s.exchange = e
+		s.exchange.Store(e)
 	}
 	mu.Unlock()
 	sent := e.sent
 	for _, scatter := range send {
-		s.conn.Send(fabric.Message{Scatter: scatter, Confirm: true, Done: sent})
+		if err := s.err(); err != nil {
+			sent(err)
+		} else {
+			s.conn.Send(fabric.Message{Scatter: scatter, Confirm: true, Done: sent})
+		}
 	}
 	e.step(nil)
 	return status.Annotate(s.await(ctx, e.outcome), "exchange with %s", l)
@@ -180,6 +184,8 @@ func (op *Operation) Exchange(ctx context.Context, send []fabric.Scatter, receiv
 type exchange struct {
 	session *session
 	receive Receiver
+	// fragile is true if a message that fails to arrive puts the two sides out of step.
+	fragile bool
 	// outcome takes the first error, or nil when all is done.
 	outcome chan error
 	// settled is closed when nothing is left.
@@ -206,35 +212,29 @@ func (e *exchange) step(err error) {
 }
 
 func (e *exchange) sent(err error) {
-	if err != nil {
-		err = status.Errorf(status.Unavailable, "%w", err)
-		defer e.stopReceiving(err) // no answer comes to a question that was not asked
+	if err == nil {
+		e.step(nil)
+		return
 	}
-	e.step(err)
+	failure := status.Errorf(status.Unavailable, "%w", err)
+	// ErrFenced leaves a sound connection in step: the peer gets ErrWithdrawn in the message's place.
+	if e.fragile && !errors.Is(err, fabric.ErrFenced) {
+		e.session.cancel(failure)
+	}
+	e.step(failure)
 }
 
 func (e *exchange) take(in fabric.Incoming) error {
 	more, err := e.receive(in)
-	if !more || err != nil {
-		e.stopReceiving(err)
+	if more && err == nil {
+		return nil
 	}
+	e.session.exchange.Store(nil)
+	e.step(err)
 	if err != nil {
 		e.session.breakOff(err)
 	}
 	return err
-}
-
-func (e *exchange) stopReceiving(err error) {
-	s := e.session
-	s.handler.mu.Lock()
-	receiving := s.exchange == e
-	if receiving {
-		s.exchange = nil
-	}
-	s.handler.mu.Unlock()
-	if receiving {
-		e.step(err)
-	}
 }
 
 // Check asks whether the peer still receives. The link stays, whatever the answer.
@@ -242,7 +242,7 @@ func (l *Link) Check(ctx context.Context) error {
 	op, err := l.hold(ctx)
 	if err == nil {
 		defer op.Release()
-		err = op.Exchange(ctx, []fabric.Scatter{{Pieces: [][]byte{{0xff}}}}, nil)
+		err = op.exchange(ctx, []fabric.Scatter{{Pieces: [][]byte{{0xff}}}}, nil, false)
 	}
 	return status.Annotate(err, "check the link to %s", l)
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"podlink/engine/fabric"
@@ -45,8 +46,8 @@ type session struct {
 
 	// These belong to whichever goroutine receives bare messages.
 	heardHello, admitted bool
-	// exchange takes the bare messages while it lasts. The handler's lock guards it.
-	exchange *exchange
+	// exchange takes the bare messages while it lasts.
+	exchange atomic.Pointer[exchange]
 
 	closing  sync.Once
 	closeErr error
@@ -175,7 +176,11 @@ func (s *session) receive(in fabric.Incoming) error {
 	bare := len(in.Header()) == 0
 	if bare && !s.dialed && !s.heardHello {
 		s.heardHello = true
-		return s.receiveHello(in)
+		err := s.receiveHello(in)
+		if err != nil {
+			s.drop(err) // before the fabric confirms the hello
+		}
+		return err
 	}
 	if err := s.awaitReady(); err != nil {
 		return err
@@ -203,9 +208,7 @@ func (s *session) receiveBare(in fabric.Incoming) error {
 		return readInto(in, nil)
 	}
 
-	s.handler.mu.Lock()
-	exchange, service := s.exchange, s.handler.service
-	s.handler.mu.Unlock()
+	exchange, service := s.exchange.Load(), s.handler.service.Load()
 	leastRequest := pullRequestBytes
 	if s.dialed {
 		leastRequest = pushRequestBytes
@@ -216,7 +219,7 @@ func (s *session) receiveBare(in fabric.Incoming) error {
 	case size < leastRequest || service == nil:
 		return readInto(in, nil)
 	default:
-		return s.receiveRequest(in, service)
+		return s.receiveRequest(in, *service)
 	}
 }
 

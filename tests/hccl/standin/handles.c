@@ -1,4 +1,5 @@
-/* The table of connections. A handle names a slot and its generation, so a stale one is always recognised. */
+/* The table of connections. A handle names a slot and its generation, so a stale one is always
+ * recognised. */
 #define _GNU_SOURCE
 #include <stdlib.h>
 #include <string.h>
@@ -56,7 +57,9 @@ handle_kind kind_of(const void *handle) { return (handle_kind)((uintptr_t)handle
 
 uint32_t sequence_of(const void *handle) { return (uint32_t)(uintptr_t)handle; }
 
-static connection *slot_of(const void *handle) { return &connections[((uintptr_t)handle >> SLOT_SHIFT) % MAX_HANDLES]; }
+static connection *slot_of(const void *handle) {
+  return &connections[((uintptr_t)handle >> SLOT_SHIFT) % MAX_HANDLES];
+}
 
 static bool is_current(const void *handle) {
   return make_handle(slot_of(handle), kind_of(handle), sequence_of(handle)) == handle;
@@ -95,14 +98,17 @@ HcclResult HcclRawOpen(HcclConn *conn) {
 }
 
 static HcclResult close_connection(HcclConn conn, bool forced) {
-  if (kind_of(conn) == KIND_CONN && !is_current(conn)) return misuse("double_close", HCCL_E_NOT_FOUND);
+  if (kind_of(conn) == KIND_CONN && !is_current(conn))
+    return misuse("double_close", HCCL_E_NOT_FOUND);
   HcclResult result;
   connection *c = begin_call(conn, KIND_CONN, &result);
   if (!c) return result;
   pthread_mutex_lock(&standin_lock);
   result = (HcclResult)scripted("close", c->peer.ipv4, 0);
   ip_text ip = dotted(c->peer.ipv4);
-  const char *peer = c->state == LISTENING ? "listener" : c->dialed || c->state == CONNECTED ? ip.text : "unconnected";
+  const char *peer = c->state == LISTENING                ? "listener"
+                     : c->dialed || c->state == CONNECTED ? ip.text
+                                                          : "unconnected";
   record("closed %s %s", peer, forced ? "true" : "false");
   free_connection(c);
   end_call(c, result);
@@ -127,7 +133,8 @@ size_t StandinState(char *text, size_t capacity) {
   for (connection *c = connections; c < connections + MAX_HANDLES; c++) {
     if (!is_open(c)) continue;
     if (c->state == LISTENING) {
-      append_line(text, capacity, &used, "listening %s:%d", dotted(c->local.ipv4).text, c->local.port);
+      append_line(text, capacity, &used, "listening %s:%d", dotted(c->local.ipv4).text,
+                  c->local.port);
     } else {
       append_line(text, capacity, &used, "open %s", dotted(c->peer.ipv4).text);
     }

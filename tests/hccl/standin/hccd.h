@@ -48,13 +48,17 @@ HCCD_API HcclResult HcclRawBind(HcclConn conn, HcclAddr *local);
 HCCD_API HcclResult HcclRawConnect(HcclConn conn, HcclAddr *remote);
 HCCD_API HcclResult HcclRawListen(HcclConn conn, int backlog);
 HCCD_API HcclResult HcclRawAccept(HcclConn listener, HcclAddr *peer, HcclConn *conn);
-HCCD_API HcclResult HcclRawIsend(const void *data, int count, HcclDataType type, HcclConn conn, HcclRequest *request);
-HCCD_API HcclResult HcclRawImprobe(HcclConn conn, int *found, HcclMessage *message, HcclStatus *status);
+HCCD_API HcclResult HcclRawIsend(const void *data, int count, HcclDataType type, HcclConn conn,
+                                 HcclRequest *request);
+HCCD_API HcclResult HcclRawImprobe(HcclConn conn, int *found, HcclMessage *message,
+                                   HcclStatus *status);
 HCCD_API HcclResult HcclRawGetCount(const HcclStatus *status, HcclDataType type, int *count);
-HCCD_API HcclResult HcclRawImrecv(void *data, int count, HcclDataType type, HcclMessage *message, HcclRequest *request);
-HCCD_API HcclResult HcclRawImrecvScatter(void **pieces, int *counts, int n, HcclDataType type, HcclMessage *message,
-                                         HcclRequest *request);
-HCCD_API HcclResult HcclRawTestSome(int n, HcclRequest *requests, int *finished, int *indices, HcclStatus *statuses);
+HCCD_API HcclResult HcclRawImrecv(void *data, int count, HcclDataType type, HcclMessage *message,
+                                  HcclRequest *request);
+HCCD_API HcclResult HcclRawImrecvScatter(void **pieces, int *counts, int n, HcclDataType type,
+                                         HcclMessage *message, HcclRequest *request);
+HCCD_API HcclResult HcclRawTestSome(int n, HcclRequest *requests, int *finished, int *indices,
+                                    HcclStatus *statuses);
 HCCD_API HcclResult HcclRegisterGlobalMemory(void *start, uint64_t bytes);
 HCCD_API HcclResult HcclUnregisterGlobalMemory(void *start);
 

@@ -49,7 +49,8 @@ static bool parse_rule(char *line, rule *r) {
   memset(r, 0, sizeof *r);
   if (sscanf(line, "%15s %15s %hu%n", r->call, peer, &r->local_port, &consumed) != 3) return false;
   if (strcmp(peer, "*") != 0 && inet_pton(AF_INET, peer, &r->peer) != 1) return false;
-  for (char *word = strtok_r(line + consumed, " ", &rest); word; word = strtok_r(NULL, " ", &rest)) {
+  for (char *word = strtok_r(line + consumed, " ", &rest); word;
+       word = strtok_r(NULL, " ", &rest)) {
     if (r->count == MAX_VALUES || !parse_value(word, &r->values[r->count++])) return false;
   }
   return r->count > 0;
@@ -60,7 +61,8 @@ int StandinScript(const char *script) {
   if (!copy) return 1;
   int count = 0, bad_line = 0;
   pthread_mutex_lock(&standin_lock);
-  for (char *line = strtok_r(copy, "\n", &rest); line && !bad_line; line = strtok_r(NULL, "\n", &rest)) {
+  for (char *line = strtok_r(copy, "\n", &rest); line && !bad_line;
+       line = strtok_r(NULL, "\n", &rest)) {
     if (count == MAX_RULES || !parse_rule(line, &rules[count])) bad_line = count + 1;
     count++;
   }
@@ -76,7 +78,8 @@ int scripted(const char *call, uint32_t peer, uint16_t local_port) {
   int value = 0;
   pthread_mutex_lock(&standin_lock);
   for (rule *r = rules; r < rules + rule_count; r++) {
-    if (strcmp(r->call, call) == 0 && (!r->peer || r->peer == peer) && (!r->local_port || r->local_port == local_port)) {
+    if (strcmp(r->call, call) == 0 && (!r->peer || r->peer == peer) &&
+        (!r->local_port || r->local_port == local_port)) {
       value = r->values[r->next];
       r->next += r->next + 1 < r->count;
       break;
@@ -87,7 +90,8 @@ int scripted(const char *call, uint32_t peer, uint16_t local_port) {
 }
 
 /* A line that does not fit is left out. */
-static void append_formatted(char *text, size_t capacity, size_t *used, const char *format, va_list arguments) {
+static void append_formatted(char *text, size_t capacity, size_t *used, const char *format,
+                             va_list arguments) {
   int bytes = vsnprintf(text + *used, capacity - *used, format, arguments);
   if (bytes >= 0 && (size_t)bytes < capacity - *used) {
     *used += (size_t)bytes;
@@ -107,7 +111,8 @@ void record(const char *format, ...) {
   va_list arguments;
   va_start(arguments, format);
   pthread_mutex_lock(&standin_lock);
-  if (event_bytes < sizeof events / 2) append_formatted(events, sizeof events, &event_bytes, format, arguments);
+  if (event_bytes < sizeof events / 2)
+    append_formatted(events, sizeof events, &event_bytes, format, arguments);
   pthread_mutex_unlock(&standin_lock);
   va_end(arguments);
 }

@@ -1,11 +1,11 @@
 /* A stand-in for libhccd.so that carries messages between processes of one host.
  *
- * It works as the real one does. A send posts only a notice, here in shared memory. The receiver reads the data
- * from the sender's memory, and that finishes the send. Peers find each other through an abstract Unix socket named
- * after the address, so no address ever reaches a network.
+ * It works as the real one does. A send posts only a notice, here in shared memory. The receiver
+ * reads the data from the sender's memory, and that finishes the send. Peers find each other
+ * through an abstract Unix socket named after the address, so no address ever reaches a network.
  *
- * What would corrupt memory in the real library is refused here, and reported as misuse: on stderr and as an event.
- * Each copy of the file that a process loads counts as a process of its own. */
+ * What would corrupt memory in the real library is refused here, and reported as misuse: on stderr
+ * and as an event. Each copy of the file that a process loads counts as a process of its own. */
 #ifndef STANDIN_H
 #define STANDIN_H
 
@@ -20,17 +20,20 @@
 
 /* ---- For tests. Addresses are dotted text. ---- */
 
-/* Joins a private network; until then that is $HCCD_STANDIN_NETWORK. On the network "solo" there are no peers:
- * every Connect succeeds, every send finishes at once, and the test plays the clients. */
+/* Joins a private network; until then that is $HCCD_STANDIN_NETWORK. On the network "solo" there
+ * are no peers: every Connect succeeds, every send finishes at once, and the test plays the
+ * clients. */
 HCCD_API void StandinJoin(const char *network);
-/* Replaces the script, and starts to record events. Each line is "CALL PEER PORT VALUE...", with * for any peer
- * and 0 for any local port. A matching call takes the next value, and the last one repeats. A value is an HcclResult,
- * where 0 lets the call go ahead; for "test" also pending, done, status_error or count_two; for "open" also null.
- * Returns 0, or the number of the line that it does not understand. */
+/* Replaces the script, and starts to record events. Each line is "CALL PEER PORT VALUE...", with *
+ * for any peer and 0 for any local port. A matching call takes the next value, and the last one
+ * repeats. A value is an HcclResult, where 0 lets the call go ahead; for "test" also pending, done,
+ * status_error or count_two; for "open" also null. Returns 0, or the number of the line that it
+ * does not understand. */
 HCCD_API int StandinScript(const char *script);
 /* Moves the events so far into text, one a line, as far as they fit. Returns the bytes written. */
 HCCD_API size_t StandinEvents(char *text, size_t capacity);
-/* Describes the present in the same way: "open IP", "listening IP:PORT", "unread IP" and "registered BYTES". */
+/* Describes the present in the same way: "open IP", "listening IP:PORT", "unread IP" and
+ * "registered BYTES". */
 HCCD_API size_t StandinState(char *text, size_t capacity);
 /* On the solo network, a client connects, or sends a message. Both return 0 on success. */
 HCCD_API int StandinArrive(const char *peer);
@@ -108,7 +111,8 @@ int established_count(void);
 void *make_handle(const connection *c, handle_kind kind, uint32_t sequence);
 handle_kind kind_of(const void *handle);
 uint32_t sequence_of(const void *handle);
-/* Returns the connection that a handle belongs to, or NULL after it has reported misuse. Pair it with end_call. */
+/* Returns the connection that a handle belongs to, or NULL after it has reported misuse. Pair it
+ * with end_call. */
 connection *begin_call(const void *handle, handle_kind kind, HcclResult *refusal);
 HcclResult end_call(connection *c, HcclResult result);
 

@@ -1,4 +1,5 @@
-/* Messages and requests. Data moves as late as the rules allow: when the receiver tests its request. */
+/* Messages and requests. Data moves as late as the rules allow: when the receiver tests its
+ * request. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <stdio.h>
@@ -10,7 +11,8 @@ enum { RECORDED_BYTES = 256 };
 
 static HcclResult refuse_for_now(connection *c, HcclResult result) {
   /* The real library loses a request record each time. */
-  if (result == HCCL_E_AGAIN && ++c->leaked_requests == REQUEST_POOL) misuse("request_pool_exhausted", result);
+  if (result == HCCL_E_AGAIN && ++c->leaked_requests == REQUEST_POOL)
+    misuse("request_pool_exhausted", result);
   return result;
 }
 
@@ -38,7 +40,8 @@ static HcclResult post_send(connection *c, const void *data, int count, HcclRequ
   return HCCL_SUCCESS;
 }
 
-HcclResult HcclRawIsend(const void *data, int count, HcclDataType type, HcclConn conn, HcclRequest *request) {
+HcclResult HcclRawIsend(const void *data, int count, HcclDataType type, HcclConn conn,
+                        HcclRequest *request) {
   if (!request || (!data && count)) return misuse("null_pointer", HCCL_E_PTR);
   if (type != HCCL_DATA_TYPE_INT8 || count < 0) return misuse("bad_count", HCCL_E_PARA);
   HcclResult result;
@@ -76,10 +79,11 @@ HcclResult HcclRawGetCount(const HcclStatus *status, HcclDataType type, int *cou
   return HCCL_SUCCESS;
 }
 
-static HcclResult post_receive(connection *c, void **pieces, const int *counts, int n, HcclMessage *message,
-                               HcclRequest *request) {
+static HcclResult post_receive(connection *c, void **pieces, const int *counts, int n,
+                               HcclMessage *message, HcclRequest *request) {
   inbound *m = &c->inbox[sequence_of(*message) % RING];
-  if (m->state != INBOUND_PROBED || m->sequence != sequence_of(*message)) return misuse("stale_message", HCCL_E_PARA);
+  if (m->state != INBOUND_PROBED || m->sequence != sequence_of(*message))
+    return misuse("stale_message", HCCL_E_PARA);
   uint32_t left = m->bytes;
   for (int i = 0; i < n; i++) {
     if (counts[i] < 0) return misuse("bad_count", HCCL_E_PARA);
@@ -100,8 +104,8 @@ static HcclResult post_receive(connection *c, void **pieces, const int *counts, 
   return HCCL_SUCCESS;
 }
 
-static HcclResult receive(void **pieces, int *counts, int n, HcclDataType type, HcclMessage *message,
-                          HcclRequest *request) {
+static HcclResult receive(void **pieces, int *counts, int n, HcclDataType type,
+                          HcclMessage *message, HcclRequest *request) {
   if (!message || !request) return misuse("null_pointer", HCCL_E_PTR);
   if (type != HCCL_DATA_TYPE_INT8) return misuse("bad_count", HCCL_E_PARA);
   HcclResult result;
@@ -109,13 +113,14 @@ static HcclResult receive(void **pieces, int *counts, int n, HcclDataType type, 
   return c ? end_call(c, post_receive(c, pieces, counts, n, message, request)) : result;
 }
 
-HcclResult HcclRawImrecv(void *data, int count, HcclDataType type, HcclMessage *message, HcclRequest *request) {
+HcclResult HcclRawImrecv(void *data, int count, HcclDataType type, HcclMessage *message,
+                         HcclRequest *request) {
   if (!data && count) return misuse("null_pointer", HCCL_E_PTR);
   return receive(&data, &count, 1, type, message, request);
 }
 
-HcclResult HcclRawImrecvScatter(void **pieces, int *counts, int n, HcclDataType type, HcclMessage *message,
-                                HcclRequest *request) {
+HcclResult HcclRawImrecvScatter(void **pieces, int *counts, int n, HcclDataType type,
+                                HcclMessage *message, HcclRequest *request) {
   if (!pieces || !counts) return misuse("null_pointer", HCCL_E_PTR);
   if (n < 1 || n > HCCL_MAX_PIECES) return misuse("bad_piece_count", HCCL_E_PARA);
   for (int i = 0; i < n; i++) {
@@ -132,7 +137,8 @@ static int read_peer(const connection *c, inbound *m, uint64_t address) {
     int pieces = m->piece_count - (int)(piece - m->pieces);
     struct iovec source = {(void *)(uintptr_t)address, left};
     ssize_t bytes = process_vm_readv(c->peer_pid, piece, (unsigned long)pieces, &source, 1, 0);
-    if (bytes < 0 && (errno == EPERM || errno == ENOSYS)) bytes = preadv(c->peer_memory, piece, pieces, (off_t)address);
+    if (bytes < 0 && (errno == EPERM || errno == ENOSYS))
+      bytes = preadv(c->peer_memory, piece, pieces, (off_t)address);
     if (bytes <= 0) return bytes < 0 ? errno : ESRCH;
     address += (size_t)bytes;
     left -= (size_t)bytes;
@@ -174,7 +180,8 @@ static progress advance_send(connection *c, uint32_t sequence) {
 }
 
 /* The requests of one call must belong to one connection, which is all that podlink needs. */
-static HcclResult test(connection *c, int n, HcclRequest *requests, int *finished, int *indices, HcclStatus *statuses) {
+static HcclResult test(connection *c, int n, HcclRequest *requests, int *finished, int *indices,
+                       HcclStatus *statuses) {
   int script = scripted("test", c->peer.ipv4, 0);
   if (script > 0) return (HcclResult)script;
   if (script == SCRIPT_PENDING) return HCCL_SUCCESS;
@@ -190,7 +197,8 @@ static HcclResult test(connection *c, int n, HcclRequest *requests, int *finishe
     if (p == STALE) return misuse("stale_request", HCCL_E_PARA);
     if (p == PENDING) continue;
     indices[*finished] = i;
-    statuses[(*finished)++] = (HcclStatus){.error = p == FAILED || script == SCRIPT_STATUS_ERROR ? HCCL_E_ROCE_TRANSFER : 0};
+    statuses[(*finished)++] = (HcclStatus){
+        .error = p == FAILED || script == SCRIPT_STATUS_ERROR ? HCCL_E_ROCE_TRANSFER : 0};
     if (p == FAILED) {
       result = HCCL_E_INTERNAL;
     } else {
@@ -201,13 +209,15 @@ static HcclResult test(connection *c, int n, HcclRequest *requests, int *finishe
   return result;
 }
 
-HcclResult HcclRawTestSome(int n, HcclRequest *requests, int *finished, int *indices, HcclStatus *statuses) {
+HcclResult HcclRawTestSome(int n, HcclRequest *requests, int *finished, int *indices,
+                           HcclStatus *statuses) {
   if (!requests || !finished || !indices || !statuses) return misuse("null_pointer", HCCL_E_PTR);
   *finished = 0;
   for (int i = 0; i < n; i++) {
     if (!requests[i]) continue;
     HcclResult result;
-    connection *c = begin_call(requests[i], kind_of(requests[i]) == KIND_SEND ? KIND_SEND : KIND_RECEIVE, &result);
+    connection *c = begin_call(
+        requests[i], kind_of(requests[i]) == KIND_SEND ? KIND_SEND : KIND_RECEIVE, &result);
     return c ? end_call(c, test(c, n, requests, finished, indices, statuses)) : result;
   }
   return HCCL_SUCCESS;

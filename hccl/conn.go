@@ -1,0 +1,195 @@
+package hccl
+
+import (
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"podlink/engine/fabric"
+	"podlink/engine/memory"
+	"podlink/engine/status"
+)
+
+const (
+	// linger bounds how long a close waits for the peer to take what was sent.
+	linger = 4 * idlePause
+	// fenceGrace bounds how long a closing gate waits for a posted request. Requests
+	// cannot be cancelled, so after that the connection is closed to end them.
+	fenceGrace = 50 * time.Millisecond
+
+	// The pause after AGAIN from a send or receive doubles between these.
+	firstRetryPause = 100 * time.Microsecond
+	maxRetryPause   = 100 * time.Millisecond
+)
+
+var errFenceBroke = status.Errorf(status.Unavailable, "the connection was closed to fence off memory that a transfer still used")
+
+// What the goroutine that receives a connection's messages is doing.
+const (
+	away    uint32 = iota // busy with a message, or not there
+	driving               // polling for itself
+	parked                // waiting for the poller
+)
+
+// conn is a connection of bare messages.
+type conn struct {
+	info     fabric.Info
+	poller   *poller
+	receiver atomic.Uint32
+	// arrived wakes a parked receiver.
+	arrived chan struct{}
+
+	// mu keeps vendor calls apart, and guards the rest. Release it with unlock.
+	mu sync.Mutex
+	*handle
+	// err is set once the handle is closed.
+	err      error
+	closeErr error
+	// moved is when a request was last posted or finished.
+	moved time.Duration
+	out   sender
+	in    inbound
+}
+
+func newConn(h *handle, local, remote netip.AddrPort) *conn {
+	c := &conn{
+		info:   fabric.Info{Fabric: Name, Local: local, Remote: remote},
+		poller: h.fabric.poller, arrived: make(chan struct{}, 1), handle: h, moved: clock(),
+	}
+	c.poller.add(c)
+	return c
+}
+
+func (c *conn) Info() fabric.Info { return c.info }
+
+// unlock releases mu, and then reports the sends that have finished.
+func (c *conn) unlock() {
+	for len(c.out.finished) > 0 {
+		var batch [16]completion
+		n := copy(batch[:], c.out.finished)
+		left := copy(c.out.finished, c.out.finished[n:])
+		clear(c.out.finished[left:])
+		c.out.finished = c.out.finished[:left]
+		c.mu.Unlock()
+		for _, sent := range batch[:n] {
+			sent.done(sent.err)
+		}
+		if left == 0 {
+			return
+		}
+		c.mu.Lock()
+	}
+	c.mu.Unlock()
+}
+
+func (c *conn) poll(now time.Duration) time.Duration {
+	receiver := c.receiver.Load()
+	if receiver == driving || !c.mu.TryLock() {
+		return activePause
+	}
+	defer c.unlock()
+	c.advanceSends(now)
+	if receiver == parked && c.probe() {
+		c.receiver.CompareAndSwap(parked, away)
+		signal(c.arrived)
+		return activePause
+	}
+	inFlight := c.out.awaited > 0
+	pause := c.poller.pauseAfter(now-c.moved, inFlight)
+	if receiver != parked && !inFlight {
+		return max(pause, activePause)
+	}
+	return pause
+}
+
+// await polls until ready, which runs with the lock held, or until the connection
+// is closed. The caller holds the lock before and after.
+func (c *conn) await(ready func(now time.Duration) bool) {
+	for c.err == nil {
+		now := clock()
+		c.advanceSends(now)
+		if c.err != nil || ready(now) {
+			return
+		}
+		pause := c.poller.pauseAfter(now-c.moved, true)
+		c.unlock()
+		rest(pause)
+		c.mu.Lock()
+	}
+}
+
+func (c *conn) Close() error {
+	c.mu.Lock()
+	defer c.unlock()
+	c.flush()
+	return c.shut(fabric.ErrClosed, fnClose)
+}
+
+// flush gives the peer a short while to take what was sent.
+func (c *conn) flush() {
+	deadline := clock() + linger
+	c.await(func(now time.Duration) bool { return c.out.idle() || now > deadline })
+}
+
+func (c *conn) ForceClose() error {
+	c.mu.Lock()
+	defer c.unlock()
+	return c.shut(fabric.ErrClosed, fnForceClose)
+}
+
+// shut closes the handle once, which ends its requests and frees their memory.
+func (c *conn) shut(cause error, fn function) error {
+	if c.err == nil {
+		c.err = cause
+		c.poller.remove(c)
+		c.closeErr = c.close(fn)
+		c.abandonSends(cause)
+		signal(c.arrived)
+	}
+	return c.closeErr
+}
+
+// fail closes a connection that cannot go on.
+func (c *conn) fail(cause error) {
+	_ = c.shut(status.Errorf(status.Unavailable, "%w", cause), fnForceClose) // the owner's own close reports that
+}
+
+func (c *conn) addTallies(sum *callTallies) {
+	c.mu.Lock()
+	defer c.unlock()
+	sum.add(&c.tallies)
+}
+
+// Traffic returns the connection's counters, for the statistics of its link.
+func (c *conn) Traffic() map[string]int64 {
+	c.mu.Lock()
+	defer c.unlock()
+	return map[string]int64{
+		"sends": c.out.accepted, "sends_again": c.out.refused, "sends_failed": c.out.failed, "sends_completed": c.out.completed,
+		"probes": c.in.probes, "receives": c.in.posted, "receives_completed": c.in.completed,
+	}
+}
+
+// retry spaces the attempts at a call that says AGAIN.
+type retry struct{ due, pause time.Duration }
+
+func (r *retry) postpone(now time.Duration) {
+	r.pause = min(max(2*r.pause, firstRetryPause), maxRetryPause)
+	r.due = now + r.pause
+}
+
+// fence notices that the owner of memory under a posted request wants it back.
+type fence struct{ noticed time.Duration }
+
+// expired is called from inside the gate.
+func (f *fence) expired(gate *memory.Gate, now time.Duration) bool {
+	if gate.Enter() {
+		gate.Leave()
+		return false
+	}
+	if f.noticed == 0 {
+		f.noticed = now
+	}
+	return now-f.noticed > fenceGrace
+}

@@ -1,0 +1,187 @@
+// Package hccl is the fabric between Ascend devices: Huawei's libhccd.so, loaded
+// through purego on first use. None of it has run on a device.
+//
+// By default a connection carries bare messages, one HCCL message each, as
+// LLM-DataDist does. With Config.Native it carries podlink's own protocol.
+//
+// The vendor's calls never block and nothing announces a message, so all waiting
+// is polling. A goroutine that is likely to be answered soon polls for itself.
+// One poller for the whole fabric does the rest, and slows down as things go quiet.
+package hccl
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"net/netip"
+	"strconv"
+	"sync"
+
+	"podlink/engine/fabric"
+	"podlink/engine/fabric/stream"
+	"podlink/engine/status"
+)
+
+// Name is the fabric's name in fabric.Info.
+const Name = "hccl"
+
+// Config sets the fabric up. The zero value speaks LLM-DataDist's messages through
+// the default library.
+type Config struct {
+	// Library is the vendor's file. It defaults to LibraryVariable, then DefaultLibrary.
+	Library string
+	// Local is the device's IP, for routes that name none. It defaults to the IP that
+	// the fabric listens on.
+	Local netip.Addr
+	// Native chooses podlink's own protocol. Both ends must agree on it.
+	Native bool
+	// Config matters only with Native, but for its Log.
+	stream.Config
+	// Insecure lets a Native fabric listen beyond loopback without a secret.
+	// LLM-DataDist's messages have no authentication in any case.
+	Insecure bool
+}
+
+// Fabric implements fabric.Fabric.
+type Fabric struct {
+	config Config
+	poller *poller
+
+	mu       sync.Mutex
+	loaded   *library
+	listenIP netip.Addr
+	retired  callTallies
+}
+
+// New returns the fabric for one node. It loads and starts nothing.
+func New(config Config) *Fabric {
+	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
+	longest := idlePause
+	if config.Native && config.Silence > 0 {
+		longest = max(min(longest, config.Silence/8), longestNap) // a heartbeat must not go unseen
+	}
+	return &Fabric{config: config, poller: newPoller(longest, config.Log)}
+}
+
+// Load loads the library now, and says what is missing if it cannot.
+func (f *Fabric) Load() error {
+	_, err := f.library()
+	return err
+}
+
+func (f *Fabric) library() (lib *library, err error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.loaded == nil {
+		f.loaded, err = load(f.config.Library)
+	}
+	return f.loaded, err
+}
+
+// Close force-closes the connections and listeners that are left, and waits for
+// the fabric's goroutine.
+func (f *Fabric) Close() {
+	for _, source := range f.poller.list() {
+		_ = source.ForceClose() // nobody is left to tell
+	}
+	f.poller.running.Wait()
+}
+
+// Register tells the vendor of memory outside the Go heap that many messages will
+// use, which spares each of them a registration of its own. The memory must
+// outlive the call of unregister, which may be repeated.
+func (f *Fabric) Register(data []byte) (unregister func() error, err error) {
+	lib, err := f.library()
+	if err != nil {
+		return nil, err
+	}
+	call := func(fn function, arguments ...uintptr) error {
+		if len(data) == 0 {
+			return nil
+		}
+		c := &caller{library: lib}
+		defer f.retire(c)
+		return callError(fn, c.call(fn, arguments...))
+	}
+	if err := call(fnRegister, startOf(data), uintptr(len(data))); err != nil {
+		return nil, err
+	}
+	return sync.OnceValue(func() error { return call(fnUnregister, startOf(data)) }), nil
+}
+
+// Dial implements fabric.Fabric. HCCL cannot tell a peer that is absent from one
+// that is slow, so it waits for either until ctx ends.
+func (f *Fabric) Dial(ctx context.Context, route fabric.Route) (fabric.Conn, error) {
+	if f.config.Native {
+		return f.dialNative(ctx, route)
+	}
+	c, err := f.dial(ctx, route)
+	if err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func (f *Fabric) dial(ctx context.Context, route fabric.Route) (*conn, error) {
+	remote, err := resolve(ctx, route.Remote)
+	if err != nil {
+		return nil, err
+	}
+	local, err := f.localFor(route.Local, remote)
+	if err != nil {
+		return nil, err
+	}
+	h, err := f.newHandle()
+	if err != nil {
+		return nil, err
+	}
+	if err = h.open(); err == nil {
+		err = h.insist(ctx, fnBind, local)
+	}
+	if err == nil {
+		if err = h.insist(ctx, fnConnect, remote); errors.Is(err, unavailable) {
+			err = status.Errorf(status.ResourceExhausted, "%w: a process can dial one connection to each IP, and hold 512 in all", err)
+		}
+	}
+	if err != nil {
+		_ = h.close(fnForceClose) // the first failure says more
+		return nil, err
+	}
+	return newConn(h, local, remote), nil
+}
+
+func (f *Fabric) localFor(asked, remote netip.AddrPort) (netip.AddrPort, error) {
+	f.mu.Lock()
+	ip := cmp.Or(asked.Addr(), f.config.Local, f.listenIP).Unmap()
+	f.mu.Unlock()
+	if !ip.IsValid() && remote.Addr().IsLoopback() {
+		ip = remote.Addr()
+	}
+	if !ip.Is4() {
+		return asked, status.Errorf(status.FailedPrecondition, "HCCL needs the IPv4 address of the local device; let the node listen on it")
+	}
+	return netip.AddrPortFrom(ip, asked.Port()), nil
+}
+
+// resolve turns "host:port" into the IPv4 address that HCCL needs.
+func resolve(ctx context.Context, address string) (netip.AddrPort, error) {
+	plain, err := fabric.ParseAddress(address)
+	if err != nil {
+		return netip.AddrPort{}, err
+	}
+	if parsed, err := netip.ParseAddrPort(plain); err == nil {
+		if !parsed.Addr().Is4() {
+			return parsed, status.Errorf(status.InvalidArgument, "address %q: HCCL takes only IPv4", address)
+		}
+		return parsed, nil
+	}
+	host, portText, _ := net.SplitHostPort(plain) // ParseAddress has checked both
+	port, _ := strconv.ParseUint(portText, 10, 16)
+	ips, err := net.DefaultResolver.LookupNetIP(ctx, "ip4", host)
+	if err != nil {
+		return netip.AddrPort{}, status.Errorf(status.Unavailable, "cannot resolve the host name %q: %w", host, err)
+	}
+	return netip.AddrPortFrom(ips[0].Unmap(), uint16(port)), nil
+}

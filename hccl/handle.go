@@ -1,0 +1,150 @@
+package hccl
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"unsafe"
+
+	"podlink/engine/memory"
+	"podlink/engine/status"
+)
+
+const (
+	// window is the most sends outstanding on a connection. It stays below the
+	// vendor's 96 or so, because each refusal costs a request record for good.
+	window = 64
+	// smallBytes is the size up to which a message is copied. The copy is registered,
+	// and the vendor may keep it when a request's fate is unknown.
+	smallBytes = 128
+)
+
+// scratch is all the memory of ours that calls on one handle read or write.
+type scratch struct {
+	opened, message        uintptr
+	receive                [1]uintptr
+	found, count, finished int32
+	address                rawAddress
+	probed                 rawStatus
+
+	sends    [window]uintptr
+	indices  [window]int32
+	statuses [window]rawStatus
+	pieces   [MaxPieces]uintptr
+	counts   [MaxPieces]int32
+
+	outbox [window][smallBytes]byte
+	inbox  [smallBytes]byte
+}
+
+func addressOf[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }
+
+func startOf(data []byte) uintptr {
+	if len(data) == 0 {
+		return 0
+	}
+	return addressOf(&data[0])
+}
+
+// handle is an HcclConn. The vendor allows one call on it at a time.
+type handle struct {
+	caller
+	fabric *Fabric
+	raw    uintptr
+	*scratch
+	memory registered
+}
+
+// registered is memory outside the Go heap that the vendor knows.
+type registered struct {
+	memory.Buffer
+	unregister func() error
+}
+
+func (f *Fabric) allocate(size int) (registered, error) {
+	buffer, err := memory.Alloc(size)
+	if err != nil {
+		return registered{}, err
+	}
+	unregister, err := f.Register(buffer.Bytes())
+	if err != nil {
+		f.config.Log.Warn("could not register memory with HCCL; messages will be slower", "error", err)
+	}
+	return registered{buffer, unregister}, nil
+}
+
+func (r registered) free() {
+	if r.unregister != nil {
+		_ = r.unregister() // the memory goes either way
+	}
+	r.Release()
+}
+
+// newHandle returns a handle that has yet to be opened or accepted.
+func (f *Fabric) newHandle() (*handle, error) {
+	lib, err := f.library()
+	if err != nil {
+		return nil, err
+	}
+	block, err := f.allocate(int(unsafe.Sizeof(scratch{})))
+	if err != nil {
+		return nil, err
+	}
+	clear(block.Bytes())
+	return &handle{caller: caller{library: lib}, fabric: f, memory: block, scratch: (*scratch)(unsafe.Pointer(&block.Bytes()[0]))}, nil
+}
+
+func (h *handle) open() error {
+	h.opened = 0
+	if r := h.call(fnOpen, addressOf(&h.opened)); r != success {
+		return callError(fnOpen, r)
+	}
+	if h.raw = h.opened; h.raw == 0 {
+		return status.Errorf(status.Internal, "%s gave a null handle", symbols[fnOpen])
+	}
+	return nil
+}
+
+// callWithAddress makes one call of Bind or Connect.
+func (h *handle) callWithAddress(fn function, address netip.AddrPort) error {
+	h.address = toRawAddress(address)
+	return callError(fn, h.call(fn, h.raw, addressOf(&h.address)))
+}
+
+// insist repeats Bind or Connect for as long as it says AGAIN. It makes one call
+// even if ctx has ended.
+func (h *handle) insist(ctx context.Context, fn function, address netip.AddrPort) error {
+	start := clock()
+	for {
+		err := h.callWithAddress(fn, address)
+		switch {
+		case !errors.Is(err, again):
+			return err
+		case ctx.Err() == nil:
+			rest(max(h.fabric.poller.pauseAfter(clock()-start, false), activePause))
+		case fn == fnBind:
+			return status.Annotate(status.FromContext(ctx), "the RDMA device at %s is not ready", address.Addr())
+		default:
+			return status.Annotate(status.FromContext(ctx), "no HCCL listener has answered")
+		}
+	}
+}
+
+// closeRaw closes the HcclConn, if there is one. It is gone even if that fails.
+func (h *handle) closeRaw(fn function) error {
+	if h.raw == 0 {
+		return nil
+	}
+	raw := h.raw
+	h.raw = 0
+	return callError(fn, h.call(fn, raw))
+}
+
+// close ends the handle's life. Call it once.
+func (h *handle) close(fn function) error {
+	err := h.closeRaw(fn)
+	h.memory.free()
+	h.scratch = nil
+	h.fabric.retire(&h.caller)
+	return err
+}

@@ -1,0 +1,181 @@
+package hccl
+
+import (
+	"log/slog"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"podlink/engine/status"
+)
+
+// How polling slows down. After spinTime of quiet, each pause is a quarter of the
+// quiet so far, so waiting adds at most that share to a delay.
+const (
+	spinTime = 50 * time.Microsecond
+	// activePause is the longest pause while a transfer is in flight.
+	activePause = 200 * time.Microsecond
+	// stallTime is how long a transfer may stand still and count as in flight.
+	stallTime = time.Second
+	// longestNap divides pauses in the kernel, which are exact, from those on a Go
+	// timer, which are cheap.
+	longestNap = time.Millisecond
+	// idlePause is the longest pause of all.
+	idlePause = 25 * time.Millisecond
+)
+
+// source is a connection or a listener.
+type source interface {
+	// poll makes what progress it can, and says how soon it wants another turn.
+	poll(now time.Duration) (pause time.Duration)
+	addTallies(sum *callTallies)
+	ForceClose() error
+}
+
+// What the poller is doing. The word is also the futex that it naps on.
+const (
+	polling uint32 = iota
+	poked
+	napping
+	sleeping
+)
+
+// poller has a goroutine for as long as it has sources.
+type poller struct {
+	longest time.Duration
+	log     *slog.Logger
+	state   atomic.Uint32
+	alarm   chan struct{}
+	running sync.WaitGroup
+
+	mu      sync.Mutex
+	sources []source // replaced, never changed
+	started bool
+}
+
+func newPoller(longest time.Duration, log *slog.Logger) *poller {
+	return &poller{longest: longest, log: log, alarm: make(chan struct{}, 1)}
+}
+
+// pauseAfter says how long to pause when nothing has moved for a while.
+func (p *poller) pauseAfter(quiet time.Duration, inFlight bool) time.Duration {
+	switch {
+	case quiet < spinTime:
+		return 0
+	case inFlight && quiet < stallTime:
+		return min(quiet/4, activePause)
+	default:
+		return min(quiet/4, p.longest)
+	}
+}
+
+func (p *poller) list() []source {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.sources
+}
+
+func (p *poller) add(s source) {
+	p.mu.Lock()
+	p.sources = append(slices.Clip(p.sources), s)
+	if !p.started {
+		p.started = true
+		p.running.Go(p.run)
+	}
+	p.mu.Unlock()
+	p.poke(true)
+}
+
+func (p *poller) remove(s source) {
+	p.mu.Lock()
+	p.sources = slices.DeleteFunc(slices.Clone(p.sources), func(other source) bool { return other == s })
+	p.mu.Unlock()
+	p.poke(false)
+}
+
+// poke asks for another round soon. Only an urgent one pays for cutting a nap short.
+func (p *poller) poke(urgent bool) {
+	if state := p.state.Load(); state == poked || (state == napping && !urgent) {
+		return
+	}
+	switch p.state.Swap(poked) {
+	case napping:
+		futex(&p.state, futexWake, 1, nil)
+	case sleeping:
+		signal(p.alarm)
+	}
+}
+
+func (p *poller) run() {
+	timer := time.NewTimer(p.longest)
+	defer timer.Stop()
+	for {
+		p.state.Store(polling)
+		p.mu.Lock()
+		sources := p.sources
+		p.started = len(sources) > 0
+		p.mu.Unlock()
+		if len(sources) == 0 {
+			return
+		}
+		now, pause := clock(), p.longest
+		for _, s := range sources {
+			pause = min(pause, p.poll(s, now))
+		}
+		switch {
+		case pause <= 0:
+		case pause < longestNap:
+			runtime.Gosched() // a goroutine that this round woke must not wait out the nap
+			if p.state.CompareAndSwap(polling, napping) {
+				timeout := unix.NsecToTimespec(int64(pause))
+				futex(&p.state, futexWait, napping, &timeout)
+			}
+		case p.state.CompareAndSwap(polling, sleeping):
+			timer.Reset(pause)
+			select {
+			case <-timer.C:
+			case <-p.alarm:
+			}
+		}
+	}
+}
+
+func (p *poller) poll(s source, now time.Duration) (pause time.Duration) {
+	defer status.Recover(func(err error) {
+		p.log.Error("polling HCCL failed", "error", err)
+		p.remove(s)
+	})
+	return s.poll(now)
+}
+
+const futexWait, futexWake = 128, 129 // the private kinds
+
+// futex may return early, which costs a poller nothing but a round.
+func futex(word *atomic.Uint32, operation uintptr, value uint32, timeout *unix.Timespec) {
+	_, _, _ = unix.Syscall6(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), operation, uintptr(value), uintptr(unsafe.Pointer(timeout)), 0, 0)
+}
+
+// rest pauses a goroutine that polls for itself.
+func rest(pause time.Duration) {
+	switch {
+	case pause <= 0:
+	case pause < longestNap:
+		runtime.Gosched()
+		timeout := unix.NsecToTimespec(int64(pause))
+		_ = unix.Nanosleep(&timeout, nil) // waking early is harmless
+	default:
+		time.Sleep(pause)
+	}
+}
+
+func signal(wake chan struct{}) {
+	select {
+	case wake <- struct{}{}:
+	default:
+	}
+}

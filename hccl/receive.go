@@ -1,0 +1,288 @@
+package hccl
+
+import (
+	"errors"
+	"runtime"
+	"time"
+
+	"podlink/engine/fabric"
+	"podlink/engine/memory"
+	"podlink/engine/status"
+)
+
+// inbound is the receiving half of a connection.
+type inbound struct {
+	// waiting is true while the probed message, of size bytes, has yet to be posted.
+	waiting bool
+	size    int
+	// err ends receiving. Sending may go on.
+	err error
+	// lively is true if the last message came soon, so that the next is worth a spin.
+	lively bool
+	pinner runtime.Pinner
+
+	probes, posted, completed int64
+}
+
+// Serve implements fabric.Conn.
+func (c *conn) Serve(receive func(fabric.Incoming) error) error {
+	in := &incoming{conn: c}
+	for {
+		var err error
+		if in.size, err = c.nextMessage(); err != nil {
+			return err
+		}
+		in.read = false
+		if err = receive(in); err == nil && !in.read {
+			err = c.drop(in.size)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+// probe reports whether there is something to tell the receiver.
+func (c *conn) probe() bool {
+	in := &c.in
+	if c.err != nil || in.err != nil || in.waiting {
+		return true
+	}
+	in.probes++
+	c.found = 0
+	r := c.call(fnImprobe, c.raw, addressOf(&c.found), addressOf(&c.message), addressOf(&c.probed))
+	if r != success {
+		in.err = callError(fnImprobe, r)
+		return true
+	}
+	if c.found == 0 {
+		return false
+	}
+	in.err = callError(fnGetCount, c.call(fnGetCount, addressOf(&c.probed), typeInt8, addressOf(&c.count)))
+	if in.err == nil && c.count < 0 {
+		in.err = status.Errorf(status.Internal, "%s gave a count of %d", symbols[fnGetCount], c.count)
+	}
+	in.waiting, in.size = in.err == nil, int(c.count)
+	return true
+}
+
+// nextMessage waits for a message and returns its size. It returns the same
+// message again until that has been received.
+func (c *conn) nextMessage() (size int, err error) {
+	c.mu.Lock()
+	defer c.unlock()
+	if !c.probe() {
+		c.waitForMessage()
+	}
+	if c.err != nil {
+		return 0, c.err
+	}
+	return c.in.size, c.in.err
+}
+
+func (c *conn) waitForMessage() {
+	start := clock()
+	c.moved = start
+	for {
+		now := clock()
+		if c.advanceSends(now); c.probe() {
+			c.in.lively = now-c.moved < longestNap
+			c.moved = now
+			c.receiver.Store(away)
+			if c.out.awaited > 0 {
+				c.poller.poke(false)
+			}
+			return
+		}
+		if c.in.lively && now-c.moved < spinTime {
+			c.receiver.Store(driving)
+			c.unlock()
+		} else {
+			c.receiver.Store(parked)
+			c.unlock()
+			c.poller.poke(true)
+			<-c.arrived
+		}
+		c.mu.Lock()
+	}
+}
+
+// incoming is the message that Serve has probed.
+type incoming struct {
+	conn *conn
+	size int
+	read bool
+}
+
+func (in *incoming) Header() []byte { return nil }
+
+func (in *incoming) ScatterLen() int { return in.size }
+
+func (in *incoming) Read(dst fabric.Scatter) ([]memory.Buffer, error) {
+	if in.read {
+		return nil, status.Errorf(status.Internal, "a message was read twice")
+	}
+	if err := fabric.CheckDestination(dst, in.size); err != nil {
+		return nil, err
+	}
+	in.read = true
+	c := in.conn
+	switch {
+	case len(dst.Pieces) == 0:
+		return nil, c.drop(in.size)
+	case in.size <= smallBytes:
+		return nil, c.receiveSmall(dst)
+	case len(dst.Pieces) > MaxPieces:
+		return nil, c.receiveByCopy(dst, in.size)
+	}
+	err := c.receiveDirect(dst)
+	if errors.Is(err, fabric.ErrFenced) {
+		if err := c.drop(in.size); err != nil {
+			return nil, err
+		}
+	}
+	return nil, err
+}
+
+// drop receives a message and forgets it. Its sender would wait for ever otherwise.
+func (c *conn) drop(size int) error {
+	if size <= smallBytes {
+		return c.receiveSmall(fabric.Scatter{})
+	}
+	// The pieces of a scatter may all be the same memory.
+	sink, err := memory.Alloc((size + MaxPieces - 1) / MaxPieces)
+	if err != nil {
+		return c.stopReceiving(err)
+	}
+	defer sink.Release()
+	var pieces [MaxPieces][]byte
+	for i := range pieces {
+		pieces[i] = sink.Bytes()
+	}
+	return c.receiveDirect(fabric.Scatter{Pieces: pieces[:]})
+}
+
+func (c *conn) stopReceiving(err error) error {
+	c.mu.Lock()
+	defer c.unlock()
+	c.in.err = err
+	return err
+}
+
+func copyInto(dst fabric.Scatter, data []byte) error {
+	if !dst.Gate.Enter() {
+		return fabric.ErrFenced
+	}
+	defer dst.Gate.Leave()
+	pieces := fabric.NewCursor(dst.Pieces)
+	pieces.Fill(data)
+	return nil
+}
+
+// receiveSmall goes through the inbox, so a failure leaves the handle open for its owner to close.
+func (c *conn) receiveSmall(dst fabric.Scatter) error {
+	c.mu.Lock()
+	defer c.unlock()
+	if c.err != nil {
+		return c.err
+	}
+	size := c.in.size
+	c.pieces[0], c.counts[0] = startOf(c.inbox[:size]), int32(size)
+	if c.in.err = c.transfer(1, nil); c.in.err != nil {
+		return c.in.err
+	}
+	return copyInto(dst, c.inbox[:size])
+}
+
+func (c *conn) receiveByCopy(dst fabric.Scatter, size int) error {
+	whole, err := memory.Alloc(size)
+	if err != nil {
+		return c.stopReceiving(err)
+	}
+	defer whole.Release()
+	if err := c.receiveDirect(fabric.Scatter{Pieces: [][]byte{whole.Bytes()}}); err != nil {
+		return err
+	}
+	return copyInto(dst, whole.Bytes())
+}
+
+// receiveDirect receives into at most MaxPieces pieces, which hold the message or
+// more. After ErrFenced the message is still waiting.
+func (c *conn) receiveDirect(dst fabric.Scatter) error {
+	c.mu.Lock()
+	defer c.unlock()
+	if c.err != nil {
+		return c.err
+	}
+	if !dst.Gate.Enter() {
+		return fabric.ErrFenced
+	}
+	defer dst.Gate.Leave()
+	defer c.in.pinner.Unpin()
+	n, left := 0, c.in.size
+	for _, piece := range dst.Pieces {
+		if size := min(len(piece), left); size > 0 {
+			c.in.pinner.Pin(&piece[0])
+			c.pieces[n], c.counts[n] = startOf(piece), int32(size)
+			n, left = n+1, left-size
+		}
+	}
+	if err := c.transfer(n, dst.Gate); err != nil {
+		c.fail(err) // only closing makes sure that nothing is written later
+		return c.err
+	}
+	return nil
+}
+
+// transfer receives the probed message into the first n of pieces.
+func (c *conn) transfer(n int, gate *memory.Gate) error {
+	finished, err := c.advanceReceive(n)
+	if finished {
+		return err
+	}
+	var (
+		attempts retry
+		fence    fence
+	)
+	c.moved = clock()
+	attempts.postpone(c.moved)
+	c.await(func(now time.Duration) bool {
+		if !c.in.waiting || now >= attempts.due {
+			finished, err = c.advanceReceive(n)
+			attempts.postpone(now)
+		}
+		if !finished && fence.expired(gate, now) {
+			finished, err = true, errFenceBroke
+		}
+		return finished
+	})
+	if !finished {
+		return c.err
+	}
+	return err
+}
+
+// advanceReceive posts the receive if it has yet to be, and tests it.
+func (c *conn) advanceReceive(n int) (finished bool, err error) {
+	if c.in.waiting {
+		fn, r := c.postReceive(n)
+		if r != success {
+			return r != again, callError(fn, r)
+		}
+		c.in.waiting = false
+		c.in.posted++
+	}
+	listed, err := c.test(c.receive[:], 1)
+	if listed == 1 && err == nil {
+		c.in.completed++
+	}
+	return listed == 1 || err != nil, err
+}
+
+func (c *conn) postReceive(n int) (function, result) {
+	message, request := addressOf(&c.message), addressOf(&c.receive)
+	if n == 1 {
+		return fnImrecv, c.call(fnImrecv, c.pieces[0], uintptr(c.counts[0]), typeInt8, message, request)
+	}
+	return fnImrecvScatter, c.call(fnImrecvScatter, addressOf(&c.pieces), addressOf(&c.counts), uintptr(n), typeInt8, message, request)
+}
