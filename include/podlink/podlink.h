@@ -3,6 +3,9 @@
 #define PODLINK_PODLINK_H
 
 #include "podlink/core.h"
+#include "podlink/link.h"
+#include "podlink/log.h"
+#include "podlink/node.h"
 #include "podlink/response_cache.h"
 #include "podlink/source.h"
 #include "podlink/task_runner.h"

@@ -6,7 +6,7 @@ import operator
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import Any, ClassVar, SupportsIndex
 
 from podlink.errors import Code, Error
 
@@ -74,7 +74,7 @@ def _fit(value: str, capacity: int) -> bytes:
 class Sized(ctypes.Structure):
     """The base of structs that lead with struct_size. Subclasses list the fields after it."""
 
-    _fields_ = [("struct_size", ctypes.c_size_t)]
+    _fields_: ClassVar[Any] = [("struct_size", ctypes.c_size_t)]
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(ctypes.sizeof(self), **fields)

@@ -1,0 +1,58 @@
+"""Carries the library's log to the logger "podlink", which is silent until it is configured."""
+
+import ctypes
+import functools
+import logging
+import threading
+
+from podlink._blocking import FOREVER, cancellation
+from podlink._handle import CBytes, Handle
+from podlink._native import HANDLE, function
+from podlink.errors import Error
+
+logger = logging.getLogger("podlink")
+logger.addHandler(logging.NullHandler())
+
+_LEVEL = ctypes.c_int32
+_create = function(
+    "PodlinkLogCreate", _LEVEL, ctypes.c_void_p, ctypes.c_void_p, ctypes.POINTER(HANDLE)
+)
+_fetch = function(
+    "PodlinkLogFetch",
+    HANDLE,
+    ctypes.c_int64,
+    HANDLE,
+    ctypes.POINTER(_LEVEL),
+    ctypes.POINTER(CBytes),
+)
+
+_cancel = function("PodlinkCancel", HANDLE)
+
+_FLUSH_SECONDS = 1.0
+
+
+def _forward(log: Handle, stop: Handle) -> None:
+    level, text = _LEVEL(), CBytes()
+    while True:
+        try:
+            _fetch(log, FOREVER, stop, level, text)
+        except Error:
+            return
+        logger.log(level.value, "%s", text.take().decode())
+
+
+@functools.cache
+def shared_log() -> Handle:
+    """The PodlinkLog of all nodes. Being older than they are, it is closed after them at exit."""
+    stop = cancellation()
+    # Every level is fetched, because the logger's own may change at any time.
+    log = Handle.create(_create, logging.DEBUG, None, None)
+    thread = threading.Thread(target=_forward, args=(log, stop), name="podlink-log", daemon=True)
+    thread.start()
+
+    def flush() -> None:
+        _cancel(stop)
+        thread.join(_FLUSH_SECONDS)
+
+    log.on_close(flush)
+    return log

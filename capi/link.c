@@ -1,0 +1,36 @@
+#include "wrapper.h"
+
+PodlinkCode PodlinkNodeLink(PodlinkNode node, const char *address, int64_t timeout_us,
+                            PodlinkCancellation cancellation, PodlinkPeer *peer,
+                            PodlinkError *error) {
+  return CALL_GO(goPodlinkNodeLink(node, address, timeout_us, cancellation, peer, error));
+}
+
+PodlinkCode PodlinkPeerCheck(PodlinkPeer peer, int64_t timeout_us, PodlinkCancellation cancellation,
+                             PodlinkError *error) {
+  return CALL_GO(goPodlinkPeerCheck(peer, timeout_us, cancellation, error));
+}
+
+PodlinkCode PodlinkPeerReconnect(PodlinkPeer peer, PodlinkError *error) {
+  return CALL_GO(goPodlinkPeerReconnect(peer, error));
+}
+
+PodlinkCode PodlinkPeerUnlink(PodlinkPeer peer, bool force, int64_t timeout_us,
+                              PodlinkCancellation cancellation, PodlinkError *error) {
+  return CALL_GO(goPodlinkPeerUnlink(peer, force, timeout_us, cancellation, error));
+}
+
+PodlinkCode PodlinkPeerStats(PodlinkPeer peer, PodlinkBytes *json, PodlinkError *error) {
+  return CALL_GO(goPodlinkPeerStats(peer, json, error));
+}
+
+int32_t HandleLinkReq(PodlinkNode node, const UpdateLinkReqInfo *req, size_t req_bytes,
+                      int32_t results[PODLINK_MAX_LINK_ENTRIES], int64_t device_index) {
+  return CALL_GO_OR(goHandleLinkReq(node, req, req_bytes, results, device_index),
+                    PODLINK_LINK_FAILED);
+}
+
+int32_t PodlinkHandleCheckLinkReq(PodlinkNode node, const PodlinkCheckLinkRequest *req,
+                                  size_t req_bytes) {
+  return CALL_GO_OR(goPodlinkHandleCheckLinkReq(node, req, req_bytes), PODLINK_LINK_FAILED);
+}

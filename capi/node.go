@@ -1,0 +1,88 @@
+package main
+
+// #include "podlink/node.h"
+import "C"
+
+import (
+	"cmp"
+
+	"podlink/engine"
+)
+
+var nodes = newHandles("node", func(n *engine.Node) error {
+	n.Close()
+	return nil
+})
+
+const maxSecretBytes = 64 << 10
+
+func importNodeOptions(in *C.PodlinkNodeOptions) engine.Options {
+	if in.secret_bytes > maxSecretBytes || (in.secret != nil && in.secret_bytes == 0) {
+		refuse("the secret has %d bytes, but must have 1 to %d", in.secret_bytes, maxSecretBytes)
+	}
+	options := engine.Options{
+		Listen:       C.GoString(in.listen),
+		Fabric:       C.GoString(in.fabric),
+		Secret:       cmp.Or(string(hostBytes(in.secret, in.secret_bytes, "secret")), setting("PODLINK_SECRET")),
+		TLSCertFile:  C.GoString(in.tls_cert_file),
+		TLSKeyFile:   C.GoString(in.tls_key_file),
+		TLSAuthFile:  C.GoString(in.tls_ca_file),
+		Insecure:     bool(in.insecure),
+		Checksums:    bool(in.checksums),
+		TCPStreams:   int(in.tcp_streams),
+		PeerTimeout:  duration(in.peer_timeout_us),
+		HCCLLibrary:  cmp.Or(C.GoString(in.hccl_library), setting("PODLINK_HCCL_LIBRARY")),
+		HCCLProtocol: C.GoString(in.hccl_protocol),
+	}
+	if in.cluster_id != nil {
+		options.ClusterID = new(uint64(*in.cluster_id))
+	}
+	if in.log != 0 {
+		options.Log = logs.get(in.log).queue.Logger()
+	}
+	return options
+}
+
+//export goPodlinkNodeCreate
+func goPodlinkNodeCreate(options *C.PodlinkNodeOptions, out *C.PodlinkNode, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		output(out, "node")
+		n, err := engine.NewNode(importNodeOptions(optionsInput(options, "options")))
+		if err == nil {
+			*out = nodes.add(n)
+		}
+		return err
+	})
+}
+
+//export goPodlinkNodeAddress
+func goPodlinkNodeAddress(node C.PodlinkNode, out *C.PodlinkBytes, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		output(out, "address")
+		*out = exportText(nodes.get(node).Address())
+		return nil
+	})
+}
+
+//export goPodlinkNodeStats
+func goPodlinkNodeStats(node C.PodlinkNode, out *C.PodlinkBytes, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		output(out, "json")
+		*out = exportJSON(nodes.get(node).Stats())
+		return nil
+	})
+}
+
+//export goPodlinkNodeRemoteStats
+func goPodlinkNodeRemoteStats(node C.PodlinkNode, address *C.char, timeout C.int64_t, cancel C.PodlinkCancellation, out *C.PodlinkBytes, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		output(out, "json")
+		ctx, stop := callContext(timeout, cancel)
+		defer stop()
+		stats, err := nodes.get(node).RemoteStats(ctx, text(address, "address"))
+		if err == nil {
+			*out = exportText([]byte(stats))
+		}
+		return err
+	})
+}

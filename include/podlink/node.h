@@ -1,0 +1,70 @@
+/* A node listens on one address, holds links to peers, and serves the other parts over them. */
+#ifndef PODLINK_NODE_H
+#define PODLINK_NODE_H
+
+#include "podlink/log.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Releasing a node ends its work and its links, and waits for its threads. Calls blocked on it
+ * fail. Batches and tensors that the host holds stay valid. Handles that came from the node still
+ * need releasing, before or after. */
+typedef PodlinkHandle PodlinkNode;
+
+typedef struct PodlinkNodeOptions {
+  size_t struct_size;
+  /* "host:port", where port 0 lets the system choose. With NULL the node only dials. */
+  const char *listen;
+  /* "auto", the default, or "shm", "tcp" or "hccl". */
+  const char *fabric;
+
+  /* Beyond loopback a node listens only with a secret that its peers share, with the three PEM
+   * files of mutual TLS, or if it is `insecure`. The secret defaults to $PODLINK_SECRET. */
+  const void *secret;
+  size_t secret_bytes;
+  const char *tls_cert_file;
+  const char *tls_key_file;
+  const char *tls_ca_file;
+  bool insecure;
+
+  /* Protects every byte that goes through a socket. */
+  bool checksums;
+  /* Connections for the large messages of one TCP link. The default is 2. */
+  int32_t tcp_streams;
+  /* How long a dead or frozen peer takes to be given up on, and so the longest break that work on
+   * a link survives. The default is 10 s. */
+  int64_t peer_timeout_us;
+
+  /* Names the node in LLM-DataDist's requests. With NULL it is random. */
+  const uint64_t *cluster_id;
+  /* The vendor library. The default is $PODLINK_HCCL_LIBRARY, or else "libhccd.so". */
+  const char *hccl_library;
+  /* What the hccl fabric speaks: "datadist", the default, or "podlink". */
+  const char *hccl_protocol;
+
+  PodlinkLog log;
+} PodlinkNodeOptions;
+
+/* Starts a node. `options` may be NULL. Release it with PodlinkRelease. */
+PODLINK_API PodlinkCode PodlinkNodeCreate(const PodlinkNodeOptions *options, PodlinkNode *node,
+                                          PodlinkError *error);
+
+/* The "host:port" that the node listens on, or empty text. Release address->owner. */
+PODLINK_API PodlinkCode PodlinkNodeAddress(PodlinkNode node, PodlinkBytes *address,
+                                           PodlinkError *error);
+
+/* Links, services, counters and latency histograms, as a JSON object. Release json->owner. */
+PODLINK_API PodlinkCode PodlinkNodeStats(PodlinkNode node, PodlinkBytes *json, PodlinkError *error);
+
+/* PodlinkNodeStats of the node at `address`, which `node` links to. Release json->owner. */
+PODLINK_API PodlinkCode PodlinkNodeRemoteStats(PodlinkNode node, const char *address,
+                                               int64_t timeout_us, PodlinkCancellation cancellation,
+                                               PodlinkBytes *json, PodlinkError *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
