@@ -22,7 +22,7 @@ trap 'rm -rf "$work"' EXIT
 
 {
   echo '{ global:'
-  build/exports.sh | sed 's/$/;/'
+  sh build/exports.sh | sed 's/$/;/'
   echo 'local: *; };'
 } >"$work/exports.map"
 

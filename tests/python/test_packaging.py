@@ -1,0 +1,99 @@
+"""Each way of installing gives a package that works outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import podlink
+
+ROOT = Path(__file__).resolve().parents[2]
+ENVIRONMENT = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PODLINK_LIBRARY")}
+USE = """
+import numpy, podlink
+from podlink import _native
+with podlink.Node(listen="127.0.0.1:0", fabric="tcp") as worker, podlink.Node() as trainer:
+    trainer.link(worker.address).check()
+print(_native.library_path())
+"""
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def run(*command, cwd="/", **variables):
+    done = subprocess.run(
+        command, cwd=cwd, env=ENVIRONMENT | variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()
+
+
+def pip_install(source, target):
+    return [sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, source]
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A repository of the files as they stand, with no build outputs."""
+    copy = tmp_path_factory.mktemp("source") / "pod link"
+    unwanted = shutil.ignore_patterns(".git", "out", "dist", "*_cache", "__pycache__", ".venv")
+    shutil.copytree(ROOT, copy, ignore=unwanted)
+    run("git", "init", cwd=copy)
+    run("git", "add", ".", cwd=copy)
+    run("git", "-c", "user.name=test", "-c", "user.email=", "commit", "-m", "copy", cwd=copy)
+    return copy
+
+
+@pytest.fixture(scope="module")
+def wheel(checkout, tmp_path_factory):
+    """`build` makes the sdist, and then the wheel from that alone."""
+    dist = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", dist, checkout)
+    [built] = dist.glob("*.whl")
+    return built
+
+
+def test_the_wheel_is_small_and_tagged_for_its_platform(wheel):
+    assert wheel.name.startswith(f"podlink-{podlink.__version__}-py3-none-")
+    assert wheel.stem.endswith(os.uname().machine)
+    assert wheel.stat().st_size < 10_000_000
+    assert {"podlink/libpodlink.so", "podlink/py.typed"} <= set(zipfile.ZipFile(wheel).namelist())
+
+
+def find_python(version):
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"), "versions")
+    for python in [*pyenv.glob(f"{version}.*/bin/python"), shutil.which(f"python{version}")]:
+        if python and subprocess.run([python, "-V"], capture_output=True).returncode == 0:
+            return python
+    pytest.skip(f"Python {version} is not installed")
+
+
+@pytest.mark.parametrize("version", ["3.10", "3.13"])
+def test_the_wheel_installs_without_go_or_a_compiler(wheel, version, tmp_path):
+    run(find_python(version), "-m", "venv", tmp_path)
+    programs = tmp_path / "bin"
+    run(programs / "pip", "install", wheel, PATH=str(programs))
+    assert run(programs / "python", "-c", USE).startswith(str(tmp_path))
+    assert (programs / "podlink").exists()
+
+
+@pytest.mark.parametrize(
+    "source", [Path.as_posix, lambda path: f"git+{path.as_uri()}"], ids=["path", "git"]
+)
+def test_installing_from_source(checkout, source, tmp_path):
+    run(*pip_install(source(checkout), tmp_path))
+    assert run(sys.executable, "-c", USE, PYTHONPATH=str(tmp_path)).startswith(str(tmp_path))
+
+
+def test_a_missing_go_gives_a_plain_message(checkout, tmp_path):
+    environment = ENVIRONMENT | {"GO": str(tmp_path / "go")}
+    done = subprocess.run(
+        pip_install(checkout, tmp_path), env=environment, capture_output=True, text=True
+    )
+    assert done.returncode != 0
+    assert "building needs Go 1.26 or later" in done.stderr
+    assert "Traceback" not in done.stderr
