@@ -1,0 +1,98 @@
+package kvcache
+
+import (
+	"math"
+	"slices"
+
+	"podlink/engine/memory"
+	"podlink/engine/status"
+	"podlink/engine/tensor"
+	"podlink/engine/wire"
+)
+
+const (
+	// MaxTensors is the most tensors in a cache.
+	MaxTensors = 1 << 16
+	// MaxBlocks is the most blocks in a cache.
+	MaxBlocks = math.MaxInt32
+	// TensorAlignment is where the tensors of an allocated cache start.
+	TensorAlignment = 512
+)
+
+// Layout describes a cache: tensors of one type and shape, whose first axis
+// counts blocks. Shape is never changed.
+type Layout struct {
+	Tensors int
+	DType   tensor.DType
+	Shape   []int64
+}
+
+func (l Layout) check() error {
+	size, err := tensor.ByteSize(l.DType, l.Shape)
+	switch {
+	case err != nil:
+		return err
+	case l.Tensors < 1 || l.Tensors > MaxTensors:
+		return status.Errorf(status.InvalidArgument, "a cache has 1 to %d tensors, not %d", MaxTensors, l.Tensors)
+	case len(l.Shape) == 0 || size == 0:
+		return status.Errorf(status.InvalidArgument, "shape %v holds no block; its first axis counts blocks, and no axis may be 0", l.Shape)
+	case l.Shape[0] > MaxBlocks:
+		return status.Errorf(status.InvalidArgument, "shape %v has %d blocks, but the limit is %d", l.Shape, l.Shape[0], MaxBlocks)
+	case l.stride() > memory.MaxBytes/l.Tensors:
+		return status.Errorf(status.ResourceExhausted, "%d tensors of %d bytes exceed the limit of %d bytes", l.Tensors, size, memory.MaxBytes)
+	}
+	return nil
+}
+
+// Blocks returns the number of blocks.
+func (l Layout) Blocks() int { return int(l.Shape[0]) }
+
+// BlockBytes returns the size of a block in one tensor.
+func (l Layout) BlockBytes() int {
+	size := l.DType.ItemBytes()
+	for _, n := range l.Shape[1:] {
+		size *= int(n)
+	}
+	return size
+}
+
+// TensorBytes returns the size of one tensor.
+func (l Layout) TensorBytes() int { return l.Blocks() * l.BlockBytes() }
+
+// stride is the distance between the tensors of an allocated cache.
+func (l Layout) stride() int {
+	return (l.TensorBytes() + TensorAlignment - 1) / TensorAlignment * TensorAlignment
+}
+
+// cut returns the tensors in an allocated cache's memory.
+func (l Layout) cut(whole memory.Buffer) []memory.Buffer {
+	tensors := make([]memory.Buffer, l.Tensors)
+	for i := range tensors {
+		tensors[i] = whole.Slice(i*l.stride(), l.TensorBytes())
+	}
+	return tensors
+}
+
+func checkSameBlocks(source, destination Layout) error {
+	switch {
+	case source.DType != destination.DType:
+		return status.Errorf(status.InvalidArgument, "the dtype is %v in the source, but %v in the destination", source.DType, destination.DType)
+	case !slices.Equal(source.Shape[1:], destination.Shape[1:]):
+		return status.Errorf(status.InvalidArgument, "the block shape is %v in the source, but %v in the destination", source.Shape[1:], destination.Shape[1:])
+	}
+	return nil
+}
+
+func (l Layout) write(w *wire.Writer) {
+	w.Count(l.Tensors)
+	tensor.WriteSpec(w, l.DType, l.Shape)
+}
+
+func readLayout(r *wire.Reader) Layout {
+	l := Layout{Tensors: int(r.U32())}
+	l.DType, l.Shape, _ = tensor.ReadSpec(r)
+	if err := l.check(); err != nil {
+		r.Failf("%v", err)
+	}
+	return l
+}
