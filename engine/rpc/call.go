@@ -110,8 +110,11 @@ func (c *Call) complete(reply Message, err error) {
 var errCancelled = status.Errorf(status.Cancelled, "cancelled by the caller")
 
 // Cancel ends the context of the peer's handler. The call is still done only when
-// the peer answers, so its outcome says whether it took effect.
-func (c *Call) Cancel() {
+// the peer answers, so its outcome says whether it took effect. A call that has
+// not reached its handler yet never does.
+func (c *Call) Cancel() { c.cancel(true) }
+
+func (c *Call) cancel(tellPeer bool) {
 	s := c.session
 	s.mu.Lock()
 	if s.calls[c.id] != c || c.cancelled {
@@ -127,7 +130,7 @@ func (c *Call) Cancel() {
 	switch {
 	case !sent:
 		c.complete(Message{}, errCancelled)
-	case conn != nil:
+	case conn != nil && tellPeer:
 		s.send(conn, fabric.Message{Header: (&frame{kind: kindCancel, id: c.id}).encode()})
 	}
 }
@@ -146,10 +149,8 @@ func (s *Session) Call(ctx context.Context, request Request) (Message, error) {
 	case <-w.ready:
 	case <-ctx.Done():
 		if !w.settled.Swap(true) {
-			// The peer keeps the deadline itself, and its handler should hear of it as one.
-			if err := status.FromContext(ctx); status.CodeOf(err) != status.DeadlineExceeded || request.Deadline.IsZero() {
-				call.Cancel()
-			}
+			// The peer keeps a deadline itself, and its handler should hear of it as one.
+			call.cancel(request.Deadline.IsZero() || time.Now().Before(request.Deadline))
 			return Message{}, status.Annotate(status.FromContext(ctx), "waiting for peer %s", s)
 		}
 		<-w.ready

@@ -147,18 +147,21 @@ func (r response) Release() { memory.ReleaseAll(r.Buffers) }
 
 func (r response) Bytes() int { return len(r.Body) + Message(r).payloadBytes() }
 
+// replyWeightBytes of a reply's body count as one more reply, so that
+// MaxUnacknowledged also bounds the heap that unread replies take, at 1 GiB.
+const replyWeightBytes = 32 << 10
+
 // sendReply uses the connection that the request came on, even if that has
 // broken. A reply on a newer one could be acknowledged before the request that
 // was sent again arrives, which would then run a second time.
 func (s *Session) sendReply(conn fabric.Conn, f *frame, reply Message) {
 	f.kind = kindReply
 	m := reply.outgoing(f)
-	s.unsentReplies.Add(1)
-	m.Done = s.replySent
+	weight := int64(1 + len(m.Header)/replyWeightBytes)
+	s.unsentReplies.Add(weight)
+	m.Done = func(error) { s.unsentReplies.Add(-weight) }
 	s.send(conn, m)
 }
-
-func (s *Session) replySent(error) { s.unsentReplies.Add(-1) }
 
 func (s *Session) receiveCall(conn fabric.Conn, f *frame, in fabric.Incoming) error {
 	id, handler := f.id, s.hub.handler(f.name)
@@ -169,8 +172,10 @@ func (s *Session) receiveCall(conn fabric.Conn, f *frame, in fabric.Incoming) er
 	}
 	s.mu.Lock()
 	err := s.checkRoom()
-	if f.cancelled {
-		s.requests[id].cancel()
+	earlier, known := s.requests[id]
+	cancelled := f.cancelled || known && earlier == nil
+	if cancelled {
+		earlier.cancel()
 	}
 	s.mu.Unlock()
 	if err != nil {
@@ -181,11 +186,14 @@ func (s *Session) receiveCall(conn fabric.Conn, f *frame, in fabric.Incoming) er
 		return s.replay(id, sendCached)
 	}
 
-	r := &Incoming{Session: s, id: id, conn: conn, cancelled: f.cancelled}
+	r := &Incoming{Session: s, id: id, conn: conn}
 	if f.timeout > 0 {
 		r.deadline = time.Now().Add(f.timeout)
 	}
-	dst, refusal := handler.place(s, f.body, in.ScatterLen())
+	dst, refusal := fabric.Scatter{}, errCancelled
+	if !cancelled {
+		dst, refusal = handler.place(s, f.body, in.ScatterLen())
+	}
 	if refusal == nil {
 		if r.Message, refusal = s.read(f, in, dst); status.CodeOf(refusal) == status.Unavailable {
 			return refusal // the next connection brings it again

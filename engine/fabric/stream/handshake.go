@@ -148,6 +148,13 @@ func (c Config) proof(role string, dialerGreeting, acceptorGreeting []byte) []by
 	return mac.Sum(nil)
 }
 
+func (c Config) wrongProof() error {
+	if c.Secret == "" {
+		return status.Errorf(status.Unavailable, "the handshake was changed on the way")
+	}
+	return status.Errorf(status.Unauthenticated, "the two nodes have different secrets")
+}
+
 // greet is the dialer's half of the handshake.
 func (c Config) greet(pipe Pipe, route fabric.Route, at place) (Terms, error) {
 	own := c.greeting()
@@ -166,7 +173,7 @@ func (c Config) greet(pipe Pipe, route fabric.Route, at place) (Terms, error) {
 		return Terms{}, err
 	}
 	if !hmac.Equal(proof, c.proof("acceptor", sent, received)) {
-		return Terms{}, status.Errorf(status.Unauthenticated, "the peer could not prove that it knows the secret")
+		return Terms{}, c.wrongProof()
 	}
 	return c.agree(peer, route.LinkToken), nil
 }
@@ -197,7 +204,7 @@ func (c Config) answer(pipe Pipe, admit func(place) error) (Terms, place, error)
 		return Terms{}, place{}, err
 	}
 	if !hmac.Equal(proof, c.proof("dialer", received, sent)) {
-		return Terms{}, place{}, status.Errorf(status.Unauthenticated, "the two nodes have different secrets")
+		return Terms{}, place{}, c.wrongProof()
 	}
 	return c.agree(peer, peer.linkToken), peer.place, writeRecord(pipe, nil, c.proof("acceptor", received, sent))
 }

@@ -45,7 +45,9 @@ func (c *conn) encode(kind frameKind, m fabric.Message) *outgoing {
 			pieces = append(pieces, b.Bytes())
 		}
 		pieces = append(pieces, m.Scatter.Pieces...)
-		f.gate = m.Scatter.Gate
+		if f.scatterBytes > 0 {
+			f.gate = m.Scatter.Gate
+		}
 		binary.LittleEndian.PutUint32(f.trailer[:], markWhole)
 		// If the gate is closed, the writer finds it so too, and withdraws the scatter.
 		if checksums && f.gate.Enter() {
@@ -118,10 +120,14 @@ func (f *outgoing) letGo() {
 	}
 }
 
+// MaxQueuedFrames is the most that may wait on one lane. Calls have lower limits
+// of their own, so only a peer that asks without reading gets this far.
+const MaxQueuedFrames = 1 << 17
+
 // writer is the sending side of a lane. It has no goroutine while it is idle.
 type writer struct {
-	queuedBytes atomic.Int64
-	sentBytes   atomic.Uint64
+	queuedFrames, queuedBytes atomic.Int64
+	sentBytes                 atomic.Uint64
 
 	mu          sync.Mutex
 	queue       []*outgoing
@@ -136,6 +142,9 @@ type writer struct {
 func (l *lane) send(f *outgoing) {
 	w := &l.out
 	small := f.left <= smallBytes
+	if w.queuedFrames.Add(1) > MaxQueuedFrames {
+		l.conn.abort(status.Errorf(status.ResourceExhausted, "the peer has left %d messages unread, which is the limit", MaxQueuedFrames))
+	}
 	w.mu.Lock()
 	if err := w.err; err != nil {
 		w.mu.Unlock()
@@ -225,6 +234,7 @@ func (w *writer) account(n int) {
 			finished++
 		}
 	}
+	w.queuedFrames.Add(-int64(finished))
 	if finished == len(w.batch) {
 		w.batch = w.batch[:0]
 	} else {
