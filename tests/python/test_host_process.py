@@ -1,0 +1,146 @@
+"""podlink as a guest in a Python process: import, fork, exit and Ctrl-C."""
+
+import itertools
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import pytest
+
+PATIENCE = 60
+
+PRELUDE = """
+import itertools, os, socket, sys, threading
+import numpy as np
+import podlink
+
+def in_child(work):
+    if (child := os.fork()) == 0:
+        work()
+        sys.exit(0)  # runs the exit handlers that it inherited
+    assert os.waitpid(child, 0)[1] == 0
+
+def silent_address(held=[]):
+    held.append(socket.create_server(("127.0.0.1", 0)))
+    return f"127.0.0.1:{held[-1].getsockname()[1]}"
+"""
+
+
+def command(script):
+    return [sys.executable, "-Wignore::DeprecationWarning", "-c", PRELUDE + textwrap.dedent(script)]
+
+
+def run(script):
+    done = subprocess.run(command(script), capture_output=True, text=True, timeout=PATIENCE)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def test_import_loads_nothing_so_forked_children_work():
+    run("""
+        assert "libpodlink" not in open("/proc/self/maps").read()
+        assert not {"ml_dtypes", "torch", "prometheus_client"} & set(sys.modules)
+        assert threading.active_count() == 1
+        def link():
+            with podlink.Node() as a, podlink.Node(fabric="tcp") as b:
+                b.link(a.address, 60).check(60)
+        in_child(link)
+        link()
+    """)
+
+
+@pytest.mark.parametrize("fabric", ["tcp", "shm"])
+def test_a_child_forked_after_use_is_told_to_spawn_and_harms_nothing(fabric):
+    printed = run(f"""
+        server, client = podlink.Node(), podlink.Node(fabric={fabric!r})
+        peer = client.link(server.address, 60)
+        def misuse():
+            for call in podlink.Node, client.stats, peer.check, lambda: client.link(peer.address):
+                try:
+                    call()
+                except podlink.Error as error:
+                    print(error.code.name, "spawn" in str(error))
+            client.close()
+        in_child(misuse)
+        peer.check(60)
+        assert peer.stats()["reconnections"] == 0
+    """)
+    assert printed == "FAILED_PRECONDITION True\n" * 4
+
+
+def test_a_missing_library_is_named():
+    printed = run("""
+        os.environ["PODLINK_LIBRARY"] = "/nowhere/libpodlink.so"
+        try:
+            podlink.Node()
+        except podlink.Error as error:
+            print(error)
+    """)
+    assert "/nowhere/libpodlink.so" in printed
+    assert "PODLINK_LIBRARY" in printed
+
+
+# A C exit handler that takes 60 ms gives stray threads the time to run into a finished interpreter.
+BUSY_AT_EXIT = """
+import ctypes
+libc = ctypes.CDLL(None)
+libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(60_000), None)
+server, client = podlink.Node(), podlink.Node(fabric="shm")
+peer = client.link(server.address, 60)
+def until_closed(work):
+    try:
+        while True:
+            work()
+    except podlink.Error:
+        pass
+for work in (peer.reconnect, lambda: client.link(silent_address(), None), server.stats):
+    threading.Thread(target=until_closed, args=(work,), daemon=True).start()
+"""
+
+
+@pytest.mark.parametrize(
+    "closed",
+    [(), ("server",), ("client",), *itertools.permutations(["server", "client", "peer"])],
+    ids="-".join,
+)
+def test_exit_is_silent_and_clean_in_any_order_of_closing(closed):
+    assert run(BUSY_AT_EXIT + "".join(f"{name}.close()\n" for name in closed)) == ""
+
+
+BLOCKED_CALLS = {
+    "link": "node.link(silent_address(), None)",
+    "remote_stats": "node.remote_stats(silent_address(), None)",
+}
+
+
+@pytest.mark.parametrize("call", BLOCKED_CALLS.values(), ids=BLOCKED_CALLS)
+def test_ctrl_c_interrupts_a_blocked_call(call):
+    """The best of three must meet the promise, so that one stall of a busy machine is forgiven."""
+    script = f"""
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        node, other = podlink.Node(fabric="tcp"), podlink.Node()
+        for attempt in range(3):
+            try:
+                print("blocking", flush=True)
+                {call}
+            except KeyboardInterrupt:
+                print("interrupted", flush=True)
+        node.link(other.address, 60).check(60)
+    """
+    delays = []
+    with subprocess.Popen(command(script), stdout=subprocess.PIPE, text=True) as process:
+        try:
+            for _ in range(3):
+                assert process.stdout.readline() == "blocking\n"
+                time.sleep(0.2)
+                start = time.monotonic()
+                process.send_signal(signal.SIGINT)
+                assert process.stdout.readline() == "interrupted\n"
+                delays.append(time.monotonic() - start)
+            assert process.wait(PATIENCE) == 0
+        finally:
+            process.kill()
+    assert min(delays) < 0.2
