@@ -93,6 +93,8 @@ out/tests/c/%: tests/c/$$(notdir $$*)_test.c $(wildcard tests/c/*.h) $(HEADERS) 
 	@mkdir -p $(@D)
 	$(CC) -std=gnu11 -O1 -g $(WARNINGS) $(SANITIZE_$(*D)) -pthread -Iinclude $< -o $@ $(LINK_PODLINK)
 
+-include $(wildcard build/*.mk)
+
 lint: lint-go lint-c lint-python
 
 out/tools/%/golangci-lint:

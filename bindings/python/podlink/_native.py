@@ -80,20 +80,29 @@ class Sized(ctypes.Structure):
         super().__init__(ctypes.sizeof(self), **fields)
 
 
-def raw_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
-    """Declares a C function by its ctypes. Nothing is loaded until it is called."""
+class Declaration:
+    """A C function and its ctypes. Nothing is loaded until it is called."""
 
-    @functools.cache
-    def bound() -> Any:
+    def __init__(self, name: str, result: Any, *arguments: Any) -> None:
+        self.name, self.result, self.arguments = name, result, arguments
+
+    @functools.cached_property
+    def bound(self) -> Any:
         try:
-            return ctypes.CFUNCTYPE(result, *arguments)((name, library()))
+            return ctypes.CFUNCTYPE(self.result, *self.arguments)((self.name, library()))
         except AttributeError:
             raise Error(
                 Code.FAILED_PRECONDITION,
-                f"{library_path()} has no {name}; it is older than this package, so build it again",
+                f"{library_path()} has no {self.name}; build it again for this package",
             ) from None
 
-    return lambda *values: bound()(*values)
+    def __call__(self, *values: Any) -> Any:
+        return self.bound(*values)
+
+
+def raw_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    """Declares a C function whose result is the caller's to check."""
+    return Declaration(name, result, *arguments)
 
 
 # Room for errors, kept for reuse. A call made by a finalizer in mid-call gets room of its own.
@@ -105,7 +114,7 @@ def function(name: str, *arguments: Any) -> Callable[..., None]:
 
     Leave out the final `PodlinkError *`, here and in calls.
     """
-    native = raw_function(name, ctypes.c_int32, *arguments, ctypes.POINTER(CError))
+    declared = Declaration(name, ctypes.c_int32, *arguments, ctypes.POINTER(CError))
 
     def call(*values: Any) -> None:
         try:
@@ -113,7 +122,7 @@ def function(name: str, *arguments: Any) -> Callable[..., None]:
         except IndexError:
             room = CError()
         try:
-            if native(*values, room):
+            if declared.bound(*values, room):
                 raise room.exception()
         finally:
             _spare_errors.append(room)

@@ -1,0 +1,196 @@
+"""Calls every declared C function wrongly: python c_misuse.py WAY. It prints each call first.
+
+Arguments are made up from the headers alone, so a new function is covered as soon as it is
+declared. A live handle comes from whichever function gives one out, or else from RECIPES.
+"""
+
+import concurrent.futures
+import ctypes
+import faulthandler
+import itertools
+import mmap
+import os
+import sys
+import time
+
+from c_headers import FUNCTIONS, HANDLE_KINDS, SIZED_STRUCTS, sizes
+
+import podlink
+from podlink import Code, _native
+
+LIBRARY = _native.library()
+# Enabled after loading, this makes a nil dereference in Go fatal, where it would be recovered.
+faulthandler.enable()
+LIBC = ctypes.CDLL(None)
+PATIENCE = 60
+WORD = ctypes.c_uint64
+# Ignores its arguments and returns 0, so it serves as any callback.
+DO_NOTHING = ctypes.cast(LIBC.sched_yield, ctypes.c_void_p).value
+
+SERVER = podlink.Node()
+THREADS = concurrent.futures.ThreadPoolExecutor(2)
+NAMES = (f"name{i}".encode() for i in itertools.count())
+
+# Kinds that made-up arguments cannot produce. Each returns an object that has a _handle.
+RECIPES = {}
+
+
+def release(handle):
+    return LIBRARY.PodlinkRelease(WORD(handle), None)
+
+
+class Call:
+    """One call of a function, with plausible arguments and handles of its own."""
+
+    def __init__(self, function, making=()):
+        self.function, self.making = function, making
+        self.handles, self.kept = [], []
+        self.arguments = [self.plausible(parameter) for parameter in function.parameters]
+
+    def plausible(self, parameter):
+        if parameter.is_handle:
+            return self.live(
+                "PodlinkCancellation" if parameter.type == "PodlinkHandle" else parameter.type
+            )
+        if parameter.is_callback:
+            return DO_NOTHING
+        if not parameter.stars:
+            return {"timeout_us": 20_000, "dtype": 1 | 8 << 8}.get(parameter.name, 1)
+        room = ctypes.create_string_buffer(1 << 14)
+        self.kept.append(room)
+        if parameter.type in SIZED_STRUCTS:
+            WORD.from_buffer(room).value = sizes()[parameter.type]
+        elif (parameter.type, parameter.stars) == ("char", 1):
+            is_address = parameter.name in ("address", "target")
+            room.value = SERVER.address.encode() if is_address else next(NAMES)
+        return ctypes.addressof(room)
+
+    def live(self, kind):
+        if kind in RECIPES:
+            self.kept.append(RECIPES[kind]())
+            self.handles.append(self.kept[-1]._handle.value)
+            return self.handles[-1]
+        for function in FUNCTIONS if kind not in self.making else ():
+            for at, parameter in enumerate(function.parameters):
+                if (parameter.type, parameter.stars) == (kind, 1):
+                    maker = Call(function, (*self.making, kind))
+                    maker.run()
+                    self.kept.append(maker)
+                    self.handles += maker.handles
+                    if handle := WORD.from_address(maker.arguments[at]).value:
+                        return handle
+        return 0
+
+    def run(self):
+        """Returns the code, or None if the function reports none."""
+        error, arguments = _native.CError(), list(self.arguments)
+        reports = (
+            self.function.result.type == "PodlinkCode"
+            and self.function.parameters[-1].name == "error"
+        )
+        if reports and arguments[-1]:
+            arguments[-1] = ctypes.addressof(error)
+        result = LIBRARY[self.function.name](*map(WORD, arguments))
+        assert "bug in podlink" not in str(error.exception()), error.exception()
+        for parameter, address in zip(self.function.parameters, self.arguments, strict=True):
+            if parameter.type in HANDLE_KINDS and parameter.stars == 1 and address:
+                self.handles.append(WORD.from_address(address).value)
+        return Code(result) if reports else None
+
+    def finish(self, running):
+        """Releases the handles, which must end the call if it is blocked."""
+        for handle in reversed(self.handles):
+            assert release(handle) in (Code.OK, Code.INVALID_ARGUMENT)
+        return running.result(PATIENCE)
+
+
+def try_with(function, at, value, *, refused=False):
+    print(function.name, function.parameters[at].name, hex(value), flush=True)
+    call = Call(function)
+    call.arguments[at] = value
+    running = THREADS.submit(call.run)
+    concurrent.futures.wait([running], PATIENCE if refused else 0.1)
+    code = call.finish(running)
+    assert not refused or code in (None, Code.INVALID_ARGUMENT), code
+
+
+def parameters(wanted):
+    for function in FUNCTIONS:
+        for at, parameter in enumerate(function.parameters):
+            if wanted(parameter):
+                yield function, at
+
+
+def live(kind):
+    call = Call(next(function for function in FUNCTIONS if not function.parameters))
+    handle = call.live(kind)
+    assert handle, f"made-up arguments give no {kind}; add it to RECIPES"
+    return call, handle
+
+
+def null_pointers():
+    for function, at in parameters(lambda p: p.stars or p.is_callback):
+        try_with(function, at, 0)
+
+
+def extreme_numbers():
+    # Only an absurd count can be told from one that matches the caller's memory.
+    for function, at in parameters(lambda p: not (p.stars or p.is_callback or p.is_handle)):
+        for value in (0, 2**63 + 2**31, 2**64 - 1):
+            try_with(function, at, value)
+
+
+def bad_handles():
+    alive = {kind: live(kind) for kind in HANDLE_KINDS}
+    for function, at in parameters(lambda p: p.is_handle):
+        kind = function.parameters[at].type
+        _keep, stale = live("PodlinkLog" if kind == "PodlinkHandle" else kind)
+        assert release(stale) == Code.OK
+        bad = [stale, stale ^ 1 << 23, 1, 2**64 - 1]
+        if kind != "PodlinkHandle":
+            bad.append(alive["PodlinkNode" if kind == "PodlinkLog" else "PodlinkLog"][1])
+        for value in bad:
+            try_with(function, at, value, refused=True)
+
+
+def double_release():
+    for kind in sorted(HANDLE_KINDS):
+        print(kind, flush=True)
+        _keep, handle = live(kind)
+        assert [release(handle), release(handle)] == [Code.OK, Code.INVALID_ARGUMENT]
+
+
+def short_struct_size():
+    """The struct ends with its size field, just before a page that cannot be touched."""
+    pages = mmap.mmap(-1, 2 * mmap.PAGESIZE)
+    size = WORD.from_buffer(pages, mmap.PAGESIZE - 8)
+    assert LIBC.mprotect(WORD(ctypes.addressof(size) + 8), WORD(mmap.PAGESIZE), 0) == 0
+    for function, at in parameters(lambda p: p.type in SIZED_STRUCTS and p.stars == 1):
+        for size.value in (0, 8, 2**64 - 1):
+            try_with(function, at, ctypes.addressof(size), refused=True)
+
+
+def close_racing_with_use():
+    for function, at in parameters(lambda p: p.is_handle):
+        print(function.name, function.parameters[at].name, flush=True)
+        for delay in (0, 0, 0.0001, 0.001):
+            call = Call(function)
+            running = THREADS.submit(lambda call=call: [call.run() for _ in range(20)])
+            time.sleep(delay)
+            release(call.arguments[at])
+            call.finish(running)
+
+
+def forked_child():
+    calls = [Call(function) for function in FUNCTIONS]
+    if (child := os.fork()) == 0:
+        for call in calls:
+            print(call.function.name, flush=True)
+            if call.run() not in (None, Code.FAILED_PRECONDITION):
+                os._exit(1)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
