@@ -87,7 +87,8 @@ PODLINK_API PodlinkCode PodlinkResponseCacheGetStats(PodlinkResponseCache cache,
  * erased fails and is not computed again. Release it with PodlinkRelease. */
 typedef PodlinkHandle PodlinkRecentRequestIds;
 
-/* Each shard remembers an equal part of `tracked` ids, those equal to its number modulo `shards`. */
+/* Each shard remembers an equal part of `tracked` ids, those equal to its number modulo `shards`.
+ */
 PODLINK_API PodlinkCode PodlinkRecentRequestIdsCreate(int64_t tracked, int32_t shards,
                                                       PodlinkRecentRequestIds *recent,
                                                       PodlinkError *error);

@@ -26,7 +26,8 @@ typedef struct PodlinkIterator {
   void *context;
   /* Describes the next element, or sets *end_of_sequence, or fails. Both outputs start as zero.
    * Calls never overlap, but need not all come on one thread. What `element` points to must stay
-   * valid until the next call of get_next or destroy; its tensors enter by the rules of tensor.h. */
+   * valid until the next call of get_next or destroy; its tensors enter by the rules of tensor.h.
+   */
   PodlinkCode (*get_next)(void *context, PodlinkBatch *element, bool *end_of_sequence,
                           PodlinkError *error);
   /* May be NULL. Asks a get_next that is blocked, or about to start, to return. It is called at

@@ -71,12 +71,9 @@ PODLINK_API PodlinkCode TaskRunnerGetNext(PodlinkTaskRunner runner,
 
 /* TaskRunnerGetNext that can be withdrawn. A call that times out or is cancelled consumes nothing
  * and no longer counts towards its round. */
-PODLINK_API PodlinkCode PodlinkTaskRunnerGetNextWithin(PodlinkTaskRunner runner,
-                                                       const PodlinkGetElementRequest *request,
-                                                       int64_t timeout_us,
-                                                       PodlinkCancellation cancellation,
-                                                       PodlinkGetElementResult *result,
-                                                       PodlinkError *error);
+PODLINK_API PodlinkCode PodlinkTaskRunnerGetNextWithin(
+    PodlinkTaskRunner runner, const PodlinkGetElementRequest *request, int64_t timeout_us,
+    PodlinkCancellation cancellation, PodlinkGetElementResult *result, PodlinkError *error);
 
 /* Gives PODLINK_CANCELLED to waiting and later calls, and tells the source to stop. It does not
  * wait, and may be repeated. */

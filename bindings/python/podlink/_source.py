@@ -1,0 +1,173 @@
+"""Turns an iterable into a PodlinkSource. Go never calls Python, so a Python thread pushes."""
+
+import collections
+import contextlib
+import ctypes
+import itertools
+import threading
+import time
+import types
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any
+
+from podlink._batch import CBatchList, Packer
+from podlink._blocking import FOREVER
+from podlink._handle import Handle
+from podlink._native import HANDLE, CError, function, invalid
+from podlink.errors import Error
+
+INFINITE_CARDINALITY = -1
+UNKNOWN_CARDINALITY = -2
+
+_create = function("PodlinkSourceCreate", ctypes.c_int64, ctypes.POINTER(HANDLE))
+_put = function("PodlinkSourcePut", HANDLE, ctypes.POINTER(CBatchList), ctypes.c_int64, HANDLE)
+_put_error = function(
+    "PodlinkSourcePutError", HANDLE, ctypes.POINTER(CError), ctypes.c_int64, HANDLE
+)
+_end = function("PodlinkSourceEnd", HANDLE, ctypes.POINTER(CError))
+
+# Elements that come in quick succession cross together, since a call costs as much as making
+# twenty small ones. None is held back for much longer than the linger.
+_GROUP_ELEMENTS = 256
+_GROUP_BYTES = 256 << 10
+_LINGER_SECONDS = 0.001
+_STOP_SECONDS = 0.25
+
+
+def cardinality_of(iterable: object) -> int:
+    """The iterable's length, if it has one."""
+    if isinstance(iterable, Sized):
+        with contextlib.suppress(TypeError, OverflowError, NotImplementedError):
+            return len(iterable)
+    return UNKNOWN_CARDINALITY
+
+
+class Pump:
+    """Reads an iterable into a source. Give `source` to a runner or feed, then call start().
+
+    An exception from the iterator, or a value that cannot be sent, goes to one reader, and the
+    iterator is asked again. With `stop_at_error` it ends the stream and goes to every reader.
+    """
+
+    def __init__(
+        self,
+        iterable: Iterable[Any],
+        cardinality: int = UNKNOWN_CARDINALITY,
+        *,
+        stop_at_error: bool = False,
+        prefetch_elements: int | None = None,
+        prefetch_bytes: int | None = None,
+    ) -> None:
+        if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
+            hint = "; call it first" if callable(iterable) else ""
+            raise invalid(f"a source must be iterable, not a {type(iterable).__name__}{hint}")
+        # On the caller's thread, where a DataLoader expects to start its workers.
+        iterator = iter(iterable)
+        self.source = Handle.create(_create, cardinality)
+        self._stop_at_error = stop_at_error
+        self._group_elements = min(_GROUP_ELEMENTS, prefetch_elements or _GROUP_ELEMENTS)
+        self._group_bytes = min(_GROUP_BYTES, prefetch_bytes or _GROUP_BYTES)
+        self._failures: collections.deque[BaseException] = collections.deque(maxlen=4)
+
+        self._lock = threading.Lock()  # guards the group, and keeps puts in order
+        self._group = Packer()
+        self._due = 0.0
+        self._lingering = threading.Event()
+        self._sweeper: threading.Thread | None = None
+        self._thread = threading.Thread(
+            target=self._run, args=(iterator,), name="podlink-source", daemon=True
+        )
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Stops reading, and gives an iterator that is busy a moment to return.
+
+        Unless the runner or feed has been cancelled, its readers get ABORTED.
+        """
+        self._release()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(_STOP_SECONDS)
+
+    def cause_of(self, error: Error) -> BaseException | None:
+        """The recent exception of the iterator that a reader has received as `error`, if any."""
+        for failure in reversed(tuple(self._failures)):
+            if CError.describing(failure).exception().args == error.args:
+                return failure
+        return None
+
+    def _release(self) -> None:
+        self.source.close()
+        self._lingering.set()  # lets the sweeper see that
+
+    def _run(self, iterator: Iterator[Any]) -> None:
+        try:
+            # Either says that the runner has stopped, or that the stream is over.
+            with contextlib.suppress(Error, _Stopped):
+                while (failure := self._read(iterator)) is not None and not self._stop_at_error:
+                    _put_error(self.source, failure, FOREVER, 0)
+                _end(self.source, failure)
+        finally:
+            self._release()
+            if isinstance(iterator, types.GeneratorType):
+                iterator.close()
+
+    def _read(self, iterator: Iterator[Any]) -> CError | None:
+        """Sends elements until the iterator ends, or fails with what this returns."""
+        lock, now, failure = self._lock, time.monotonic, None
+        most_elements, most_bytes = self._group_elements, self._group_bytes
+        try:
+            # Calling iter() again would restart an object that is its own iterator.
+            for value in map(next, itertools.repeat(iterator)):
+                with lock:
+                    group = self._group
+                    group.add(value)
+                    count = len(group)
+                    full = count >= most_elements or group.nbytes >= most_bytes
+                    if full or group.borrows or now() > self._due:
+                        self._send()
+                    elif count == 1:
+                        self._linger()
+        except _Stopped:
+            raise
+        except BaseException as exception:
+            self._failures.append(exception)
+            failure = CError.describing(exception)
+        with lock:
+            self._send()
+        return failure
+
+    def _send(self) -> None:
+        group, self._group = self._group, Packer()
+        try:
+            if group:
+                _put(self.source, group.pack(), FOREVER, 0)
+        except Error as error:
+            # If the runner is still there, say because memory ran out, it must learn of the loss.
+            with contextlib.suppress(Error):
+                _end(self.source, CError.describing(error))
+            raise _Stopped from None
+        self._due = time.monotonic() + _LINGER_SECONDS
+
+    def _linger(self) -> None:
+        if self._sweeper is None:
+            self._sweeper = threading.Thread(target=self._sweep, name="podlink-sweep", daemon=True)
+            self._sweeper.start()
+        if not self._lingering.is_set():
+            self._lingering.set()
+
+    def _sweep(self) -> None:
+        """Sends the elements that were gathered before the iterator blocked."""
+        with contextlib.suppress(_Stopped):
+            while not self.source.closed:
+                self._lingering.wait()
+                time.sleep(2 * _LINGER_SECONDS)
+                if time.monotonic() > self._due:
+                    with self._lock:
+                        self._lingering.clear()
+                        self._send()
+
+
+class _Stopped(Exception):
+    """Tells a failed put from an Error that the iterator raised."""
