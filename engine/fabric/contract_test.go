@@ -249,7 +249,7 @@ func TestALentBufferIsNotReusedWhileItsBorrowerHasIt(t *testing.T) {
 	}, time.Minute, 10*time.Millisecond, "a buffer that was given back is not reused")
 
 	require.NoError(t, far.ForceClose())
-	<-nearEnded
+	require.Error(t, <-nearEnded)
 	for range 20 {
 		b, err := pool.Clone(make([]byte, 1<<20))
 		require.NoError(t, err)

@@ -26,7 +26,7 @@ func TestRecordsAreLittleEndianAndReadBack(t *testing.T) {
 	assert.Equal(t, []any{uint16(0x0102), "ab", int64(-5), true, nil, failure}, read(r))
 	require.NoError(t, r.Finish())
 
-	for size := range len(w) {
+	for size := range w {
 		short := wire.NewReader(w[:size])
 		read(short)
 		assert.Equal(t, status.InvalidArgument, status.CodeOf(short.Finish()), "cut at %d", size)

@@ -112,7 +112,7 @@ func explainDial(ctx context.Context, err error) error {
 	case ctx.Err() != nil:
 		return status.Annotate(status.FromContext(ctx), "the host did not answer")
 	default:
-		return status.Errorf(status.Unavailable, "%v", err) //nolint:errorlint // a time-out of ours is not the caller's deadline
+		return status.Errorf(status.Unavailable, "%v", err) // not %w: a time-out of ours is not the caller's deadline
 	}
 }
 
