@@ -1,0 +1,238 @@
+package pod
+
+import (
+	"context"
+	"math/rand/v2"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"podlink/engine/status"
+)
+
+// Compilation is the right, and the duty, to compile one key. It keeps its cache
+// alive, and ends with the first of Complete, Fail and Abandon.
+type Compilation struct {
+	cache *Cache
+	entry *entry
+	start time.Time
+	ended atomic.Bool
+}
+
+// waiter is a caller of Begin. One of its outcomes is set before settled closes.
+type waiter struct {
+	settled     chan struct{}
+	ref         *Ref
+	compilation *Compilation
+	err         error
+}
+
+// CompileIfKeyAbsent returns a reference to the key's entry. The first caller of
+// a key runs compile, with no lock held, and the others share the outcome.
+func (c *Cache) CompileIfKeyAbsent(ctx context.Context, key Key, compile func() ([]Core, error)) (*Ref, error) {
+	ref, compilation, err := c.Begin(ctx, key)
+	if compilation == nil {
+		return ref, err
+	}
+	defer compilation.Abandon()
+	cores, err := compile()
+	if err != nil {
+		ReleaseCores(cores)
+		compilation.Fail(err)
+		return nil, err
+	}
+	return compilation.Complete(cores)
+}
+
+// Begin returns either a reference to the key's entry or the duty to compile it.
+// While another caller has that duty it waits, and shares that caller's error.
+func (c *Cache) Begin(ctx context.Context, key Key) (*Ref, *Compilation, error) {
+	if !c.Ref() {
+		return nil, nil, errCacheClosed
+	}
+	defer c.Unref()
+	w := &waiter{settled: make(chan struct{})}
+	e, err := c.enter(key, w)
+	if err != nil {
+		return nil, nil, status.Annotate(err, "compile %s", key)
+	}
+	select {
+	case <-w.settled:
+	case <-ctx.Done():
+		if c.leave(e, w) {
+			return nil, nil, status.Annotate(status.FromContext(ctx), "wait for the compilation of %s", key)
+		}
+	}
+	return w.ref, w.compilation, w.err
+}
+
+// enter settles w, or queues it on the entry that it returns.
+func (c *Cache) enter(key Key, w *waiter) (*entry, error) {
+	if err := key.check(); err != nil {
+		return nil, err
+	}
+	id := identity{prefix: key.Prefix, hasConstants: key.HasGuaranteedConst}
+	if id.hasConstants {
+		id.session = key.SessionHandle
+		if e := c.joinSession(id, w); e != nil {
+			return e, nil
+		}
+		var err error
+		if id.fingerprint, err = key.Fingerprint(); err != nil {
+			return nil, err
+		}
+		if err := checkKeyPart("fingerprint", id.fingerprint); err != nil {
+			return nil, err
+		}
+	}
+	name := id.name()
+
+	c.mu.Lock()
+	defer c.unlock()
+	for _, e := range c.candidates(id, name) {
+		if e != nil {
+			c.join(e, w)
+			return e, nil
+		}
+	}
+	if c.disabled.Load() {
+		return nil, status.Errorf(status.NotFound, "it is not in the cache, and compilation is disabled")
+	}
+	e := &entry{identity: id, name: name}
+	c.byName[name] = e
+	if id.hasConstants {
+		c.byAlias[id.bySession()], c.byAlias[id.byFingerprint()] = e, e
+	}
+	c.appoint(e, w)
+	return e, nil
+}
+
+// candidates looks at the session again, since it may have gained an entry while
+// the fingerprint was computed.
+func (c *Cache) candidates(id identity, name string) [2]*entry {
+	if id.hasConstants {
+		return [2]*entry{c.byAlias[id.bySession()], c.byAlias[id.byFingerprint()]}
+	}
+	return [2]*entry{c.byName[name]}
+}
+
+func (c *Cache) joinSession(id identity, w *waiter) *entry {
+	c.mu.Lock()
+	defer c.unlock()
+	e := c.byAlias[id.bySession()]
+	if e != nil {
+		c.join(e, w)
+	}
+	return e
+}
+
+func (c *Cache) join(e *entry, w *waiter) {
+	if e.cores == nil {
+		e.waiters = append(e.waiters, w)
+		c.waiting++
+		return
+	}
+	c.meters.hits.Add(1)
+	w.ref = c.use(e)
+	close(w.settled)
+}
+
+// leave reports false if w was settled first.
+func (c *Cache) leave(e *entry, w *waiter) bool {
+	c.mu.Lock()
+	defer c.unlock()
+	i := slices.Index(e.waiters, w)
+	if i >= 0 {
+		e.waiters = slices.Delete(e.waiters, i, i+1)
+		c.waiting--
+	}
+	return i >= 0
+}
+
+// takeWaiters removes the n that came first.
+func (c *Cache) takeWaiters(e *entry, n int) []*waiter {
+	taken := slices.Clone(e.waiters[:n])
+	e.waiters = slices.Delete(e.waiters, 0, n)
+	c.waiting -= n
+	return taken
+}
+
+func (c *Cache) appoint(e *entry, w *waiter) {
+	c.Ref() // cannot fail: w's call holds a reference
+	c.meters.compilations.Add(1)
+	w.compilation = &Compilation{cache: c, entry: e, start: time.Now()}
+	close(w.settled)
+}
+
+// end runs settle under the cache's lock, unless the compilation has ended.
+func (k *Compilation) end(settle func(c *Cache, e *entry)) bool {
+	if k.ended.Swap(true) {
+		return false
+	}
+	defer k.cache.Unref()
+	k.cache.mu.Lock()
+	defer k.cache.unlock()
+	settle(k.cache, k.entry)
+	return true
+}
+
+var errEnded = status.Errorf(status.Aborted, "the compilation has already ended, so this result is dropped")
+
+// Complete publishes the entry, whole, and returns a reference to it. It takes
+// the programs over, whatever the outcome.
+func (k *Compilation) Complete(cores []Core) (ref *Ref, err error) {
+	if len(cores) == 0 || slices.ContainsFunc(cores, func(c Core) bool { return c.Main.IsEmpty() }) {
+		err = status.Errorf(status.InvalidArgument, "compile %.200q: the result needs at least one core, and a main program for each", k.entry.name)
+		k.Fail(err)
+	} else if !k.end(func(c *Cache, e *entry) { ref = c.publish(e, cores) }) {
+		err = errEnded
+	}
+	if err != nil {
+		ReleaseCores(cores)
+		return nil, err
+	}
+	k.cache.meters.compileTime.Since(k.start)
+	return ref, nil
+}
+
+func (c *Cache) publish(e *entry, cores []Core) *Ref {
+	e.uid, e.cores = rand.Int64(), cores
+	for c.byUID[e.uid] != nil {
+		e.uid = rand.Int64()
+	}
+	c.byUID[e.uid] = e
+	for _, core := range cores {
+		e.bytes += core.bytes()
+	}
+	c.markedBytes += e.bytes // until use, just below, revives it
+	ref := c.use(e)
+	// Each waiter gets its reference now, so that no eviction can come before it wakes.
+	for _, w := range c.takeWaiters(e, len(e.waiters)) {
+		c.join(e, w)
+	}
+	return ref
+}
+
+// Fail gives err, which is not nil, to every waiter. The next caller compiles again.
+func (k *Compilation) Fail(err error) {
+	k.end(func(c *Cache, e *entry) {
+		c.meters.failures.Add(1)
+		c.forgetKey(e)
+		for _, w := range c.takeWaiters(e, len(e.waiters)) {
+			w.err = err
+			close(w.settled)
+		}
+	})
+}
+
+// Abandon passes the duty on to the caller that has waited longest.
+func (k *Compilation) Abandon() {
+	k.end(func(c *Cache, e *entry) {
+		if len(e.waiters) == 0 {
+			c.forgetKey(e)
+			return
+		}
+		c.meters.takeovers.Add(1)
+		c.appoint(e, c.takeWaiters(e, 1)[0])
+	})
+}
