@@ -3,6 +3,7 @@
 # make test             Go, C and Python tests (or test-go, test-c, test-python)
 # make test-frameworks  tests with PyTorch, TensorFlow, JAX and Ray
 # make lint             linters (or lint-go, lint-c, lint-python)
+# make format           formats Go, C and Python
 # make bench            podlink beside its peers (TRACE=file replays a trace)
 # make soak             10,000 injected faults
 # make cross            the library for linux/arm64
@@ -21,6 +22,7 @@ LIBRARY := out/libpodlink.so
 HEADERS := $(wildcard include/podlink/*.h)
 SOURCES := $(shell find capi engine $(wildcard hccl) -type f ! -name '*_test.go' ! -path '*/testdata/*') \
 	$(HEADERS) go.mod go.sum build/library.sh build/exports.sh
+C_FILES = $(shell find bindings capi include tests -regex '.*\.\(c\|h\|cc\|cpp\|hpp\)')
 WARNINGS := -Wall -Wextra -Werror
 LINK_PODLINK := -Lout -lpodlink -Wl,-rpath,'$(CURDIR)/out'
 RUN_PYTHON := PYTHONPATH='$(CURDIR)/bindings/python' '$(VENV)/bin/python'
@@ -28,7 +30,7 @@ export GO
 
 .DELETE_ON_ERROR:
 .PHONY: all cross demo bench soak clean test test-go test-c test-python test-frameworks \
-	lint lint-go lint-c lint-python
+	format lint lint-go lint-c lint-python
 
 all: $(LIBRARY)
 
@@ -95,6 +97,11 @@ out/tests/c/%: tests/c/$$(notdir $$*)_test.c $(wildcard tests/c/*.h) $(HEADERS) 
 
 -include $(wildcard build/*.mk)
 
+format: $(call packages,lint)
+	$(GO) fmt ./...
+	'$(VENV)/bin/clang-format' -i $(C_FILES)
+	$(RUN_PYTHON) -m ruff format
+
 lint: lint-go lint-c lint-python
 
 out/tools/%/golangci-lint:
@@ -103,8 +110,9 @@ out/tools/%/golangci-lint:
 lint-go: $(GOLANGCI_LINT)
 	$(GOLANGCI_LINT) run ./...
 
-lint-c:
-	@mkdir -p out/lint
+lint-c: $(call packages,lint)
+	'$(VENV)/bin/clang-format' --dry-run --Werror $(C_FILES)
+	@rm -rf out/lint && mkdir -p out/lint
 	for header in $(HEADERS); do \
 		$(CC) -x c -std=c99 -pedantic $(WARNINGS) -Iinclude -fsyntax-only $$header && \
 		$(CXX) -x c++ -std=c++17 -pedantic $(WARNINGS) -Iinclude -fsyntax-only $$header || exit; \

@@ -20,7 +20,7 @@ var cancellations = newHandles("cancellation", func(c cancellation) error {
 })
 
 // expired serves every call with a time-out of 0.
-var expired, _ = context.WithDeadline(context.Background(), time.Time{}) //nolint:govet // it is born done
+var expired, _ = context.WithDeadline(context.Background(), time.Time{})
 
 // callContext is the context of a blocking call; defer its stop function. It
 // makes a timer only for a positive time-out.

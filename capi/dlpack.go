@@ -60,7 +60,7 @@ func importDLPack(in *managedTensor) tensor.Tensor {
 		if in.byte_offset > memory.MaxBytes {
 			refuse("the tensor's byte_offset is %d, but the limit is %d", in.byte_offset, memory.MaxBytes)
 		}
-		data = hostBytes(in.data, C.size_t(in.byte_offset)+C.size_t(size), "the tensor's data")[in.byte_offset:]
+		data = hostBytes(in.data, in.byte_offset+C.size_t(size), "the tensor's data")[in.byte_offset:]
 	}
 	t.Data = memory.Wrap(data, func() { C.callDeleter(in) })
 	return t
@@ -77,7 +77,7 @@ func exportDLPack(t tensor.Tensor) *managedTensor {
 	rowMajorStrides(strides, shape)
 	*out = managedTensor{
 		major: C.DLPACK_MAJOR, minor: C.DLPACK_MINOR,
-		manager_context: C.uintptr_t(own(t.Data.Retain(), block)),
+		manager_context: own(t.Data.Retain(), block),
 		deleter:         (*[0]byte)(C.podlink_delete_dlpack),
 		data:            address(t.Data.Bytes()),
 		device_type:     C.DLPACK_CPU,
