@@ -39,8 +39,8 @@ type Config struct {
 	Native bool
 	// Config matters only with Native, but for its Log.
 	stream.Config
-	// Insecure lets a Native fabric listen beyond loopback without a secret.
-	// LLM-DataDist's messages have no authentication in any case.
+	// Insecure allows listening beyond loopback without a secret, which
+	// LLM-DataDist's messages cannot have.
 	Insecure bool
 }
 

@@ -61,7 +61,11 @@ func (f *Fabric) listen(typed string) (*listener, error) {
 		return nil, err
 	case ip.IsUnspecified():
 		return nil, status.Errorf(status.InvalidArgument, "HCCL must listen on the very IP that peers dial")
-	case f.config.Native && !ip.IsLoopback() && f.config.Secret == "" && !f.config.Insecure:
+	case ip.IsLoopback() || f.config.Insecure:
+	case !f.config.Native:
+		return nil, status.Errorf(status.FailedPrecondition,
+			"LLM-DataDist's messages have no authentication, so beyond loopback a node needs the insecure option")
+	case f.config.Secret == "":
 		return nil, status.Errorf(status.FailedPrecondition,
 			"beyond loopback a node needs a secret, or the insecure option to let in anyone who can reach it")
 	}
@@ -146,7 +150,7 @@ func (l *listener) acceptAll(now time.Duration) error {
 		l.moved = now
 		accepted, err := h.fabric.newHandle()
 		if err != nil {
-			h.call(fnForceClose, h.opened)
+			_ = h.call(fnForceClose, h.opened) // the first failure says more
 			return err
 		}
 		accepted.raw = h.opened

@@ -42,6 +42,7 @@ var errTableFull = status.Errorf(status.ResourceExhausted, "this node has %d lin
 
 // Config sets up a Handler. Only Fabric is required.
 type Config struct {
+	// Fabric is closed with the handler, if it has a Close method.
 	Fabric fabric.Fabric
 	// ClusterID is what Link says in its hello.
 	ClusterID uint64
@@ -132,6 +133,9 @@ func (h *Handler) spawn(work func()) {
 }
 
 func (h *Handler) logBug(err error) { h.log.Error("link goroutine failed", "error", err) }
+
+// Fabric returns what the links run on.
+func (h *Handler) Fabric() fabric.Fabric { return h.config.Fabric }
 
 // Links returns every link, oldest first.
 func (h *Handler) Links() []*Link {
@@ -224,4 +228,7 @@ func (h *Handler) Close() {
 	}
 	leaving.Wait()
 	h.workers.Wait()
+	if closer, ok := h.config.Fabric.(interface{ Close() }); ok {
+		closer.Close()
+	}
 }

@@ -62,8 +62,7 @@ func TestLinkVectors(t *testing.T) {
 		t.Run(scenario.Name, func(t *testing.T) {
 			t.Parallel()
 			device := hccltest.New(t, hccltest.Solo)
-			fabric := hccl.New(hccl.Config{Library: device.Library})
-			defer fabric.Close()
+			fabric := hccl.New(hccl.Config{Library: device.Library, Insecure: true})
 			r := &linkReplay{t: t, device: device, handler: link.NewHandler(link.Config{Fabric: fabric}), sentinel: vectors.Sentinel}
 			defer r.handler.Close()
 			defer device.Script()
