@@ -140,10 +140,10 @@ func (h *Handler) dial(ctx context.Context, dial *sharedDial, to target, route f
 		dial.err = err
 		return
 	}
-	if !to.requested {
-		to.clusterID = s.info.ClusterID
+	l := h.newLink(s, route, s.info.ClusterID)
+	if to.requested {
+		l.clusterID = to.clusterID
 	}
-	l := h.newLink(s, route, to.clusterID)
 	l.helloID, l.requested, l.linkTime = helloID, to.requested, time.Since(start)
 	h.mu.Lock()
 	dial.err = h.insert(l)
@@ -202,10 +202,8 @@ func (h *Handler) connect(ctx context.Context, route fabric.Route, helloID uint6
 }
 
 // redial dials until it has a session for the link's owner, or the link is gone.
-func (l *Link) redial(lasted time.Duration) {
+func (l *Link) redial(pause time.Duration) {
 	h := l.handler
-	// Only a connection that broke at once is not replaced at once.
-	pause := max(0, firstRedialPause-lasted)
 	for sleep(l.ctx, pause, l.hurry) {
 		ctx, cancel := context.WithTimeout(l.ctx, max(h.config.PeerTimeout/2, time.Second))
 		s, err := h.connect(ctx, l.route, l.helloID)

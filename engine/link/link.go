@@ -107,14 +107,17 @@ func (l *Link) run(s *session) {
 		l.endpoint = endpoint
 		l.handler.mu.Unlock()
 	}
-	for s != nil {
-		start := time.Now()
+	for pause := time.Duration(0); s != nil; {
 		l.serve(s)
 		if !s.info.Native {
 			<-l.ctx.Done() // it stays listed, and its connection open, until it is unlinked or replaced
 			return
 		}
-		s = l.awaitReturn(s.err(), time.Since(start))
+		// A peer that hangs up without a word is not dialed in a tight loop.
+		if pause = l.handler.longer(pause); s.heard.Load() || time.Since(s.start) > maxRedialPause {
+			pause = 0
+		}
+		s = l.awaitReturn(s.err(), pause)
 	}
 }
 
@@ -140,7 +143,7 @@ func (l *Link) serve(s *session) {
 }
 
 // awaitReturn returns the link's next session, or nil once the link is gone.
-func (l *Link) awaitReturn(cause error, lasted time.Duration) *session {
+func (l *Link) awaitReturn(cause error, redialPause time.Duration) *session {
 	h := l.handler
 	h.mu.Lock()
 	patience := h.config.PeerTimeout / 2
@@ -156,7 +159,7 @@ func (l *Link) awaitReturn(cause error, lasted time.Duration) *session {
 		return nil
 	}
 	if l.dialed {
-		h.spawn(func() { l.redial(lasted) })
+		h.spawn(func() { l.redial(redialPause) })
 	}
 	giveUp := time.NewTimer(patience)
 	defer giveUp.Stop()

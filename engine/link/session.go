@@ -44,6 +44,8 @@ type session struct {
 	// served is closed when Serve has returned.
 	served chan struct{}
 
+	// heard is true once the peer has sent anything.
+	heard atomic.Bool
 	// These belong to whichever goroutine receives bare messages.
 	heardHello, admitted bool
 	// exchange takes the bare messages while it lasts.
@@ -173,6 +175,9 @@ func (s *session) awaitReady() error {
 }
 
 func (s *session) receive(in fabric.Incoming) error {
+	if !s.heard.Load() {
+		s.heard.Store(true)
+	}
 	bare := len(in.Header()) == 0
 	if bare && !s.dialed && !s.heardHello {
 		s.heardHello = true
