@@ -203,14 +203,14 @@ func (c *conn) testSends(now time.Duration) {
 		s.live--
 		c.moved, s.retry = now, retry{}
 	}
-	for s.first < s.next && !s.slots[s.first%window].live {
-		s.first++
-	}
 	switch {
 	case err != nil:
 		c.sendsFailed(err)
 	case listed == 0 && now-c.moved > activePause:
 		c.watchGates(now)
+	}
+	for s.first < s.next && !s.slots[s.first%window].live {
+		s.first++
 	}
 }
 

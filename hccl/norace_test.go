@@ -1,0 +1,5 @@
+//go:build !race
+
+package hccl
+
+const raceDetector = false
