@@ -106,6 +106,17 @@ def test_structures_keep_their_form(value):
     assert_same(through_library(value, value, 0, value), [value, value, 0, value])
 
 
+def test_a_structure_too_large_to_remember():
+    value = {f"layer.{i}.weight": np.full(2, i) for i in range(5000)}
+    assert_same(through_library(value)[0], value)
+
+
+def test_a_received_bfloat16_array_computes_like_a_plain_one():
+    [array] = through_library(np.ones(3, ml_dtypes.bfloat16))
+    array += array
+    assert_same(array.sum(), ml_dtypes.bfloat16(6))
+
+
 def test_a_namedtuple_keeps_its_fields():
     assert through_library(Example(1, 2))[0].label == 2
 
@@ -183,6 +194,7 @@ def test_a_batch_from_c_is_a_list():
         b'["array","|O8"]',
         b'["array","O"]',
         b'["array","<i4"]',
+        b'["array","<M8[0s]"]',
         b'["array",["fields",8,false,["a","|O",0]]]',
         b'["array",["fields",8,false,["a","<i8",4]]]',
         b'["array",["items","<i8",[1000000]]]',

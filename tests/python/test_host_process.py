@@ -1,11 +1,9 @@
 """podlink as a guest in a Python process: import, fork, exit and Ctrl-C."""
 
 import itertools
-import signal
 import subprocess
 import sys
 import textwrap
-import time
 
 import pytest
 
@@ -109,38 +107,53 @@ def test_exit_is_silent_and_clean_in_any_order_of_closing(closed):
     assert run(BUSY_AT_EXIT + "".join(f"{name}.close()\n" for name in closed)) == ""
 
 
+# Each case is code that prepares, and then a call that blocks.
 BLOCKED_CALLS = {
-    "link": "node.link(silent_address(), None)",
-    "remote_stats": "node.remote_stats(silent_address(), None)",
+    "link": ("", "node.link(silent_address(), None)"),
+    "remote_stats": ("", "node.remote_stats(silent_address(), None)"),
+    "check": ("peer = frozen_peer(node)", "peer.check(None)"),
+    "unlink": ("peer = frozen_peer(node)", "peer.unlink(timeout=None)"),
+    "close": ("peer = frozen_peer(node)", "node.close()"),
 }
 
+CTRL_C = """
+import atexit, signal, subprocess, time
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
-@pytest.mark.parametrize("call", BLOCKED_CALLS.values(), ids=BLOCKED_CALLS)
-def test_ctrl_c_interrupts_a_blocked_call(call):
-    """The best of three must meet the promise, so that one stall of a busy machine is forgiven."""
-    script = f"""
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        node, other = podlink.Node(fabric="tcp"), podlink.Node()
-        for attempt in range(3):
-            try:
-                print("blocking", flush=True)
-                {call}
-            except KeyboardInterrupt:
-                print("interrupted", flush=True)
-        node.link(other.address, 60).check(60)
-    """
-    delays = []
-    with subprocess.Popen(command(script), stdout=subprocess.PIPE, text=True) as process:
-        try:
-            for _ in range(3):
-                assert process.stdout.readline() == "blocking\n"
-                time.sleep(0.2)
-                start = time.monotonic()
-                process.send_signal(signal.SIGINT)
-                assert process.stdout.readline() == "interrupted\n"
-                delays.append(time.monotonic() - start)
-            assert process.wait(PATIENCE) == 0
-        finally:
-            process.kill()
-    assert min(delays) < 0.2
+def frozen_peer(node):
+    script = "import podlink; node = podlink.Node(); print(node.address, flush=True); input()"
+    process = subprocess.Popen([sys.executable, "-c", script], stdin=-1, stdout=-1, text=True)
+    atexit.register(process.kill)
+    peer = node.link(process.stdout.readline(), 60)
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+    return peer
+
+def never(*arguments):
+    threading.Event().wait()
+
+def press_ctrl_c():
+    global pressed
+    pressed = time.monotonic()
+    os.kill(os.getpid(), signal.SIGINT)
+
+# Up to three tries, so that one stall of a busy machine is forgiven.
+for attempt in range(3):
+    node, other = podlink.Node(fabric="tcp", peer_timeout=60), podlink.Node()
+    {prepare}
+    threading.Timer(0.2, press_ctrl_c).start()
+    try:
+        {call}
+        sys.exit("the call did not block")
+    except KeyboardInterrupt:
+        if time.monotonic() - pressed < 0.2:
+            break
+else:
+    sys.exit("the interrupt came too late")
+podlink.Node().link(other.address, 60).check(60)
+"""
+
+
+@pytest.mark.parametrize(("prepare", "call"), BLOCKED_CALLS.values(), ids=BLOCKED_CALLS)
+def test_ctrl_c_interrupts_a_blocked_call_within_200_ms(prepare, call):
+    run(CTRL_C.format(prepare=prepare, call=call))

@@ -227,20 +227,20 @@ def _column(code: int, shape: tuple[int, ...], dtype: _dtypes.DType | None) -> _
     return lambda owner, at: [kind(shape, dtype, owner, address - _ORIGIN) for address in at]
 
 
-_plan = functools.lru_cache(maxsize=256)(_structure.plan)
+# A structure is remembered only up to this size, so that a peer cannot make the caches large.
+_CACHED_BYTES = 64 << 10
+_cached_plan = functools.lru_cache(maxsize=256)(_structure.plan)
 
 
-@functools.lru_cache(maxsize=256)
-def _decoder(
-    structure: bytes, types: bytes, axes: bytes
-) -> tuple[_structure.Builder, list[_Column]]:
-    plan = _plan(structure, len(types) // 8)
+def _columns(plan: _structure.Plan, types: bytes, axes: bytes) -> list[_Column]:
     sizes = iter(memoryview(axes).cast("q"))
-    columns = [
+    return [
         _column(code, tuple(itertools.islice(sizes, rank)), dtype)
         for (rank, code), dtype in zip(struct.iter_unpack("iH2x", types), plan.dtypes, strict=True)
     ]
-    return plan.build, columns
+
+
+_cached_columns = functools.lru_cache(maxsize=256)(_columns)
 
 
 def _decode_run(owner: _Owner, first: list[int], n: int) -> list[Any]:
@@ -249,16 +249,17 @@ def _decode_run(owner: _Owner, first: list[int], n: int) -> list[Any]:
     tensors = _read(start, 8 * _TENSOR_WORDS * count * n).cast("Q")
     layout = tensors[: _TENSOR_WORDS * count]
     shapes = zip(layout[2::_TENSOR_WORDS], layout[3::_TENSOR_WORDS], strict=True)
+    types = layout[3::_TENSOR_WORDS].tobytes()
+    axes = b"".join([_read(shape, 8 * (rank & 0xFF)) for shape, rank in shapes])
+    cached = structure_bytes + len(types) + len(axes) <= _CACHED_BYTES
     try:
-        build, columns = _decoder(
-            _read(structure, structure_bytes).tobytes(),
-            layout[3::_TENSOR_WORDS].tobytes(),
-            b"".join([_read(shape, 8 * (rank & 0xFF)) for shape, rank in shapes]),
-        )
+        text = _read(structure, structure_bytes).tobytes()
+        plan = (_cached_plan if cached else _structure.plan)(text, count)
+        columns = (_cached_columns if cached else _columns)(plan, types, axes)
         addresses = tensors[::_TENSOR_WORDS].tolist()
         arrays = [column(owner, addresses[i::count]) for i, column in enumerate(columns)]
-        return list(build(iter(arrays), n))
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+        return list(plan.build(iter(arrays), n))
+    except Exception as error:  # NumPy has many ways to refuse what a peer made up
         raise Error(Code.DATA_LOSS, f"a batch's structure cannot be rebuilt: {error}") from None
 
 

@@ -71,7 +71,10 @@ def interruptible(call: Callable[[int], _T]) -> _T:
     """
     if not _on_main_thread():
         return call(0)
-    deputy = _idle_deputies.pop() if _idle_deputies else _Deputy()
+    try:
+        deputy = _idle_deputies.pop() if _idle_deputies else _Deputy()
+    except RuntimeError:  # no thread can start, as at exit
+        return call(0)
     result: _T
     result, failure = deputy.run(call)
     _idle_deputies.append(deputy)
@@ -88,6 +91,7 @@ class _Deputy:
 
     def __init__(self) -> None:
         self._cancellation = cancellation()
+        self._cancellation.keep_at_exit()
         self._calls: queue.SimpleQueue[Callable[[int], Any] | None] = queue.SimpleQueue()
         self._outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="podlink-call", daemon=True)

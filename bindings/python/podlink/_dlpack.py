@@ -50,6 +50,14 @@ class ExtendedArray(np.ndarray[Any, Any]):
             return plain.__dlpack__(**options)
         return _export(plain.view(_dtypes.bits_dtype(code)), code, options)
 
+    def __array_wrap__(self, array: Any, context: Any = None, scalar: bool = False, /) -> Any:
+        """A reduction gives a scalar, as it does for a plain array."""
+        return (
+            array[()]
+            if array.ndim == 0 and array is not self
+            else super().__array_wrap__(array, context)
+        )
+
 
 class Tensor:
     """Stands in for an array of a type such as bfloat16 where ml_dtypes is not installed.

@@ -40,7 +40,7 @@ NATIVE: dict[int, DType] = {
 _CODES_BY_DTYPE = {dtype: code for code, dtype in NATIVE.items()}
 _CODES_BY_NAME = {name: code for code, name in EXTENDED.items()}
 
-_PLAIN = re.compile(r"[<>|][biufcmMSUV]\d{1,9}(\[\d{0,9}[a-zA-Z]{1,2}\])?")
+_PLAIN = re.compile(r"[<>|][biufcmMSUV]\d{1,9}(\[([1-9]\d{0,8})?[a-zA-Z]{1,2}\])?")
 _MAX_FIELD_DEPTH = 16
 
 

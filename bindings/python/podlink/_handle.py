@@ -37,7 +37,8 @@ class Handle:
         self.value = value
         self._as_parameter_ = HANDLE(value)
         self._callbacks: _Callbacks = {}
-        self._finalizer = weakref.finalize(self, _end, value, self._callbacks, os.getpid())
+        self._pid = os.getpid()
+        self._finalizer = weakref.finalize(self, _end, value, self._callbacks, self._pid)
 
     @classmethod
     def create(cls, create: Callable[..., None], *arguments: Any) -> "Handle":
@@ -50,8 +51,17 @@ class Handle:
     def closed(self) -> bool:
         return not self._finalizer.alive
 
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a forked child of the one that made the handle."""
+        return self._pid != os.getpid()
+
     def close(self) -> None:
         self._finalizer()
+
+    def keep_at_exit(self) -> None:
+        """For a handle that others need while they close."""
+        self._finalizer.atexit = False
 
     def on_close(self, callback: Callable[[], object]) -> Callable[[], object]:
         """Has callback run just before the release, newest first, and returns a way to undo that.

@@ -10,11 +10,12 @@ A structure is JSON. Each leaf but null stands for the next tensor:
 """
 
 import collections
+import dataclasses
 import functools
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -114,7 +115,8 @@ def dump(tree: Any) -> bytes:
 Builder = Callable[[Iterator[list[Any]], int], Iterable[Any]]
 
 
-class Plan(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Plan:
     """How to rebuild values of one structure."""
 
     build: Builder

@@ -178,6 +178,11 @@ class Node(NodeFeeds, NodeCaches, NodeMaster, NodePod):
         packed = bytes(memoryview(request))
         return int(interruptible(lambda _: _check_request(self._handle, packed, len(packed))))
 
+    def close(self) -> None:
+        """Ends the node's work and links. It waits a moment for peers that do not answer."""
+        if not (self.closed or self._handle.inherited):
+            interruptible(lambda _: self._handle.close())
+
     def __repr__(self) -> str:
         return f"<podlink.Node {self.address or 'not listening'}{', closed' * self.closed}>"
 
