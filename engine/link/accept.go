@@ -94,7 +94,7 @@ func (h *Handler) accept(conn fabric.Conn) {
 		if !s.admitted {
 			h.stopWaiting(s)
 			s.drop(s.err())
-			h.tallies.links.record(false, 0)
+			h.tallies.links.Record(false, 0)
 			h.log.Info("refused a connection", "peer", s.info.Remote, "error", s.err())
 		}
 	})
@@ -203,7 +203,7 @@ func (h *Handler) admit(s *session, clusterID uint64) (replaced []*session, err 
 	if err := h.insert(l); err != nil {
 		return replaced, err
 	}
-	h.tallies.links.record(true, l.linkTime)
+	h.tallies.links.Record(true, l.linkTime)
 	return replaced, nil
 }
 
@@ -242,6 +242,6 @@ func (s *session) receiveGoodbye(in fabric.Incoming) error {
 	if closeErr := s.close(errPeerUnlinked, fabric.Conn.Close); err == nil && !s.info.Native {
 		err = closeErr
 	}
-	h.tallies.unlinks.record(err == nil, time.Since(start))
+	h.tallies.unlinks.Record(err == nil, time.Since(start))
 	return nil
 }

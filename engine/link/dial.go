@@ -100,7 +100,7 @@ func (h *Handler) startDial(to target) *sharedDial {
 		defer cancel()
 		start := time.Now()
 		h.dial(ctx, dial, to, fabric.Route{Remote: to.address}, h.config.ClusterID)
-		h.tallies.links.record(dial.err == nil, time.Since(start))
+		h.tallies.links.Record(dial.err == nil, time.Since(start))
 	})
 	return dial
 }

@@ -84,9 +84,9 @@ func fill(slots []int32, code Code) Code {
 func (h *Handler) settle(op operator, slot *int32, code Code, took time.Duration) {
 	*slot = int32(code)
 	if op == opLink {
-		h.tallies.links.record(code == OK, took)
+		h.tallies.links.Record(code == OK, took)
 	} else {
-		h.tallies.unlinks.record(code == OK || code == NotLinked, took)
+		h.tallies.unlinks.Record(code == OK || code == NotLinked, took)
 	}
 }
 

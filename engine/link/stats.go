@@ -90,7 +90,7 @@ type trafficCounter interface{ Traffic() map[string]int64 }
 func (h *Handler) Stats() Stats {
 	t := &h.tallies
 	stats := Stats{
-		Requests: t.requests.Value(), Linked: t.links.snapshot(), Unlinked: t.unlinks.snapshot(),
+		Requests: t.requests.Value(), Linked: t.links.Snapshot(), Unlinked: t.unlinks.Snapshot(),
 		Reconnections: t.reconnections.Value(), PeersLost: t.peersLost.Value(), Links: []PeerStats{},
 	}
 	for _, l := range h.Links() {
@@ -137,19 +137,19 @@ func (l *Link) state() State {
 
 type tallies struct {
 	requests, reconnections, peersLost *metrics.Counter
-	links, unlinks                     tally
+	links, unlinks                     Tally
 }
 
 func (t *tallies) register(registry *metrics.Registry) {
 	t.requests = registry.Counter("link_requests_total")
 	t.reconnections = registry.Counter("link_reconnections_total")
 	t.peersLost = registry.Counter("link_peers_lost_total")
-	t.links.register(registry, "link_links")
-	t.unlinks.register(registry, "link_unlinks")
+	t.links.Register(registry, "link_links")
+	t.unlinks.Register(registry, "link_unlinks")
 }
 
-// tally keeps Outcomes, and mirrors them in the node's metrics.
-type tally struct {
+// Tally keeps Outcomes for any goroutine, and mirrors them in a node's metrics.
+type Tally struct {
 	succeeded, failed *metrics.Counter
 	seconds           *metrics.Histogram
 
@@ -157,13 +157,15 @@ type tally struct {
 	outcomes Outcomes
 }
 
-func (t *tally) register(registry *metrics.Registry, name string) {
+// Register names the metrics. It must come first.
+func (t *Tally) Register(registry *metrics.Registry, name string) {
 	t.succeeded = registry.Counter(name + "_succeeded_total")
 	t.failed = registry.Counter(name + "_failed_total")
 	t.seconds = registry.Histogram(name + "_seconds")
 }
 
-func (t *tally) record(succeeded bool, took time.Duration) {
+// Record counts one attempt.
+func (t *Tally) Record(succeeded bool, took time.Duration) {
 	t.mu.Lock()
 	t.outcomes.Add(succeeded, took)
 	t.mu.Unlock()
@@ -175,7 +177,8 @@ func (t *tally) record(succeeded bool, took time.Duration) {
 	t.seconds.Observe(took)
 }
 
-func (t *tally) snapshot() Outcomes {
+// Snapshot returns the outcomes so far.
+func (t *Tally) Snapshot() Outcomes {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.outcomes

@@ -19,7 +19,7 @@ func (l *Link) Unlink(ctx context.Context, force bool) error {
 	if errors.Is(err, ErrUnlinked) {
 		return nil
 	}
-	l.handler.tallies.unlinks.record(err == nil, time.Since(start))
+	l.handler.tallies.unlinks.Record(err == nil, time.Since(start))
 	return status.Annotate(err, "unlink from %s", l)
 }
 
