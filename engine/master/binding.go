@@ -1,0 +1,128 @@
+package master
+
+import (
+	"context"
+	"encoding/binary"
+	"slices"
+
+	"podlink/engine/status"
+)
+
+// binding ties names in a caller's order to the plan for the same names, sorted.
+type binding struct {
+	plan   Plan
+	sorted Signature
+	// The position in sorted of each of the caller's names; nil if they are the same.
+	feedAt, fetchAt []int
+}
+
+func (sig Signature) appendKey(key []byte) []byte {
+	for _, names := range [...][]string{sig.Feeds, sig.Fetches, sig.Targets} {
+		key = binary.AppendUvarint(key, uint64(len(names)))
+		for _, name := range names {
+			key = append(binary.AppendUvarint(key, uint64(len(name))), name...)
+		}
+	}
+	return key
+}
+
+func (s *session) bind(ctx context.Context, sig Signature) (*binding, error) {
+	var room [256]byte
+	key := sig.appendKey(room[:0])
+	s.mu.Lock()
+	b, count := s.bindings[string(key)], len(s.bindings)
+	s.mu.Unlock()
+	if b != nil {
+		return b, nil
+	}
+	if err := checkRoom(count, "combinations of feeds, fetches and targets"); err != nil {
+		return nil, err
+	}
+	b, err := sortNames(sig)
+	if err != nil {
+		return nil, err
+	}
+	if b.plan, err = s.plan(ctx, b.sorted); err != nil {
+		return nil, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.bindings[string(key)] = b
+	return b, nil
+}
+
+func (s *session) plan(ctx context.Context, sorted Signature) (Plan, error) {
+	if err := s.changing.take(ctx); err != nil {
+		return nil, err
+	}
+	defer s.changing.give()
+	key := string(sorted.appendKey(nil))
+	if plan, known := s.plans[key]; known {
+		return plan, nil
+	}
+	plan, err := s.graph.Plan(ctx, sorted)
+	if err == nil {
+		s.plans[key] = plan
+	}
+	return plan, err
+}
+
+func sortNames(sig Signature) (*binding, error) {
+	switch count := len(sig.Feeds) + len(sig.Fetches) + len(sig.Targets); {
+	case count == len(sig.Feeds):
+		return nil, status.Errorf(status.InvalidArgument, "there is nothing to do; name a fetch or a target")
+	case count > MaxNames:
+		return nil, status.Errorf(status.ResourceExhausted, "%d feeds, fetches and targets are named, but the limit is %d", count, MaxNames)
+	}
+	b := new(binding)
+	b.sorted.Feeds, b.feedAt = sortedSet(sig.Feeds)
+	b.sorted.Fetches, b.fetchAt = sortedSet(sig.Fetches)
+	b.sorted.Targets, _ = sortedSet(sig.Targets)
+	fed := make([]bool, len(b.sorted.Feeds))
+	for i, at := range b.feedAt {
+		if fed[at] {
+			return nil, status.Errorf(status.InvalidArgument, "%.300q is fed twice", sig.Feeds[i])
+		}
+		fed[at] = true
+	}
+	return b, nil
+}
+
+// sortedSet also says where each name went, unless none moved.
+func sortedSet(names []string) (set []string, positions []int) {
+	set = slices.Compact(slices.Sorted(slices.Values(names)))
+	if slices.Equal(set, names) {
+		return set, nil
+	}
+	positions = make([]int, len(names))
+	for i, name := range names {
+		positions[i], _ = slices.BinarySearch(set, name)
+	}
+	return set, positions
+}
+
+func (b *binding) run(ctx context.Context, values []Value, options []byte) (Result, error) {
+	if err := checkFed(values, len(b.sorted.Feeds)); err != nil {
+		return Result{}, err
+	}
+	step := Step{ID: NewStepID(), Feeds: values, Options: options}
+	if b.feedAt != nil {
+		step.Feeds = make([]Value, len(values))
+		for i, at := range b.feedAt {
+			step.Feeds[at] = values[i]
+		}
+	}
+	result, err := b.plan.Run(ctx, step)
+	if err == nil {
+		result, err = checkFetched(result, len(b.sorted.Fetches))
+	}
+	if err == nil && b.fetchAt != nil {
+		sorted := result.Values
+		result.Values = make([]Value, len(b.fetchAt))
+		for i, at := range b.fetchAt {
+			result.Values[i] = sorted[at].Retain()
+		}
+		ReleaseAll(sorted)
+	}
+	return settle(ctx, result, err)
+}

@@ -1,0 +1,54 @@
+package master
+
+import (
+	"context"
+
+	"podlink/engine/status"
+)
+
+// join returns a context with the caller's values that ends when either does.
+func join(caller, owner context.Context) (_ context.Context, stop func()) {
+	if caller.Done() == nil {
+		return inherit(owner, caller), func() {}
+	}
+	ctx, cancel := context.WithCancelCause(caller)
+	unwatch := context.AfterFunc(owner, func() { cancel(context.Cause(owner)) })
+	return ctx, func() {
+		unwatch()
+		cancel(nil)
+	}
+}
+
+// inherit is owner with the values of a caller that never ends.
+func inherit(owner, caller context.Context) context.Context {
+	return &inherited{owner, caller}
+}
+
+type inherited struct {
+	context.Context
+	caller context.Context
+}
+
+func (c *inherited) Value(key any) any {
+	if value := c.caller.Value(key); value != nil {
+		return value
+	}
+	return c.Context.Value(key)
+}
+
+// turns admits as many holders as it has capacity. Waiting for one can be cancelled.
+type turns chan struct{}
+
+func (t turns) take(ctx context.Context) error {
+	if err := ended(ctx); err != nil {
+		return err
+	}
+	select {
+	case t <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return status.FromContext(ctx)
+	}
+}
+
+func (t turns) give() { <-t }
