@@ -14,6 +14,7 @@ import (
 	"podlink/engine/pod"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
+	"podlink/hccl"
 )
 
 const statsMethod = "node.stats"
@@ -34,6 +35,8 @@ type Stats struct {
 	// Memory covers the whole process.
 	Memory  memory.Usage     `json:"memory"`
 	Metrics metrics.Snapshot `json:"metrics"`
+	// HCCL describes the calls of the vendor's library, on that fabric.
+	HCCL map[string]hccl.CallStats `json:"hccl,omitempty"`
 }
 
 // LinkStats describes a link and the calls on it.
@@ -59,7 +62,7 @@ func (n *Node) Stats() Stats {
 		Links:       []LinkStats{},
 		LinkHandler: LinkHandlerStats{handler.Requests, handler.Linked, handler.Unlinked, handler.Reconnections, handler.PeersLost},
 		Feeds:       n.feeds.Stats(), Caches: n.caches.Stats(), Master: n.master.Stats(), Pod: n.pod.Stats(),
-		Memory: memory.CurrentUsage(), Metrics: n.hub.Metrics().Snapshot(),
+		Memory: memory.CurrentUsage(), Metrics: n.hub.Metrics().Snapshot(), HCCL: n.HCCLStats(),
 	}
 	for _, l := range n.Links().Links() {
 		described := LinkStats{PeerStats: l.Stats()}
