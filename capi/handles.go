@@ -57,7 +57,11 @@ func newHandles[T any](name string, end func(T) error) *handles[T] {
 }
 
 // add returns a new handle. If the table is full it ends value and refuses.
-func (t *handles[T]) add(value T) C.PodlinkHandle {
+func (t *handles[T]) add(value T) C.PodlinkHandle { return t.addIn(new(entry[T]), value) }
+
+// addIn is add with room for the entry, which an object can bring along to save
+// an allocation. The room must not be used again.
+func (t *handles[T]) addIn(room *entry[T], value T) C.PodlinkHandle {
 	handle, ok := t.reserve()
 	if !ok {
 		if t.end != nil {
@@ -65,7 +69,8 @@ func (t *handles[T]) add(value T) C.PodlinkHandle {
 		}
 		check(status.Errorf(status.ResourceExhausted, "all %d %s handles are in use; release some", maxSlots, t.name))
 	}
-	t.slot(handle).Store(&entry[T]{handle, value})
+	room.handle, room.value = handle, value
+	t.slot(handle).Store(room)
 	return handle
 }
 

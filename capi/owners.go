@@ -17,6 +17,7 @@ type owner struct {
 	buffers []memory.Buffer
 	next    int              // where share looks first, since hosts pass tensors back in order
 	few     [2]memory.Buffer // backs buffers for a tensor and its description
+	entry   entry[*owner]
 }
 
 var owners = newHandles("owner of memory", (*owner).release)
@@ -29,6 +30,9 @@ func newOwner(capacity int) *owner {
 	}
 	return o
 }
+
+// handle gives the owner its handle, once it holds all its buffers.
+func (o *owner) handle() C.PodlinkHandle { return owners.addIn(&o.entry, o) }
 
 func (o *owner) release() error {
 	o.mu.Lock()
@@ -44,8 +48,11 @@ func (o *owner) share(data []byte) (memory.Buffer, bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	for i := range o.buffers {
-		at := (o.next + i) % len(o.buffers)
-		b := o.buffers[at]
+		at := o.next + i
+		if at >= len(o.buffers) {
+			at -= len(o.buffers)
+		}
+		b := &o.buffers[at]
 		if offset := uintptr(address(data)) - uintptr(address(b.Bytes())); len(data) <= b.Len() && offset <= uintptr(b.Len()-len(data)) {
 			o.next = at + 1
 			return b.Slice(int(offset), len(data)).Retain(), true
@@ -66,7 +73,7 @@ func address(data []byte) unsafe.Pointer {
 func own(buffers ...memory.Buffer) C.PodlinkHandle {
 	o := newOwner(len(buffers))
 	o.buffers = append(o.buffers, buffers...)
-	return owners.add(o)
+	return o.handle()
 }
 
 // exportBuffer gives the host the buffer's reference, without a copy.

@@ -1,3 +1,4 @@
+#include "response_cache_callback.h"
 #include "wrapper.h"
 
 PodlinkCode PodlinkResponseCacheCreate(const PodlinkResponseCacheOptions *options,
@@ -9,7 +10,7 @@ static uint64_t answer_forked(const char *function, PodlinkFinishResponseCallbac
                               void *user_data) {
   PodlinkError status;
   podlink_fail_forked(function, &status);
-  if (callback) callback(NULL, false, &status, user_data);
+  podlink_answer((uintptr_t)callback, (uintptr_t)user_data, NULL, false, &status);
   return 0;
 }
 
@@ -35,7 +36,12 @@ void OnRequestFinished(PodlinkResponseCache cache, int64_t request_id, const Pod
 PodlinkCode PodlinkFinishRequest(PodlinkResponseCache cache, int64_t request_id, uint64_t token,
                                  const PodlinkTensor *tensor, bool is_dead,
                                  const PodlinkError *status, PodlinkError *error) {
-  return CALL_GO(goPodlinkFinishRequest(cache, request_id, token, tensor, is_dead, status, error));
+  /* Calling a lone callback from here saves a crossing, which is a fifth of a whole request. */
+  uintptr_t lone[2] = {0};
+  PodlinkCode code = CALL_GO(
+      goPodlinkFinishRequest(cache, request_id, token, tensor, is_dead, status, lone, error));
+  podlink_answer(lone[0], lone[1], tensor, is_dead, status);
+  return code;
 }
 
 PodlinkCode EraseRequestId(PodlinkResponseCache cache, int64_t request_id, PodlinkError *error) {

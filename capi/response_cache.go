@@ -3,7 +3,11 @@ package main
 // #include "podlink/response_cache.h"
 import "C"
 
-import "podlink/engine/respcache"
+import (
+	"unsafe"
+
+	"podlink/engine/respcache"
+)
 
 type responseCache = respcache.Cache[respcache.TensorResponse]
 
@@ -30,42 +34,61 @@ func goPodlinkResponseCacheCreate(options *C.PodlinkResponseCacheOptions, out *C
 
 //export goQueueRequest
 func goQueueRequest(handle C.PodlinkResponseCache, requestID, stepID C.int64_t, callback, userData C.uintptr_t, alwaysShare C.bool) (serial C.uint64_t) {
-	done := respcache.Callback[respcache.TensorResponse]{Func: showResponse, Context: [2]uintptr{uintptr(callback), uintptr(userData)}}
+	done, context := showResponse, respcache.Context{Function: uintptr(callback), Data: uintptr(userData)}
 	if alwaysShare {
-		done.Func = shareResponse
+		done = shareResponse
 	}
 	err := attempt(func() error {
-		token, _ := responseCaches.get(handle).QueueCallback(int64(requestID), int64(stepID), done)
+		token, _ := responseCaches.get(handle).QueueCallback(int64(requestID), int64(stepID), done, context)
 		serial = C.uint64_t(token.Serial)
 		return nil
 	})
 	if err != nil {
-		done.Func(done.Context, respcache.TensorResponse{}, err)
+		done(context, respcache.TensorResponse{}, err)
 	}
 	return serial
 }
 
+// goPodlinkFinishRequest may leave a callback and its user_data in lone, for the
+// wrapper to call with the host's own arguments.
+//
 //export goPodlinkFinishRequest
-func goPodlinkFinishRequest(handle C.PodlinkResponseCache, requestID C.int64_t, serial C.uint64_t, in *C.PodlinkTensor, isDead C.bool, outcome, e *C.PodlinkError) C.PodlinkCode {
-	return guard(e, func() (invalid error) {
-		response, err := respcache.TensorResponse{IsDead: bool(isDead)}, importError(outcome)
+func goPodlinkFinishRequest(handle C.PodlinkResponseCache, requestID C.int64_t, serial C.uint64_t, in *C.PodlinkTensor, isDead C.bool,
+	outcome *C.PodlinkError, lone *C.uintptr_t, e *C.PodlinkError,
+) C.PodlinkCode {
+	token := respcache.Token{RequestID: int64(requestID), Serial: uint64(serial)}
+	refused := attempt(func() error {
+		var response respcache.TensorResponse
 		if in != nil {
-			invalid = attempt(func() error {
-				response.Tensor = importTensor(in, nil)
+			importTensorTo(&response.Tensor, in, nil)
+		}
+		response.IsDead = bool(isDead)
+		err := importError(outcome)
+		if found := responseCaches.find(handle); found != nil && canShowAsGiven(in) {
+			if callback, ok := found.value.HandOver(token, &response, response.Tensor.Data.Len(), err); ok {
+				*(*respcache.Context)(unsafe.Pointer(lone)) = callback
 				return nil
-			})
-			defer response.Release()
+			}
 		}
-		if invalid != nil { // the callbacks must still be answered
-			response, err = respcache.TensorResponse{}, invalid
-		}
-		if cache := responseCaches.get(handle); serial == 0 {
-			cache.FinishID(int64(requestID), response, err)
-		} else {
-			cache.Finish(respcache.Token{RequestID: int64(requestID), Serial: uint64(serial)}, response, err)
-		}
-		return invalid
+		finishRequest(handle, token, response, err)
+		return nil
 	})
+	if refused == nil {
+		return C.PODLINK_OK
+	}
+	return guard(e, func() error { // the callbacks must be answered all the same
+		finishRequest(handle, token, respcache.TensorResponse{}, refused)
+		return refused
+	})
+}
+
+func finishRequest(handle C.PodlinkResponseCache, token respcache.Token, response respcache.TensorResponse, err error) {
+	defer response.Release()
+	if cache := responseCaches.get(handle); token.Serial == 0 {
+		cache.FinishID(token.RequestID, response, err)
+	} else {
+		cache.Finish(token, response, err)
+	}
 }
 
 //export goEraseRequestId

@@ -2,11 +2,13 @@ package main
 
 /*
 #include "bridge.h"
-#include "podlink/response_cache.h"
+#include "response_cache_callback.h"
 
-static inline void callFinish(uintptr_t callback, uintptr_t user_data, PodlinkTensor tensor, bool is_dead, const PodlinkError *status) {
-  static const PodlinkError ok;
-  if (callback) CALL_HOST(((PodlinkFinishResponseCallback)callback)(tensor.dtype.bits ? &tensor : NULL, is_dead, status ? status : &ok, (void *)user_data));
+// The tensor comes in pieces, since cgo would search a struct for Go pointers.
+static inline void callFinish(uintptr_t callback, uintptr_t user_data, char *data, size_t data_bytes, const int64_t *shape, int32_t rank,
+                              PodlinkDType dtype, PodlinkHandle owner, bool is_dead, const PodlinkError *status) {
+  PodlinkTensor tensor = {data, data_bytes, shape, rank, dtype, owner, NULL, NULL};
+  CALL_HOST(podlink_answer(callback, user_data, dtype.bits ? &tensor : NULL, is_dead, status));
 }
 */
 import "C"
@@ -18,7 +20,7 @@ import "podlink/engine/respcache"
 const shareFromBytes = 4 << 10
 
 // showResponse runs a PodlinkFinishResponseCallback, given with its user_data.
-func showResponse(callback [2]uintptr, response respcache.TensorResponse, err error) {
+func showResponse(callback respcache.Context, response respcache.TensorResponse, err error) {
 	if response.Bytes() >= shareFromBytes {
 		shareResponse(callback, response, err)
 		return
@@ -28,7 +30,7 @@ func showResponse(callback [2]uintptr, response respcache.TensorResponse, err er
 
 // shareResponse is showResponse with an owner, through which the host can keep
 // the tensor without a copy.
-func shareResponse(callback [2]uintptr, response respcache.TensorResponse, err error) {
+func shareResponse(callback respcache.Context, response respcache.TensorResponse, err error) {
 	view := viewTensor(response.Tensor)
 	// If no handle can be had, the tensor is shown all the same.
 	_ = attempt(func() error {
@@ -39,11 +41,20 @@ func shareResponse(callback [2]uintptr, response respcache.TensorResponse, err e
 	goPodlinkRelease(view.owner, nil)
 }
 
-func callFinish(callback [2]uintptr, view C.PodlinkTensor, isDead bool, err error) {
-	function, userData := C.uintptr_t(callback[0]), C.uintptr_t(callback[1])
-	if err == nil {
-		C.callFinish(function, userData, view, C.bool(isDead), nil)
-		return
+func callFinish(callback respcache.Context, view C.PodlinkTensor, isDead bool, err error) {
+	call := func(status *C.PodlinkError) {
+		C.callFinish(C.uintptr_t(callback.Function), C.uintptr_t(callback.Data), (*C.char)(view.data), view.data_bytes, view.shape, view.rank,
+			view.dtype, view.owner, C.bool(isDead), status)
 	}
-	showError(err, func(status *C.PodlinkError) { C.callFinish(function, userData, view, C.bool(isDead), status) })
+	if err == nil {
+		call(nil)
+	} else {
+		showError(err, call)
+	}
+}
+
+// canShowAsGiven reports whether a callback may see the host's own description
+// of a tensor: it must outlast the entry, and be as cheap to hold as the cache's.
+func canShowAsGiven(in *C.PodlinkTensor) bool {
+	return in == nil || in.release == nil && (in.owner != 0 || in.data_bytes < shareFromBytes)
 }

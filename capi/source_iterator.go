@@ -69,10 +69,13 @@ func (it *hostIterator) Next(ctx context.Context) (element tensor.Batch, err err
 		return element, taskrunner.ErrEnd
 	}
 	err = attempt(func() error {
-		element = importBatch(&it.pull.element, it.pool.Load())
+		takeBatches(unsafe.Slice(&element, 1), unsafe.Slice(&it.pull.element, 1), it.pool.Load())
 		return nil
 	})
-	return element, status.Annotate(err, "take an element from the source's get_next")
+	if err != nil {
+		return tensor.Batch{}, status.Annotate(err, "take an element from the source's get_next")
+	}
+	return element, nil
 }
 
 func (it *hostIterator) start(ctx context.Context) {

@@ -3,7 +3,11 @@ package main
 // #include "podlink/task_runner.h"
 import "C"
 
-import "podlink/engine/taskrunner"
+import (
+	"unsafe"
+
+	"podlink/engine/taskrunner"
+)
 
 var runners = newHandles("task runner", func(r taskrunner.Runner) error {
 	r.Close()
@@ -28,32 +32,32 @@ func goTaskRunnerCreate(config *C.PodlinkWorkerConfig, def *C.PodlinkTaskDef, so
 	})
 }
 
-func importRequest(in *C.PodlinkGetElementRequest) (request taskrunner.Request) {
+func importRequest(out *taskrunner.Request, in *C.PodlinkGetElementRequest) {
 	if in == nil {
-		return request
+		return
 	}
 	sizedInput(in, "request")
-	return taskrunner.Request{
-		ConsumerIndex: int64(in.consumer_index), RoundIndex: int64(in.round_index),
-		SkippedPreviousRound: bool(in.skipped_previous_round), AllowSkip: bool(in.allow_skip),
-		TrainerID: C.GoString(in.trainer_id),
-	}
+	out.ConsumerIndex, out.RoundIndex = int64(in.consumer_index), int64(in.round_index)
+	out.SkippedPreviousRound, out.AllowSkip = bool(in.skipped_previous_round), bool(in.allow_skip)
+	out.TrainerID = C.GoString(in.trainer_id)
 }
 
 //export goTaskRunnerGetNext
-func goTaskRunnerGetNext(handle C.PodlinkTaskRunner, request *C.PodlinkGetElementRequest, timeout C.int64_t, cancellation C.PodlinkCancellation,
+func goTaskRunnerGetNext(handle C.PodlinkTaskRunner, in *C.PodlinkGetElementRequest, timeout C.int64_t, cancellation C.PodlinkCancellation,
 	out *C.PodlinkGetElementResult, e *C.PodlinkError,
 ) C.PodlinkCode {
 	return guard(e, func() error {
 		sizedOutput(out, "result")
+		var request taskrunner.Request
+		importRequest(&request, in)
 		ctx, stop := callContext(timeout, cancellation)
 		defer stop()
-		result, err := runners.get(handle).GetNext(ctx, importRequest(request))
+		result, err := runners.get(handle).GetNext(ctx, request)
 		if err != nil {
 			return err
 		}
 		if !result.EndOfSequence && !result.Skip {
-			out.components = exportBatch(result.Batch)
+			out.components = *exportBatchList(unsafe.Slice(&result.Batch, 1)).batches // exportBatch, less two copies
 		}
 		out.element_index, out.end_of_sequence, out.skip = C.int64_t(result.Index), C.bool(result.EndOfSequence), C.bool(result.Skip)
 		return nil

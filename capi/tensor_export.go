@@ -30,7 +30,8 @@ func exportBatchList(batches []tensor.Batch) C.PodlinkBatchList {
 		return C.PodlinkBatchList{}
 	}
 	var tensorCount, axisCount, structureBytes int
-	for i, b := range batches {
+	for i := range batches {
+		b := &batches[i]
 		tensorCount += len(b.Tensors)
 		if !repeatsLayout(batches, i) {
 			structureBytes += len(b.Structure)
@@ -40,28 +41,29 @@ func exportBatchList(batches []tensor.Batch) C.PodlinkBatchList {
 		}
 	}
 	o := newOwner(tensorCount + 1)
-	for _, b := range batches {
-		for j := range b.Tensors {
-			o.buffers = append(o.buffers, b.Tensors[j].Data)
+	for i := range batches {
+		for j := range batches[i].Tensors {
+			o.buffers = append(o.buffers, batches[i].Tensors[j].Data)
 		}
 	}
-	block, err := memory.Alloc(len(batches)*C.sizeof_PodlinkBatch + tensorCount*C.sizeof_PodlinkTensor + axisCount*C.sizeof_int64_t + structureBytes)
+	block, err := allocate(len(batches)*C.sizeof_PodlinkBatch+tensorCount*C.sizeof_PodlinkTensor+axisCount*C.sizeof_int64_t+structureBytes, nil)
 	if err != nil {
 		memory.ReleaseAll(o.buffers)
 		check(err)
 	}
 	o.buffers = append(o.buffers, block)
-	handle := owners.add(o)
+	handle := o.handle()
 
 	room := block.Bytes()
 	clear(room)
 	described := carve[C.PodlinkBatch](&room, len(batches))
-	d := describer{owner: handle, tensors: carve[C.PodlinkTensor](&room, tensorCount), axes: carve[int64](&room, axisCount), text: room}
-	for i, b := range batches {
+	d := &describer{owner: handle, tensors: carve[C.PodlinkTensor](&room, tensorCount), axes: carve[int64](&room, axisCount)}
+	d.text = room
+	for i := range batches {
 		if repeatsLayout(batches, i) {
-			d.repeat(&described[i], &described[i-1], b)
+			d.repeat(&described[i], &described[i-1], &batches[i])
 		} else {
-			d.describe(&described[i], b)
+			d.describe(&described[i], &batches[i])
 		}
 	}
 	return C.PodlinkBatchList{batches: &described[0], count: C.size_t(len(batches)), owner: handle}
@@ -89,20 +91,22 @@ type describer struct {
 	text    []byte
 }
 
-func (d *describer) describe(out *C.PodlinkBatch, b tensor.Batch) {
+func (d *describer) describe(out *C.PodlinkBatch, b *tensor.Batch) {
 	out.count, out.owner = C.size_t(len(b.Tensors)), d.owner
 	structure := d.text[:copy(d.text, b.Structure)]
 	out.structure, out.structure_bytes, d.text = (*C.char)(address(structure)), C.size_t(len(structure)), d.text[len(structure):]
-	for i, t := range b.Tensors {
-		axes := copy(d.axes, t.Shape)
-		t.Shape, d.axes = d.axes[:axes], d.axes[axes:]
-		d.tensors[i] = viewTensor(t)
-		d.tensors[i].owner = d.owner
+	for i := range b.Tensors {
+		t, view := &b.Tensors[i], &d.tensors[i]
+		view.data, view.data_bytes = address(t.Data.Bytes()), C.size_t(t.Data.Len())
+		view.rank, view.dtype, view.owner = C.int32_t(len(t.Shape)), exportDType(t.DType), d.owner
+		if len(t.Shape) > 0 {
+			view.shape, d.axes = (*C.int64_t)(unsafe.Pointer(&d.axes[0])), d.axes[copy(d.axes, t.Shape):]
+		}
 	}
 	d.attach(out)
 }
 
-func (d *describer) repeat(out, previous *C.PodlinkBatch, b tensor.Batch) {
+func (d *describer) repeat(out, previous *C.PodlinkBatch, b *tensor.Batch) {
 	*out = *previous
 	out.repeats_layout = true
 	copy(d.tensors, unsafe.Slice(previous.tensors, previous.count))

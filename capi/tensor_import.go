@@ -22,16 +22,22 @@ import (
 //
 // Copies come from pool, or from private memory if it is nil.
 
-func importTensor(in *C.PodlinkTensor, pool *memory.Pool) tensor.Tensor {
+func importTensor(in *C.PodlinkTensor, pool *memory.Pool) (t tensor.Tensor) {
+	importTensorTo(&t, in, pool)
+	return t
+}
+
+// importTensorTo leaves *out alone if it refuses. A Tensor is too large for
+// registers, so hot paths fill one in place.
+func importTensorTo(out *tensor.Tensor, in *C.PodlinkTensor, pool *memory.Pool) {
 	imported := false
 	defer func() {
 		if !imported {
 			giveBack(in)
 		}
 	}()
-	t := takeTensor(required(in, "tensor"), nil, pool)
+	takeTensor(out, required(in, "tensor"), nil, pool)
 	imported = true
-	return t
 }
 
 func importBatch(in *C.PodlinkBatch, pool *memory.Pool) tensor.Batch {
@@ -75,18 +81,18 @@ func giveBack(in *C.PodlinkTensor) {
 }
 
 // takeTensor takes nothing if it refuses. It reuses likelyShape if that fits.
-func takeTensor(in *C.PodlinkTensor, likelyShape []int64, pool *memory.Pool) tensor.Tensor {
-	t := tensor.Tensor{DType: importDType(in.dtype), Shape: likelyShape}
-	if shape := hostShape(in.shape, in.rank); !slices.Equal(shape, likelyShape) {
-		t.Shape = slices.Clone(shape)
+func takeTensor(out *tensor.Tensor, in *C.PodlinkTensor, likelyShape []int64, pool *memory.Pool) {
+	dtype, shape := importDType(in.dtype), likelyShape
+	if given := hostShape(in.shape, in.rank); !slices.Equal(given, likelyShape) {
+		shape = slices.Clone(given)
 	}
-	size, err := tensor.ByteSize(t.DType, t.Shape)
+	size, err := tensor.ByteSize(dtype, shape)
 	check(err)
 	if C.size_t(size) != in.data_bytes {
-		refuse("a %v tensor of shape %v needs %d bytes, but data_bytes is %d", t.DType, t.Shape, size, in.data_bytes)
+		refuse("a %v tensor of shape %v needs %d bytes, but data_bytes is %d", dtype, shape, size, in.data_bytes)
 	}
-	t.Data = takeData(in, hostBytes(in.data, in.data_bytes, "the tensor's data"), pool)
-	return t
+	out.Data = takeData(in, hostBytes(in.data, in.data_bytes, "the tensor's data"), pool)
+	out.DType, out.Shape = dtype, shape
 }
 
 func takeData(in *C.PodlinkTensor, data []byte, pool *memory.Pool) memory.Buffer {
@@ -103,12 +109,9 @@ func takeData(in *C.PodlinkTensor, data []byte, pool *memory.Pool) memory.Buffer
 		}
 		return shared
 	}
-	clone := memory.Clone
-	if pool != nil {
-		clone = pool.Clone
-	}
-	copied, err := clone(data)
+	copied, err := allocate(len(data), pool)
 	check(err)
+	memory.Copy(copied.Bytes(), data)
 	return copied
 }
 
@@ -136,7 +139,8 @@ func takeBatches(out []tensor.Batch, in []C.PodlinkBatch, pool *memory.Pool) {
 			if j < len(previous.Tensors) {
 				likelyShape = previous.Tensors[j].Shape
 			}
-			out[i].Tensors = append(out[i].Tensors, takeTensor(&tensors[j], likelyShape, pool))
+			takeTensor(&out[i].Tensors[:j+1][j], &tensors[j], likelyShape, pool)
+			out[i].Tensors = out[i].Tensors[:j+1]
 		}
 		previous = out[i]
 	}

@@ -36,12 +36,9 @@ type Token struct {
 	Serial    uint64
 }
 
-// Callback is a function with two words of context, for callers that cannot
-// afford to allocate a closure.
-type Callback[R Response] struct {
-	Func    func(context [2]uintptr, response R, err error)
-	Context [2]uintptr
-}
+// Context stands in for a closure where allocating one would cost too much. It
+// has room for a C function and its argument, and the cache does not read it.
+type Context struct{ Function, Data uintptr }
 
 // Stats describes a cache at one moment.
 type Stats struct {
@@ -76,15 +73,15 @@ func New[R Response](limits Limits) *Cache[R] {
 // the response and pass it to Finish with the token. A closed cache answers
 // ABORTED and reports a duplicate.
 func (c *Cache[R]) Queue(requestID, stepID int64, done func(response R, err error)) (token Token, duplicate bool) {
-	return c.queue(requestID, stepID, &waiter[R]{done: done})
+	return c.queue(requestID, stepID, waiter[R]{done: done})
 }
 
 // QueueCallback is Queue without a closure.
-func (c *Cache[R]) QueueCallback(requestID, stepID int64, done Callback[R]) (token Token, duplicate bool) {
-	return c.queue(requestID, stepID, &waiter[R]{callback: done})
+func (c *Cache[R]) QueueCallback(requestID, stepID int64, done func(Context, R, error), context Context) (token Token, duplicate bool) {
+	return c.queue(requestID, stepID, waiter[R]{callback: done, context: context})
 }
 
-func (c *Cache[R]) queue(requestID, stepID int64, w *waiter[R]) (token Token, duplicate bool) {
+func (c *Cache[R]) queue(requestID, stepID int64, w waiter[R]) (token Token, duplicate bool) {
 	c.mu.Lock()
 	position, e := c.byRequest.find(requestID)
 	switch {
@@ -94,12 +91,12 @@ func (c *Cache[R]) queue(requestID, stepID int64, w *waiter[R]) (token Token, du
 	case e == nil:
 		c.serial++
 		token = Token{requestID, c.serial}
-		c.add(position, token, stepID).waiters.first = *w
+		c.add(position, token, stepID).waiters.first = w
 		c.mu.Unlock()
 		return token, false
 	case !e.finished:
 		c.hits++
-		e.waiters.later = append(e.waiters.later, *w)
+		e.waiters.later = append(e.waiters.later, w)
 		c.mu.Unlock()
 	default:
 		c.hits++
@@ -129,24 +126,54 @@ func (c *Cache[R]) FinishID(requestID int64, response R, err error) {
 func (c *Cache[R]) finish(token Token, response R, err error) {
 	bytes := int64(response.Bytes())
 	c.mu.Lock()
-	_, e := c.byRequest.find(token.RequestID)
-	if e == nil || e.finished || (token.Serial != 0 && token != e.token) {
+	e := c.active(token)
+	if e == nil {
 		c.mu.Unlock()
 		return
 	}
 	waiters := e.waiters
 	response.Retain()
-	c.markFinished(e, response, err, bytes)
-	var evicted []removed[R]
-	if c.limits != (Limits{}) {
-		evicted = c.applyLimits(e)
-	}
-	c.mu.Unlock()
-	disposeAll(evicted, "")
+	c.markFinished(e, &response, err, bytes)
+	c.unlockWithinLimits(e)
 	waiters.first.answer(response, err)
 	for i := range waiters.later {
 		waiters.later[i].answer(response, err)
 	}
+}
+
+// HandOver is a quicker Finish for a request that QueueCallback queued and that
+// has no duplicate. It takes over the reference to *response, which has that many
+// bytes, and returns the callback's context for the caller to answer. For any
+// other request it does nothing. A token with no serial matches any computation.
+func (c *Cache[R]) HandOver(token Token, response *R, bytes int, err error) (context Context, ok bool) {
+	c.mu.Lock()
+	e := c.active(token)
+	if e == nil || e.waiters.first.callback == nil || len(e.waiters.later) > 0 {
+		c.mu.Unlock()
+		return context, false
+	}
+	context = e.waiters.first.context
+	c.markFinished(e, response, err, int64(bytes))
+	c.unlockWithinLimits(e)
+	return context, true
+}
+
+func (c *Cache[R]) active(token Token) *entry[R] {
+	_, e := c.byRequest.find(token.RequestID)
+	if e == nil || e.finished || token.Serial != 0 && token != e.token {
+		return nil
+	}
+	return e
+}
+
+func (c *Cache[R]) unlockWithinLimits(newest *entry[R]) {
+	if c.limits == (Limits{}) {
+		c.mu.Unlock()
+		return
+	}
+	evicted := c.applyLimits(newest)
+	c.mu.Unlock()
+	disposeAll(evicted, "")
 }
 
 // applyLimits makes room for the entry that has just finished.

@@ -171,14 +171,34 @@ func TestAgeLimitNeedsNoFurtherCall(t *testing.T) {
 func TestSteadyStateDoesNotAllocate(t *testing.T) {
 	f := newFixture(t, Limits{})
 	id, answered := int64(0), uintptr(0)
-	done := Callback[reply]{Context: [2]uintptr{0, 1}, Func: func(context [2]uintptr, _ reply, _ error) { answered += context[1] }}
+	done := func(context Context, _ reply, _ error) { answered += context.Data }
 	require.Zero(t, testing.AllocsPerRun(1000, func() {
 		id++
-		token, _ := f.QueueCallback(id, id, done)
+		token, _ := f.QueueCallback(id, id, done, Context{Data: 1})
 		f.Finish(token, f.reply("x", 1), nil)
 		f.Erase(id)
 	}))
 	require.EqualValues(t, id, answered)
+}
+
+func TestHandOverLeavesOnlyALoneCallbackToTheCaller(t *testing.T) {
+	f := newFixture(t, Limits{})
+	never := func(Context, reply, error) { t.Error("the cache ran the callback too") }
+	response := f.reply("x", 4)
+	response.Retain()
+	f.ask("closure", 1, 0)
+	f.QueueCallback(2, 0, func(Context, reply, error) {}, Context{})
+	f.ask("duplicate", 2, 0)
+	token, _ := f.QueueCallback(3, 0, never, Context{Data: 7})
+	for _, other := range []Token{{RequestID: 0}, {RequestID: 1}, {RequestID: 2}, {3, token.Serial + 1}} {
+		_, ok := f.HandOver(other, &response, 4, nil)
+		require.False(t, ok, "token %v", other)
+	}
+	context, ok := f.HandOver(token, &response, 4, nil)
+	require.True(t, ok)
+	require.Equal(t, Context{Data: 7}, context)
+	f.ask("late", 3, 0)
+	require.Equal(t, []string{"late:x:OK"}, f.answers)
 }
 
 func TestTablesShrinkAfterABurst(t *testing.T) {
@@ -210,8 +230,8 @@ func TestCacheMatchesAModel(t *testing.T) {
 		}
 		for range 300 {
 			id, step := rapid.Int64Range(-30, 30).Draw(rt, "id"), rapid.Int64Range(-4, 4).Draw(rt, "step")
-			switch op, e := rapid.SampledFrom([]byte("qqqqqqfffeec")).Draw(rt, "op"), model[id]; {
-			case op == 'q':
+			switch op, e := rapid.SampledFrom([]byte("qqqqqqfffeec")).Draw(rt, "op"), model[id]; op {
+			case 'q':
 				_, duplicate := f.ask("", id, step)
 				require.Equal(rt, e != nil, duplicate)
 				switch {
@@ -222,11 +242,11 @@ func TestCacheMatchesAModel(t *testing.T) {
 				default:
 					e.waiting++
 				}
-			case op == 'f':
+			case 'f':
 				if f.FinishID(id, f.reply("", 1), nil); e != nil {
 					answers, e.waiting, e.finished = answers+e.waiting, 0, true
 				}
-			case op == 'e':
+			case 'e':
 				f.Erase(id)
 				drop(id)
 			default:

@@ -13,18 +13,19 @@ const maxSpareEntries = 1024
 // waiter is one queued request, with either form of callback.
 type waiter[R Response] struct {
 	done     func(R, error)
-	callback Callback[R]
+	callback func(Context, R, error)
+	context  Context
 }
 
-func (w *waiter[R]) answer(response R, err error) {
+func (w waiter[R]) answer(response R, err error) {
 	if w.done != nil {
 		w.done(response, err)
-	} else if w.callback.Func != nil {
-		w.callback.Func(w.callback.Context, response, err)
+	} else if w.callback != nil {
+		w.callback(w.context, response, err)
 	}
 }
 
-func (w *waiter[R]) abort(requestID int64, reason string) {
+func (w waiter[R]) abort(requestID int64, reason string) {
 	var none R
 	w.answer(none, status.Errorf(status.Aborted, "request %d: %s", requestID, reason))
 }
@@ -84,9 +85,10 @@ func (s *entries[R]) add(position int, token Token, stepID int64) *entry[R] {
 	return e
 }
 
-func (s *entries[R]) markFinished(e *entry[R], response R, err error, bytes int64) {
+func (s *entries[R]) markFinished(e *entry[R], response *R, err error, bytes int64) {
 	e.waiters = waiters[R]{}
-	e.finished, e.response, e.err, e.bytes = true, response, err, bytes
+	e.response = *response
+	e.finished, e.err, e.bytes = true, err, bytes
 	s.bytes += bytes
 	if e.older = s.newest; e.older != nil {
 		e.older.newer = e

@@ -27,8 +27,7 @@ func newTable[T any]() table[T] {
 
 func (t *table[T]) home(id int64) int {
 	high, low := bits.Mul64(uint64(id)^t.seed, 0x9e3779b97f4a7c15)
-	high, low = bits.Mul64(high^low, 0xd6e8feb86659fd93)
-	return int(high^low) & (len(t.slots) - 1)
+	return int((high^low)>>24) & (len(t.slots) - 1)
 }
 
 // find returns the position of id, or the free one where it belongs.

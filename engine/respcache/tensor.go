@@ -7,13 +7,15 @@ type TensorResponse struct {
 	Tensor tensor.Tensor
 	// IsDead says that the value lies on a branch of the graph that was not taken.
 	IsDead bool
+
+	_ [15]byte // copies stall the processor unless the size is a multiple of 16
 }
 
 // Retain implements Response.
-func (r TensorResponse) Retain() { r.Tensor.Retain() }
+func (r TensorResponse) Retain() { r.Tensor.Data.Retain() }
 
 // Release implements Response.
-func (r TensorResponse) Release() { r.Tensor.Release() }
+func (r TensorResponse) Release() { r.Tensor.Data.Release() }
 
 // Bytes implements Response.
 func (r TensorResponse) Bytes() int { return r.Tensor.Data.Len() }

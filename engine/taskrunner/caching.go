@@ -74,7 +74,7 @@ func (r *Caching) Take(ctx context.Context, trainerID string, quota Quota, into 
 	for taken, bytes := 0, 0; ; taken++ {
 		next := r.peek(cursor)
 		if next == nil && taken == 0 {
-			return into, r.refusal(s.pop())
+			return into, r.refuseNext()
 		}
 		if next == nil || !quota.admits(taken, bytes, next.PayloadBytes()) {
 			r.setCursor(trainerID, cursor)
@@ -83,7 +83,7 @@ func (r *Caching) Take(ctx context.Context, trainerID string, quota Quota, into 
 		bytes += next.PayloadBytes()
 		into = append(into, Element{next.Retain(), next.Index})
 		if cursor == r.head() {
-			r.admit(s.pop().Element)
+			r.admit(s.popElement())
 			r.misses++
 		} else {
 			r.hits++
@@ -132,18 +132,20 @@ func (r *Caching) peek(cursor int64) *Element {
 	return nil
 }
 
-// refusal says why an outcome cannot enter the window, and drops it.
-func (r *Caching) refusal(o outcome) error {
-	if o.isEnd() {
+// refuseNext drops an outcome that cannot enter the window, and says why.
+func (r *Caching) refuseNext() error {
+	var e Element
+	err := r.source.pop(&e)
+	if isEnd(err) {
 		return status.Errorf(status.InvalidArgument, "read from a cross-trainer cache: %w after %d elements, but the cache needs an endless one; repeat it",
 			ErrEnd, r.source.queue.produced)
 	}
-	if o.err != nil {
-		return o.err
+	if err != nil {
+		return err
 	}
-	r.source.mu.releaseLater(o.Batch)
+	r.source.mu.releaseLater(e.Batch)
 	return status.Errorf(status.InvalidArgument, "read from a cross-trainer cache: element %d takes %d bytes, but the whole cache has %d; make it larger",
-		o.Index, Charge(o.Batch), r.budget)
+		e.Index, Charge(e.Batch), r.budget)
 }
 
 func (r *Caching) admit(e Element) {
@@ -151,14 +153,15 @@ func (r *Caching) admit(e Element) {
 	for r.windowBytes > r.budget-charge {
 		r.evict()
 	}
-	r.window.pushBack(e)
+	*r.window.addBack() = e
 	r.windowBytes += charge
 }
 
 func (r *Caching) evict() {
-	oldest := r.window.popFront()
+	oldest := r.window.at(0)
 	r.windowBytes -= Charge(oldest.Batch)
 	r.source.mu.releaseLater(oldest.Batch)
+	r.window.dropFront()
 	r.start++
 	r.sinceSweep++
 }

@@ -8,10 +8,11 @@ type deque[T any] struct {
 
 func (d *deque[T]) at(i int) *T { return &d.items[(d.head+i)&(len(d.items)-1)] }
 
-func (d *deque[T]) pushBack(item T) {
+// addBack returns a new last item, which is zero.
+func (d *deque[T]) addBack() *T {
 	d.makeRoom()
-	*d.at(d.count) = item
 	d.count++
+	return d.at(d.count - 1)
 }
 
 func (d *deque[T]) pushFront(item T) {
@@ -21,11 +22,11 @@ func (d *deque[T]) pushFront(item T) {
 	d.count++
 }
 
-func (d *deque[T]) popFront() (item T) {
-	item, d.items[d.head] = d.items[d.head], item
+func (d *deque[T]) dropFront() {
+	var zero T
+	d.items[d.head] = zero
 	d.head = (d.head + 1) & (len(d.items) - 1)
 	d.count--
-	return item
 }
 
 func (d *deque[T]) popBack() (item T) {

@@ -42,17 +42,16 @@ func (r *FCFS) unlock() {
 }
 
 // GetNext returns the next outcome: an element, an end or the source's error.
-func (r *FCFS) GetNext(ctx context.Context, request Request) (Result, error) {
+func (r *FCFS) GetNext(ctx context.Context, request Request) (result Result, err error) {
 	r.source.mu.Lock()
 	defer r.unlock()
 	if ready, err := r.await(ctx, request.AllowSkip); !ready {
 		return Result{Skip: err == nil}, err
 	}
-	next := r.source.pop()
-	if next.isEnd() {
-		return Result{Element: next.Element, EndOfSequence: true}, nil
+	if err = r.source.pop(&result.Element); isEnd(err) {
+		result.EndOfSequence, err = true, nil
 	}
-	return Result{Element: next.Element}, next.err
+	return result, err
 }
 
 // Take waits for the next outcome and appends to into the elements that are
@@ -65,7 +64,7 @@ func (r *FCFS) Take(ctx context.Context, quota Quota, into []Element) ([]Element
 		return into, err
 	}
 	if s.queue.nextElement() == nil {
-		return into, s.pop().err
+		return into, s.pop(new(Element))
 	}
 	for taken, bytes := 0, 0; ; taken++ {
 		next := s.queue.nextElement()
@@ -73,7 +72,7 @@ func (r *FCFS) Take(ctx context.Context, quota Quota, into []Element) ([]Element
 			return into, nil
 		}
 		bytes += next.bytes
-		into = append(into, s.pop().Element)
+		into = append(into, s.popElement())
 	}
 }
 

@@ -20,7 +20,7 @@ type outcome struct {
 	err   error
 }
 
-func (o *outcome) isEnd() bool { return o.err == ErrEnd } //nolint:errorlint // the source stores it unwrapped
+func isEnd(err error) bool { return err == ErrEnd } //nolint:errorlint // a queue holds it unwrapped
 
 // queue holds the outcomes that have been produced and not yet read.
 type queue struct {
@@ -58,23 +58,23 @@ func (q *queue) low() bool {
 	return q.failures == 0 && (int64(n) < q.minElements || n <= q.maxElements/2 && q.bytes <= q.maxBytes/2)
 }
 
-func (q *queue) addElement(b tensor.Batch) {
-	bytes := b.PayloadBytes()
-	q.outcomes.pushBack(outcome{Element: Element{b, q.nextIndex}, bytes: bytes})
-	q.bytes += int64(bytes)
+func (q *queue) addElement(b *tensor.Batch) {
+	o := q.outcomes.addBack()
+	o.Tensors, o.Structure, o.Index, o.bytes = b.Tensors, b.Structure, q.nextIndex, b.PayloadBytes()
+	q.bytes += int64(o.bytes)
 	q.nextIndex++
 	q.produced++
 }
 
 func (q *queue) addFailure(err error) {
-	q.outcomes.pushBack(q.failure(err))
+	*q.outcomes.addBack() = q.failure(err)
 	q.failures++
 }
 
 // failure numbers an end of sequence; other errors take no index.
 func (q *queue) failure(err error) outcome {
 	o := outcome{err: err}
-	if o.isEnd() {
+	if isEnd(err) {
 		o.Index = q.nextIndex
 		q.nextIndex++
 	}
@@ -98,16 +98,21 @@ func (q *queue) nextElement() *outcome {
 	return q.outcomes.at(0)
 }
 
-func (q *queue) pop() outcome {
+// pop takes the next outcome. It fills in the caller's Element, since returning
+// one costs a tenth of a whole call in copies.
+func (q *queue) pop(into *Element) error {
 	if q.outcomes.count == 0 {
-		return q.failure(q.final)
+		*into = q.failure(q.final).Element
+		return q.final
 	}
-	next := q.outcomes.popFront()
-	q.bytes -= int64(next.bytes)
-	if next.err != nil {
+	next := q.outcomes.at(0)
+	*into = next.Element
+	err := next.err
+	if q.bytes -= int64(next.bytes); err != nil {
 		q.failures--
 	}
-	return next
+	q.outcomes.dropFront()
+	return err
 }
 
 // lastFailure returns the queued failure, if there is one. Nothing is added
@@ -122,7 +127,7 @@ func (q *queue) lastFailure() error {
 func (q *queue) makeLastFailureFinal() {
 	last := q.outcomes.popBack()
 	q.failures, q.final = 0, last.err
-	if last.isEnd() {
+	if isEnd(last.err) {
 		q.nextIndex = last.Index
 	}
 }

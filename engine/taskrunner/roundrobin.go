@@ -115,7 +115,7 @@ func (r *RoundRobin) outcome(request Request) (Result, error) {
 		e := r.elements[request.ConsumerIndex]
 		e.Retain()
 		return Result{Element: e}, nil
-	case r.source.queue.final == ErrEnd: //nolint:errorlint // the source stores it unwrapped
+	case isEnd(r.source.queue.final):
 		return Result{}, status.Errorf(status.FailedPrecondition,
 			"read round %d: %w with %d elements left for %d consumers, but coordinated reads need an endless one; repeat it",
 			request.RoundIndex, ErrEnd, r.source.queue.elements(), r.consumers)
@@ -189,7 +189,7 @@ func (r *RoundRobin) begin(round int64) {
 func (r *RoundRobin) fill() {
 	r.stopSkipTimer()
 	for range r.consumers {
-		r.elements = append(r.elements, r.source.pop().Element)
+		r.elements = append(r.elements, r.source.popElement())
 	}
 	r.state = filled
 }

@@ -91,7 +91,7 @@ func TestRoundRobinSkip(t *testing.T) {
 		second := w.ask(r, skippable(1, 0))
 		time.Sleep(SkipAfter - 1)
 		w.expect("blocked blocked", first, second)
-		time.Sleep(2)
+		time.Sleep(2 * time.Nanosecond)
 		w.put(s, 1)
 		w.expect("skip skip skip", first, second, w.ask(r, at(0, 0)))
 		w.expect("0@0 1@1", w.askAll(r, skippable(0, 1), skippable(1, 1))...)

@@ -84,8 +84,8 @@ func (s *Source) Put(ctx context.Context, batches ...tensor.Batch) error {
 	if err := s.awaitRoom(ctx); err != nil {
 		return err
 	}
-	for _, b := range batches {
-		s.queue.addElement(b)
+	for i := range batches {
+		s.queue.addElement(&batches[i])
 	}
 	s.changed()
 	return nil
@@ -163,18 +163,24 @@ func (s *Source) awaitRoom(ctx context.Context) error {
 }
 
 // pop takes the next outcome, which must be ready.
-func (s *Source) pop() outcome {
-	next := s.queue.pop()
+func (s *Source) pop(into *Element) error {
+	err := s.queue.pop(into)
 	if s.room.waiting > 0 && s.queue.low() {
 		s.room.Broadcast()
 	}
-	return next
+	return err
+}
+
+// popElement is pop where the next outcome is known to be an element.
+func (s *Source) popElement() (e Element) {
+	_ = s.pop(&e)
+	return e
 }
 
 // interruption says why a read must take nothing, if so. A deadline that has
 // passed is no such reason: it only forbids waiting.
 func (s *Source) interruption(ctx context.Context) error {
-	if s.cancelled == nil && ctx.Err() == context.Canceled { //nolint:errorlint // contexts return it unwrapped
+	if s.cancelled == nil && ctx.Err() == context.Canceled {
 		return withdrawn(ctx)
 	}
 	return s.cancelled
@@ -277,7 +283,7 @@ func (s *Source) cancel(reason error) {
 	}
 	s.cancelled = reason
 	for s.queue.outcomes.count > 0 {
-		s.mu.releaseLater(s.queue.pop().Batch)
+		s.mu.releaseLater(s.popElement().Batch)
 	}
 	if s.runner != nil {
 		s.runner.sourceCancelled()

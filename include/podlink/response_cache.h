@@ -25,8 +25,8 @@ typedef struct PodlinkResponseCacheOptions {
 /* Receives a response, which is read-only and valid until the callback returns. `tensor` is NULL if
  * there is none. `status` is never NULL.
  *
- * PodlinkTensorHold keeps the tensor for longer. It shares the memory, except that it copies a
- * tensor of under 4 KiB for a callback of QueueRequest, where that is quicker. */
+ * PodlinkTensorHold keeps the tensor for longer. It shares the memory, except that it may copy a
+ * tensor of under 4 KiB, where that is quicker. */
 typedef void (*PodlinkFinishResponseCallback)(const PodlinkTensor *tensor, bool is_dead,
                                               const PodlinkError *status, void *user_data);
 
