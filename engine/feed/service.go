@@ -1,18 +1,114 @@
+// Package feed serves streams of batches by name, and reads them from any number
+// of workers.
+//
+// A reader subscribes to the feed of each worker. The worker then calls the reader
+// with deliveries, a few at a time, and the reader answers each with the number of
+// batches that its user took. Until then they are the worker's, so whatever becomes
+// of a reader, the rest go to another.
+//
+// The worker's side is Feed, with a subscription for each reader and a policy that
+// shares the batches out: group or rounds. The trainer's side is Reader, with a
+// worker for each address and an upstream for each subscription.
 package feed
 
-import "podlink/engine/rpc"
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"sync"
 
-// Service is a node's part in this package.
-type Service struct{}
+	"podlink/engine/metrics"
+	"podlink/engine/rpc"
+	"podlink/engine/status"
+)
+
+// Service is a node's feeds and readers.
+type Service struct {
+	hub    *rpc.Hub
+	meters meters
+
+	mu            sync.Mutex // never held while taking a feed's or a reader's lock
+	closed        bool
+	feeds         map[string]*Feed
+	readers       map[*Reader]struct{}
+	subscriptions routes[subscription]
+	upstreams     routes[upstream]
+}
+
+type meters struct {
+	served, servedBytes, returned, dropped, read, readBytes, missed, workersLost *metrics.Counter
+
+	sourceWait, readWait *metrics.Histogram
+}
 
 // NewService registers the package's methods with a hub.
-func NewService(*rpc.Hub) *Service { return &Service{} }
+func NewService(hub *rpc.Hub) *Service {
+	m := hub.Metrics()
+	s := &Service{hub: hub, feeds: map[string]*Feed{}, readers: map[*Reader]struct{}{}, meters: meters{
+		served:      m.Counter("feed_batches_served_total"),
+		servedBytes: m.Counter("feed_served_bytes_total"),
+		returned:    m.Counter("feed_batches_returned_total"),
+		dropped:     m.Counter("feed_batches_dropped_total"),
+		read:        m.Counter("feed_batches_read_total"),
+		readBytes:   m.Counter("feed_read_bytes_total"),
+		missed:      m.Counter("feed_batches_missed_total"),
+		workersLost: m.Counter("feed_workers_lost_total"),
+		sourceWait:  m.Histogram("feed_source_wait_seconds"),
+		readWait:    m.Histogram("feed_read_wait_seconds"),
+	}}
+	hub.Handle(methodOpen, rpc.Handler{Serve: s.serveOpen})
+	hub.Handle(methodReport, rpc.Handler{Serve: routed(&s.subscriptions, (*subscription).serveReport), Repeatable: true})
+	hub.Handle(methodLeave, rpc.Handler{Serve: routed(&s.subscriptions, (*subscription).serveLeave)})
+	hub.Handle(methodAgree, rpc.Handler{Serve: rpc.Blocking(s.serveAgree)})
+	hub.Handle(methodDeliver, rpc.Handler{Serve: routed(&s.upstreams, (*upstream).serveDeliver)})
+	hub.Handle(methodRecall, rpc.Handler{Serve: routed(&s.upstreams, (*upstream).serveRecall), Repeatable: true})
+	hub.Handle(methodEnd, rpc.Handler{Serve: routed(&s.upstreams, (*upstream).serveEnd)})
+	return s
+}
+
+var errNodeClosed = status.Errorf(status.Cancelled, "the node is closed")
 
 // Stats describes a service at one moment.
-type Stats struct{}
+type Stats struct {
+	Served  []ServedStats `json:"served"`
+	Readers []ReaderStats `json:"readers"`
+}
 
 // Stats returns the current figures.
-func (s *Service) Stats() Stats { return Stats{} }
+func (s *Service) Stats() Stats {
+	stats := Stats{Served: []ServedStats{}, Readers: []ReaderStats{}}
+	feeds, readers := s.members()
+	for _, f := range feeds {
+		stats.Served = append(stats.Served, f.Stats())
+	}
+	for _, r := range readers {
+		stats.Readers = append(stats.Readers, r.Stats())
+	}
+	slices.SortFunc(stats.Served, func(a, b ServedStats) int { return cmp.Compare(a.Name, b.Name) })
+	slices.SortFunc(stats.Readers, func(a, b ReaderStats) int { return cmp.Compare(a.Name, b.Name) })
+	return stats
+}
 
-// Close ends the service's work, while the links are still up.
-func (s *Service) Close() {}
+func (s *Service) members() ([]*Feed, []*Reader) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Values(s.feeds)), slices.Collect(maps.Keys(s.readers))
+}
+
+// Close closes every feed and reader, while the links are still up.
+func (s *Service) Close() {
+	s.mu.Lock()
+	s.closed = true
+	s.mu.Unlock()
+	feeds, readers := s.members()
+	var closing sync.WaitGroup
+	for _, r := range readers {
+		closing.Go(func() { defer status.Recover(s.logBug); r.Close() })
+	}
+	for _, f := range feeds {
+		closing.Go(func() { defer status.Recover(s.logBug); f.Close() })
+	}
+	closing.Wait()
+}
+
+func (s *Service) logBug(err error) { s.hub.Log().Error("a feed failed", "error", err) }

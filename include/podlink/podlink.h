@@ -3,6 +3,7 @@
 #define PODLINK_PODLINK_H
 
 #include "podlink/core.h"
+#include "podlink/feed.h"
 #include "podlink/link.h"
 #include "podlink/log.h"
 #include "podlink/node.h"

@@ -32,7 +32,7 @@ THREADS = concurrent.futures.ThreadPoolExecutor(2)
 NAMES = (f"name{i}".encode() for i in itertools.count())
 
 # Kinds that made-up arguments cannot produce. Each returns an object that has a _handle.
-RECIPES = {}
+RECIPES = {"PodlinkReader": lambda: SERVER.read("name", SERVER.address)}
 
 
 def release(handle):

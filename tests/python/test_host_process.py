@@ -114,6 +114,8 @@ BLOCKED_CALLS = {
     "check": ("peer = frozen_peer(node)", "peer.check(None)"),
     "unlink": ("peer = frozen_peer(node)", "peer.unlink(timeout=None)"),
     "close": ("peer = frozen_peer(node)", "node.close()"),
+    "read": ("reader = node.read('absent', other.address, connect_timeout=None)", "next(reader)"),
+    "feed_wait": ("", "node.serve(f'unread{attempt}', [1]).wait()"),
 }
 
 CTRL_C = """

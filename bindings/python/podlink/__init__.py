@@ -2,6 +2,7 @@
 
 from podlink._dlpack import Tensor
 from podlink.errors import Code, Error
+from podlink.feeds import Feed, Reader, WorkerLostWarning
 from podlink.node import Node, Peer
 from podlink.response_cache import RecentRequestIds, ResponseCache, unique_request_id
 from podlink.task_runners import (
@@ -18,14 +19,17 @@ __all__ = [
     "CachingTaskRunner",
     "Code",
     "Error",
+    "Feed",
     "FirstComeFirstServedTaskRunner",
     "GetElementResult",
     "Node",
     "Peer",
+    "Reader",
     "RecentRequestIds",
     "ResponseCache",
     "RoundRobinTaskRunner",
     "TaskRunner",
     "Tensor",
+    "WorkerLostWarning",
     "unique_request_id",
 ]

@@ -90,6 +90,11 @@ class Pump:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(_STOP_SECONDS)
 
+    @property
+    def failure(self) -> BaseException | None:
+        """The iterator's latest exception."""
+        return self._failures[-1] if self._failures else None
+
     def cause_of(self, error: Error) -> BaseException | None:
         """The recent exception of the iterator that a reader has received as `error`, if any."""
         for failure in reversed(tuple(self._failures)):

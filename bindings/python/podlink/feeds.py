@@ -1,7 +1,291 @@
 """Feeds: batches served by workers and read by trainers."""
 
-from podlink._handle import Resource
+import contextlib
+import ctypes
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t
+from typing import Any
+
+from podlink._batch import CBatchList, decode_list
+from podlink._blocking import micros, wait
+from podlink._handle import CBytes, Handle, Resource, fetch_json
+from podlink._native import HANDLE, Sized, function, integer, invalid, library, text
+from podlink._source import Pump
+from podlink.errors import Error
+
+
+class _ServeOptions(Sized):
+    _fields_ = [
+        ("consumers", c_int64),
+        ("cache_bytes", c_int64),
+        ("prefetch_elements", c_int64),
+        ("prefetch_bytes", c_int64),
+    ]
+
+
+class _ReadOptions(Sized):
+    _fields_ = [
+        ("consumer", c_int32),
+        ("has_consumer", c_bool),
+        ("allow_lost_workers", c_bool),
+        ("trainer", c_char_p),
+        ("connect_timeout_us", c_int64),
+    ]
+
+
+_serve = function(
+    "PodlinkNodeServe", HANDLE, c_char_p, HANDLE, POINTER(_ServeOptions), POINTER(HANDLE)
+)
+_wait = function("PodlinkFeedWait", HANDLE, c_int32, c_int64, HANDLE)
+_close = function("PodlinkFeedClose", HANDLE)
+_feed_stats = function("PodlinkFeedStats", HANDLE, POINTER(CBytes))
+_read = function(
+    "PodlinkNodeRead",
+    HANDLE,
+    c_char_p,
+    POINTER(c_char_p),
+    c_size_t,
+    POINTER(_ReadOptions),
+    POINTER(HANDLE),
+)
+_peek = function(
+    "PodlinkReaderPeek", HANDLE, c_int64, HANDLE, POINTER(CBatchList), POINTER(c_int64)
+)
+_reader_stats = function("PodlinkReaderStats", HANDLE, POINTER(CBytes))
+
+
+@functools.cache
+def _take() -> Any:
+    """PodlinkReaderTake, which runs for every batch: it keeps the GIL and converts nothing."""
+    return ctypes.PyDLL("", handle=library()._handle).PodlinkReaderTake
+
+
+class WorkerLostWarning(RuntimeWarning):
+    """A reader has lost a worker, and carries on with the others."""
+
+
+class _Counted(Resource):
+    """An object whose statistics can still be read once it is closed."""
+
+    _fetch_stats: Callable[..., None]
+    _last_stats: dict[str, Any] | None = None
+
+    def stats(self) -> dict[str, Any]:
+        """The object's counters, in a dict that json.dumps accepts."""
+        return self._last_stats or fetch_json(self._fetch_stats, self._handle)
+
+    def close(self) -> None:
+        with contextlib.suppress(Error):  # closed already, or in a forked child
+            self._last_stats = self.stats()
+        super().close()
+
+
+class Feed(_Counted):
+    """A feed that a node serves, from Node.serve. It lasts until it or its node is closed.
+
+    Closing it stops its iterator. Readers that have not seen the end count the worker as lost.
+    """
+
+    _fetch_stats = staticmethod(_feed_stats)
+
+    def __init__(self, node: Resource, name: str, handle: Handle, pump: Pump) -> None:
+        self._node = node
+        self._name = name
+        self._handle = handle
+        self._pump = pump
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def wait(self, timeout: float | None = None, *, readers: int = 1) -> None:
+        """Returns once the feed has been read to its end, so that the worker may exit.
+
+        Pass the number of `readers` if one may start after the others have finished: it would find
+        no worker. If the iterator failed, this raises Error once the readers have been told.
+        """
+        count = integer(readers, "readers", 0, 2**31 - 1)
+        try:
+            wait(lambda us: _wait(self._handle, count, us, 0), timeout)
+        except Error as error:
+            raise error from self._pump.failure if error.type else None
+
+    def __repr__(self) -> str:
+        return f"<podlink.Feed {self.name!r}{', closed' * self.closed}>"
+
+
+class Reader(_Counted):
+    """An iterator over a feed, from Node.read. Several threads may share it.
+
+    Closing it, or dropping it as `break` does in `for batch in node.read(...)`, gives back the
+    batches that it has not returned. Those that it has stay valid, and may be written to.
+    """
+
+    _fetch_stats = staticmethod(_reader_stats)
+
+    def __init__(self, node: Resource, name: str, handle: Handle, timeout: float | None) -> None:
+        self._node = node
+        self._name = name
+        self._handle = handle
+        self._timeout = timeout
+        self._lock = threading.Lock()
+        self._shown: list[Any] = []  # last first; each is the worker's until it is taken
+        self._take = functools.partial(_take(), HANDLE.from_param(handle.value), None)
+        self._losses = 0
+
+    def __iter__(self) -> "Reader":
+        return self
+
+    def __next__(self) -> Any:
+        with self._lock:
+            while not self._shown or self._take():
+                self._refill()
+            return self._shown.pop()
+
+    def _refill(self) -> None:
+        self._shown = []
+        batches, losses = CBatchList(), c_int64()
+        wait(lambda us: _peek(self._handle, us, 0, batches, losses), self._timeout)
+        if batches.count:
+            self._shown = decode_list(batches)[::-1]
+        if losses.value > self._losses:
+            self._warn_of_losses()
+        if not batches.count:
+            raise StopIteration
+
+    def _warn_of_losses(self) -> None:
+        stats = self.stats()
+        new, self._losses = stats["losses"] - self._losses, stats["losses"]
+        for loss in stats["last_losses"][-new:]:
+            warnings.warn(loss, WorkerLostWarning, stacklevel=4)
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def missed(self) -> int:
+        """How many batches left a cross-trainer cache before this trainer came to them."""
+        return int(self.stats()["missed"])
+
+    def close(self) -> None:
+        """Gives back the batches that were not returned. Closing again does nothing."""
+        super().close()
+        if self._lock.acquire(blocking=False):
+            self._shown = []
+            self._lock.release()
+
+    def __repr__(self) -> str:
+        return f"<podlink.Reader {self.name!r}{', closed' * self.closed}>"
+
+
+def _stop(feed: int, pump: Pump) -> None:
+    _close(feed)
+    pump.stop()
+
+
+def _positive(value: int | None, name: str) -> int:
+    return 0 if value is None else integer(value, name, 1)
+
+
+def _addresses(addresses: str | Iterable[str]) -> "ctypes.Array[c_char_p]":
+    if isinstance(addresses, (str, bytes)) or not isinstance(addresses, Iterable):
+        addresses = [addresses]
+    encoded = [text(address, "an address") for address in addresses]
+    return (c_char_p * len(encoded))(*encoded)
 
 
 class NodeFeeds(Resource):
     """The methods of Node for feeds."""
+
+    @functools.cached_property
+    def _served(self) -> dict[str, Callable[[], object]]:
+        """For each name, how to let go of its latest feed."""
+        return {}
+
+    def serve(
+        self,
+        name: str,
+        batches: Iterable[Any],
+        *,
+        consumers: int | None = None,
+        cache_bytes: int | None = None,
+        prefetch_elements: int | None = None,
+        prefetch_bytes: int | None = None,
+    ) -> Feed:
+        """Serves an iterable under a name, and returns at once. By default each batch goes to one
+        reader, first come, first served.
+
+        A thread of the feed's own reads the iterable. Each batch is copied before the next is asked
+        for, so the iterator may reuse its buffers. Its first exception ends the feed, and reaches
+        every reader.
+
+        Args:
+            consumers: Deal the batches in rounds to this many readers, which keep in step.
+            cache_bytes: Give the same batches to every trainer, and keep this much of the newest.
+            prefetch_elements, prefetch_bytes: Read ahead until either is reached (1,024; 16 MiB).
+        """
+        encoded = text(name, "name")
+        options = _ServeOptions(
+            consumers=_positive(consumers, "consumers"),
+            cache_bytes=_positive(cache_bytes, "cache_bytes"),
+            prefetch_elements=_positive(prefetch_elements, "prefetch_elements"),
+            prefetch_bytes=_positive(prefetch_bytes, "prefetch_bytes"),
+        )
+        pump = Pump(
+            batches,
+            stop_at_error=True,
+            prefetch_elements=prefetch_elements,
+            prefetch_bytes=prefetch_bytes,
+        )
+        handle = Handle.create(_serve, self._handle, encoded, pump.source, options)
+        handle.on_close(functools.partial(_stop, handle.value, pump))
+        # The node keeps the feed going, whether or not the caller keeps the result.
+        let_go = self._handle.on_close(handle.close)
+        handle.on_close(let_go)
+        if earlier := self._served.get(name):
+            earlier()
+        self._served[name] = let_go
+        pump.start()
+        return Feed(self, name, handle, pump)
+
+    def read(
+        self,
+        name: str,
+        addresses: str | Iterable[str],
+        *,
+        consumer: int | None = None,
+        trainer: str | None = None,
+        timeout: float | None = None,
+        connect_timeout: float | None = 3.0,
+        allow_lost_workers: bool = False,
+    ) -> Reader:
+        """Reads a feed from the workers at those addresses. It returns at once, so an unknown feed
+        or a wrong address is raised by the iteration.
+
+        If a worker is lost, the reader warns with WorkerLostWarning and carries on with the rest.
+        It then raises Error in place of ending.
+
+        Args:
+            consumer: This reader's index, at a feed that has `consumers`.
+            trainer: This trainer's id, at a feed that has `cache_bytes`.
+            timeout: How long to wait for each batch. After a time-out, iteration may go on.
+            connect_timeout: How long a worker is waited for, at first and after it is lost.
+            allow_lost_workers: End without an error if at least one worker finished.
+        """
+        micros(timeout)
+        options = _ReadOptions(
+            consumer=0 if consumer is None else integer(consumer, "consumer", 0, 2**31 - 1),
+            has_consumer=consumer is not None,
+            allow_lost_workers=bool(allow_lost_workers),
+            trainer=None if trainer is None else text(trainer, "trainer"),
+            connect_timeout_us=micros(connect_timeout, "connect_timeout"),
+        )
+        if options.connect_timeout_us == 0:
+            raise invalid("connect_timeout must be above 0, or None to wait for ever")
+        workers = _addresses(addresses)
+        arguments = (self._handle, text(name, "name"), workers, len(workers), options)
+        return Reader(self, name, Handle.create(_read, *arguments), timeout)

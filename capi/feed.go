@@ -1,0 +1,154 @@
+package main
+
+// #include "podlink/feed.h"
+import "C"
+
+import (
+	"errors"
+
+	"podlink/engine/feed"
+	"podlink/engine/memory"
+	"podlink/engine/status"
+)
+
+var (
+	feeds = newHandles("feed", func(f *feed.Feed) error {
+		f.Close()
+		return nil
+	})
+	readers = newHandles("reader", func(r *feed.Reader) error {
+		r.Close()
+		return nil
+	})
+)
+
+//export goPodlinkNodeServe
+func goPodlinkNodeServe(node C.PodlinkNode, name *C.char, source C.PodlinkSource, options *C.PodlinkServeOptions, out *C.PodlinkFeed, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		output(out, "feed")
+		service, feedName, s, in := nodes.get(node).Feeds(), text(name, "name"), sources.get(source), optionsInput(options, "options")
+		pool := memory.NewSharedPool()
+		s.pool.CompareAndSwap(nil, pool) // a source that has a pool has a feed, and is refused
+		f, err := service.Serve(feedName, s.Source, feed.ServeOptions{
+			Consumers: int(in.consumers), CacheBytes: int64(in.cache_bytes),
+			PrefetchElements: int(in.prefetch_elements), PrefetchBytes: int64(in.prefetch_bytes), Pool: pool,
+		})
+		if err == nil {
+			*out = feeds.add(f)
+		}
+		return err
+	})
+}
+
+//export goPodlinkFeedWait
+func goPodlinkFeedWait(handle C.PodlinkFeed, readerCount C.int32_t, timeout C.int64_t, cancellation C.PodlinkCancellation, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		ctx, stop := callContext(timeout, cancellation)
+		defer stop()
+		return feeds.get(handle).Wait(ctx, int(readerCount))
+	})
+}
+
+//export goPodlinkFeedClose
+func goPodlinkFeedClose(handle C.PodlinkFeed, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		feeds.get(handle).Close()
+		return nil
+	})
+}
+
+//export goPodlinkFeedStats
+func goPodlinkFeedStats(handle C.PodlinkFeed, json *C.PodlinkBytes, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		output(json, "json")
+		*json = exportJSON(feeds.get(handle).Stats())
+		return nil
+	})
+}
+
+func importReadOptions(in *C.PodlinkReadOptions) feed.ReadOptions {
+	options := feed.ReadOptions{
+		Trainer: C.GoString(in.trainer), ConnectTimeout: duration(in.connect_timeout_us), AllowLostWorkers: bool(in.allow_lost_workers),
+	}
+	if in.trainer != nil && options.Trainer == "" {
+		refuse("the trainer's id is empty; give each trainer its own")
+	}
+	if in.has_consumer {
+		consumer := int(in.consumer)
+		options.Consumer = &consumer
+	}
+	return options
+}
+
+//export goPodlinkNodeRead
+func goPodlinkNodeRead(node C.PodlinkNode, name *C.char, addresses **C.char, count C.size_t, options *C.PodlinkReadOptions, out *C.PodlinkReader, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		output(out, "reader")
+		service, in := nodes.get(node).Feeds(), importReadOptions(optionsInput(options, "options"))
+		var workers []string
+		for _, address := range array(addresses, count, "addresses") {
+			workers = append(workers, text(address, "an address"))
+		}
+		r, err := service.Read(text(name, "name"), workers, in)
+		if err == nil {
+			*out = readers.add(r)
+		}
+		return err
+	})
+}
+
+//export goPodlinkReaderNext
+func goPodlinkReaderNext(handle C.PodlinkReader, timeout C.int64_t, cancellation C.PodlinkCancellation, out *C.PodlinkBatch, end *C.bool, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		output(out, "batch")
+		output(end, "end")
+		ctx, stop := callContext(timeout, cancellation)
+		defer stop()
+		batch, err := readers.get(handle).Next(ctx)
+		switch {
+		case err == nil:
+			*out = exportBatch(batch)
+		case errors.Is(err, feed.ErrEnd):
+			*end, err = true, nil
+		}
+		return err
+	})
+}
+
+//export goPodlinkReaderPeek
+func goPodlinkReaderPeek(handle C.PodlinkReader, timeout C.int64_t, cancellation C.PodlinkCancellation, out *C.PodlinkBatchList, losses *C.int64_t, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		output(out, "batches")
+		output(losses, "losses")
+		ctx, stop := callContext(timeout, cancellation)
+		defer stop()
+		r := readers.get(handle)
+		batches, err := r.Peek(ctx)
+		*out, *losses = exportBatchList(batches), C.int64_t(r.Losses())
+		if errors.Is(err, feed.ErrEnd) {
+			return nil
+		}
+		return err
+	})
+}
+
+var errNothingShown = &status.Error{Code: status.Aborted, Message: "take a batch: none of those shown is left; peek again"}
+
+//export goPodlinkReaderTake
+func goPodlinkReaderTake(handle C.PodlinkReader, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		if !readers.get(handle).Take() {
+			return errNothingShown
+		}
+		return nil
+	})
+}
+
+//export goPodlinkReaderStats
+func goPodlinkReaderStats(handle C.PodlinkReader, json *C.PodlinkBytes, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		output(json, "json")
+		*json = exportJSON(readers.get(handle).Stats())
+		return nil
+	})
+}

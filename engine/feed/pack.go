@@ -1,0 +1,160 @@
+package feed
+
+import (
+	"slices"
+
+	"podlink/engine/memory"
+	"podlink/engine/taskrunner"
+	"podlink/engine/tensor"
+	"podlink/engine/wire"
+)
+
+// Batches travel as runs: a layout, and the number of batches that have it. Their
+// small tensors are copied into the first buffer, each at an aligned offset. Every
+// large tensor is a buffer of its own, and is not copied.
+
+const (
+	// maxDeliveryTensors is the most that one batch may have, too.
+	maxDeliveryTensors = 1 << 16
+	tensorWeight       = memory.Alignment
+	leastSpecBytes     = 3
+	leastRunBytes      = 12
+)
+
+// weight is about what a batch costs to hold and to send.
+func weight(b tensor.Batch) int {
+	return b.PayloadBytes() + len(b.Structure) + tensorWeight*len(b.Tensors)
+}
+
+// fitting returns how many of every stride-th element go into one delivery.
+func fitting(elements []taskrunner.Element, stride, appetite int) int {
+	n, total := 0, 0
+	for ; n < appetite && n*stride < len(elements); n++ {
+		if total += weight(elements[n*stride].Batch); n > 0 && total > maxDeliveryWeight {
+			break
+		}
+	}
+	return n
+}
+
+func isSmall(size int) bool { return size < memory.ShareThreshold }
+
+func aligned(size int) int { return (size + memory.Alignment - 1) &^ (memory.Alignment - 1) }
+
+func sameLayout(a, b *tensor.Batch) bool {
+	if a.Structure != b.Structure || len(a.Tensors) != len(b.Tensors) {
+		return false
+	}
+	for i := range a.Tensors {
+		if a.Tensors[i].DType != b.Tensors[i].DType || !slices.Equal(a.Tensors[i].Shape, b.Tensors[i].Shape) {
+			return false
+		}
+	}
+	return true
+}
+
+// pack describes the elements in w, and returns buffers with references of their own.
+func pack(w *wire.Writer, elements []taskrunner.Element, pool *memory.Pool) ([]memory.Buffer, error) {
+	smallBytes := 0
+	for i := range elements {
+		for j := range elements[i].Tensors {
+			if size := elements[i].Tensors[j].Data.Len(); isSmall(size) {
+				smallBytes += aligned(size)
+			}
+		}
+	}
+	small, err := pool.Alloc(smallBytes)
+	if err != nil {
+		return nil, err
+	}
+	buffers, room := []memory.Buffer{small}, small.Bytes()
+	for i := range elements {
+		for j := range elements[i].Tensors {
+			if data := elements[i].Tensors[j].Data; isSmall(data.Len()) {
+				room = room[aligned(copy(room, data.Bytes())):]
+			} else {
+				buffers = append(buffers, data.Retain())
+			}
+		}
+	}
+	writeRuns(w, elements)
+	return buffers, nil
+}
+
+func writeRuns(w *wire.Writer, elements []taskrunner.Element) {
+	for len(elements) > 0 {
+		first, n := &elements[0].Batch, 1
+		for n < len(elements) && sameLayout(first, &elements[n].Batch) {
+			n++
+		}
+		w.Count(n)
+		w.Text(first.Structure)
+		w.Count(len(first.Tensors))
+		for _, t := range first.Tensors {
+			tensor.WriteSpec(w, t.DType, t.Shape)
+		}
+		elements = elements[n:]
+	}
+}
+
+// unpack reads the rest of r. The batches share the buffers' references.
+func unpack(r *wire.Reader, buffers []memory.Buffer) ([]tensor.Batch, error) {
+	if len(buffers) == 0 {
+		r.Failf("a delivery has no buffers")
+		return nil, r.Err()
+	}
+	u := unpacker{r: r, small: buffers[0], large: buffers[1:]}
+	for r.Len() >= leastRunBytes {
+		u.readRun()
+	}
+	if u.small.Len() > 0 || len(u.large) > 0 {
+		r.Failf("a delivery has %d bytes and %d buffers that belong to no tensor", u.small.Len(), len(u.large))
+	}
+	return u.batches, r.Finish()
+}
+
+type unpacker struct {
+	r       *wire.Reader
+	small   memory.Buffer
+	large   []memory.Buffer
+	batches []tensor.Batch
+	tensors int
+}
+
+func (u *unpacker) readRun() {
+	n := readBounded(u.r, "the length of a run of batches", 1, maxDeliveryBatches-len(u.batches))
+	structure, width := u.r.Text(), u.r.Count(leastSpecBytes)
+	if u.tensors += n * width; u.tensors > maxDeliveryTensors {
+		u.r.Failf("a delivery has more than %d tensors", maxDeliveryTensors)
+	}
+	if u.r.Err() != nil {
+		return
+	}
+	tensors := make([]tensor.Tensor, n*width)
+	for i := 0; i < len(tensors) && u.r.Err() == nil; i++ {
+		var size int
+		if i < width {
+			tensors[i].DType, tensors[i].Shape, size = tensor.ReadSpec(u.r)
+		} else {
+			tensors[i], size = tensors[i-width], tensors[i-width].Data.Len()
+		}
+		tensors[i].Data = u.nextData(size)
+	}
+	u.batches = slices.Grow(u.batches, n)
+	for i := range n {
+		u.batches = append(u.batches, tensor.Batch{Tensors: tensors[i*width : (i+1)*width : (i+1)*width], Structure: structure})
+	}
+}
+
+func (u *unpacker) nextData(size int) (data memory.Buffer) {
+	switch step := aligned(size); {
+	case size == 0:
+	case isSmall(size) && step <= u.small.Len():
+		data, u.small = u.small.Slice(0, size), u.small.Slice(step, u.small.Len()-step)
+	case !isSmall(size) && len(u.large) > 0 && u.large[0].Len() == size:
+		data, u.large = u.large[0], u.large[1:]
+	default:
+		u.r.Failf("a delivery lacks the %d bytes of a tensor", size)
+	}
+	return data
+}

@@ -1,0 +1,93 @@
+package feed
+
+import (
+	"testing"
+	"unsafe"
+
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"podlink/engine/memory"
+	"podlink/engine/status"
+	"podlink/engine/taskrunner"
+	"podlink/engine/tensor"
+	"podlink/engine/wire"
+)
+
+func TestPackedBatchesComeOutAsTheyWentIn(t *testing.T) {
+	pool := memory.NewSharedPool()
+	defer pool.Close()
+	shapes := [][]int64{{}, {0}, {3, 0}, {5}, {2, 8}, {memory.ShareThreshold/4 - 1}, {memory.ShareThreshold / 4}}
+	rapid.Check(t, func(t *rapid.T) {
+		elements := make([]taskrunner.Element, rapid.IntRange(0, 12).Draw(t, "batches"))
+		for i := range elements {
+			elements[i].Structure = rapid.SampledFrom([]string{"", "tree"}).Draw(t, "structure")
+			for j, shape := range rapid.SliceOfN(rapid.SampledFrom(shapes), 0, 3).Draw(t, "shapes") {
+				item, err := tensor.Alloc(tensor.Float32, shape)
+				require.NoError(t, err)
+				for k := range item.Data.Bytes() {
+					item.Data.Bytes()[k] = byte(3*i + j + k)
+				}
+				elements[i].Tensors = append(elements[i].Tensors, item)
+			}
+			defer elements[i].Release()
+		}
+		var w wire.Writer
+		buffers, err := pack(&w, elements, pool)
+		require.NoError(t, err)
+		defer memory.ReleaseAll(buffers)
+		batches, err := unpack(wire.NewReader(w), buffers)
+		require.NoError(t, err)
+		require.Len(t, batches, len(elements))
+		for i, b := range batches {
+			require.True(t, sameLayout(&b, &elements[i].Batch))
+			for j, item := range b.Tensors {
+				require.Equal(t, string(elements[i].Tensors[j].Data.Bytes()), string(item.Data.Bytes()))
+				require.Zero(t, uintptr(unsafe.Pointer(unsafe.SliceData(item.Data.Bytes())))%memory.Alignment)
+			}
+		}
+	})
+}
+
+func FuzzUnpack(f *testing.F) {
+	var w wire.Writer
+	batch := tensor.Batch{Structure: "tree", Tensors: []tensor.Tensor{{DType: tensor.Int64, Shape: []int64{2, 3}}, {DType: tensor.Uint8, Shape: []int64{1 << 16}}}}
+	writeRuns(&w, []taskrunner.Element{{Batch: batch}, {}, {}})
+	f.Add([]byte(w), uint16(64))
+	f.Add([]byte(w[:20]), uint16(0))
+	room := memory.Wrap(make([]byte, 1<<16), nil)
+	f.Fuzz(func(t *testing.T, record []byte, smallBytes uint16) {
+		batches, err := unpack(wire.NewReader(record), []memory.Buffer{room.Slice(0, int(smallBytes)), room})
+		if err != nil {
+			require.Equal(t, status.InvalidArgument, status.CodeOf(err))
+			return
+		}
+		require.LessOrEqual(t, len(batches), maxDeliveryBatches)
+		for _, b := range batches {
+			for _, item := range b.Tensors {
+				_, err := tensor.New(item.DType, item.Shape, item.Data)
+				require.NoError(t, err)
+			}
+		}
+	})
+}
+
+func FuzzMessages(f *testing.F) {
+	samples := func() []message {
+		return []message{
+			&opening{name: "f", mode: crossTrainer, trainer: "a"}, &report{hungry: true}, &label{skip: 2}, &receipt{1, 2}, &recall{3},
+			&ending{kind: failed, err: status.Errorf(status.Aborted, "why")}, &ballot{name: "f"}, &verdict{1, 2},
+		}
+	}
+	for kind, m := range samples() {
+		f.Add(uint8(kind), encode(m))
+	}
+	f.Fuzz(func(t *testing.T, kind uint8, record []byte) {
+		at := int(kind) % len(samples())
+		m, again := samples()[at], samples()[at]
+		if decode(wire.NewReader(record), m) == nil {
+			require.NoError(t, decode(wire.NewReader(encode(m)), again))
+			require.Equal(t, m, again)
+		}
+	})
+}

@@ -1,0 +1,283 @@
+package feed
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"podlink/engine/fabric"
+	"podlink/engine/status"
+)
+
+const (
+	// DefaultConnectTimeout is the default of ReadOptions.ConnectTimeout.
+	DefaultConnectTimeout = 3 * time.Second
+	// MaxWorkers bounds the addresses of one reader.
+	MaxWorkers = 1 << 16
+
+	keptLosses = 16
+)
+
+// ErrEnd is the clean end of a feed: every worker has finished.
+var ErrEnd = errors.New("the feed has ended")
+
+// ReadOptions must fit the feed's mode. The zero value is for first come, first served.
+type ReadOptions struct {
+	// Consumer is the reader's index at a coordinated feed.
+	Consumer *int
+	// Trainer is the reader's id at a cross-trainer feed.
+	Trainer string
+	// ConnectTimeout is how long a worker is waited for, at first and after it is
+	// lost. If it is negative, for ever.
+	ConnectTimeout time.Duration
+	// AllowLostWorkers makes the end clean even if workers were lost or never
+	// answered, provided that one finished.
+	AllowLostWorkers bool
+}
+
+func (o ReadOptions) opening(name string) (opening, error) {
+	switch {
+	case o.Consumer != nil && o.Trainer != "":
+		return opening{}, status.Errorf(status.InvalidArgument, "a reader is either a consumer or a trainer, but this one is both")
+	case o.Consumer != nil && (*o.Consumer < 0 || *o.Consumer >= MaxConsumers):
+		return opening{}, status.Errorf(status.InvalidArgument, "the consumer's index is %d, but must be from 0 to %d", *o.Consumer, MaxConsumers-1)
+	case o.Consumer != nil:
+		return opening{name: name, mode: coordinated, consumer: *o.Consumer}, nil
+	case o.Trainer != "":
+		return opening{name: name, mode: crossTrainer, trainer: o.Trainer}, checkName("the trainer's id", o.Trainer)
+	}
+	return opening{name: name}, nil
+}
+
+// Reader reads one feed from several workers. Its methods may be called from any
+// goroutine.
+type Reader struct {
+	service        *Service
+	name           string
+	opening        opening
+	connectTimeout time.Duration
+	allowLost      bool
+	workers        []*worker
+	ctx            context.Context //nolint:containedctx // the life of the followers
+	stop           context.CancelFunc
+	followers      sync.WaitGroup
+	closing        sync.Once
+
+	mu       monitor
+	lockstep *lockstep // nil unless the feed is coordinated
+	ready    []slot
+	shown    int // how many of ready the latest Peek returned
+	// complaints are errors of single workers that the user has yet to see.
+	complaints []error
+	final      error
+
+	pace             pace
+	resting          []*upstream
+	unreported       []*arrival
+	progress, hunger *alarm
+	// wantedAt is 1 + taken, as of the last time that no batch was ready. watchedAt is
+	// what it was when the hunger alarm was set.
+	wantedAt, watchedAt int64
+
+	taken, missed int64
+	losses        int
+	lastLosses    []string
+}
+
+// Read starts to read a feed from the workers at those addresses. It does not wait for
+// them, so their faults are reported by Next.
+func (s *Service) Read(name string, addresses []string, options ReadOptions) (*Reader, error) {
+	r, err := s.newReader(name, addresses, options)
+	if err != nil {
+		return nil, status.Annotate(err, "read feed %.100q", name)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return nil, status.Annotate(errNodeClosed, "read feed %q", name)
+	}
+	s.readers[r] = struct{}{}
+	r.ctx, r.stop = context.WithCancel(context.Background())
+	for _, w := range r.workers {
+		r.followers.Go(w.follow)
+	}
+	return r, nil
+}
+
+func (s *Service) newReader(name string, addresses []string, options ReadOptions) (_ *Reader, err error) {
+	r := &Reader{
+		service: s, name: name, allowLost: options.AllowLostWorkers, pace: pace{appetite: 1},
+		connectTimeout: cmp.Or(options.ConnectTimeout, DefaultConnectTimeout),
+	}
+	if err := checkName("its name", name); err != nil {
+		return nil, err
+	}
+	if r.opening, err = options.opening(name); err != nil {
+		return nil, err
+	}
+	if len(addresses) == 0 || len(addresses) > MaxWorkers {
+		return nil, status.Errorf(status.InvalidArgument, "there are %d addresses of workers, but there must be 1 to %d", len(addresses), MaxWorkers)
+	}
+	seen := map[string]bool{}
+	for _, address := range addresses {
+		if address, err = fabric.ParseAddress(address); err != nil {
+			return nil, err
+		}
+		if seen[address] {
+			return nil, status.Errorf(status.InvalidArgument, "the address %q is given twice", address)
+		}
+		seen[address] = true
+		r.workers = append(r.workers, &worker{reader: r, address: address, state: connecting})
+	}
+	if r.opening.mode == coordinated {
+		r.lockstep = &lockstep{reader: r}
+	}
+	r.progress = newAlarm(&r.mu, progressEvery, r.reportProgress, s.logBug)
+	r.hunger = newAlarm(&r.mu, hungerAfter, r.checkHunger, s.logBug)
+	return r, nil
+}
+
+// complain has the user see an error of one worker without waiting for the others.
+// A consumer sees it in its turn instead.
+func (r *Reader) complain(err error) {
+	if r.lockstep == nil {
+		r.complaints = append(r.complaints, err)
+	}
+}
+
+// outcome returns nil unless reading is over, given that no batch is ready.
+func (r *Reader) outcome() error {
+	if r.lockstep != nil {
+		if over, err := r.lockstep.outcome(); !over || err != nil {
+			return err
+		}
+	} else if slices.ContainsFunc(r.workers, func(w *worker) bool { return w.state == connecting || w.state == reading }) {
+		return nil
+	}
+	var loss error
+	anyFinished := false
+	for _, w := range r.workers {
+		if w.err != nil {
+			return w.err
+		}
+		if r.lockstep != nil && w.state == reading {
+			return nil // its ending is about to be recorded
+		}
+		loss, anyFinished = cmp.Or(loss, w.lostEarlier, w.loss), anyFinished || w.state == done
+	}
+	if loss != nil && (!r.allowLost || !anyFinished) {
+		return loss
+	}
+	return ErrEnd
+}
+
+// finish makes err the answer to every later read, and leaves the workers. It needs the
+// lock, and calls left for each of them that is told.
+func (r *Reader) finish(err error, left func() func(error)) {
+	r.final = cmp.Or(r.final, err)
+	r.stop()
+	r.progress.stop()
+	r.hunger.stop()
+	for _, w := range r.workers {
+		r.leave(w.upstream, left)
+	}
+	for len(r.ready) > 0 { // from subscriptions that were replaced
+		r.ready[0].arrival.from.retire()
+	}
+	r.mu.broadcast()
+}
+
+func (r *Reader) leave(u *upstream, left func() func(error)) {
+	if u == nil || u.isComplete() && len(u.unsettled) == 0 {
+		return
+	}
+	u.retire()
+	var done func(error)
+	if left != nil {
+		done = left()
+	}
+	r.mu.later(func() { u.tell(methodLeave, nothing{}, done) })
+}
+
+// Close gives the workers back every batch that the user has not taken, and waits a
+// moment for them to hear of it. Batches that were taken stay valid. It may be repeated.
+func (r *Reader) Close() { r.closing.Do(r.close) }
+
+func (r *Reader) close() {
+	closed := status.Errorf(status.Cancelled, "read feed %q: the reader is closed", r.name)
+	r.mu.Lock()
+	r.final = cmp.Or(r.final, closed)
+	r.stop()
+	r.mu.Unlock()
+	r.followers.Wait()
+
+	answers, asked := make(chan struct{}, len(r.workers)), 0
+	r.mu.Lock()
+	r.finish(closed, func() func(error) {
+		asked++
+		return func(error) { answers <- struct{}{} }
+	})
+	r.mu.Unlock()
+	ctx, cancel := context.WithTimeout(context.Background(), farewellPatience)
+	defer cancel()
+	for range asked {
+		select {
+		case <-answers:
+		case <-ctx.Done():
+		}
+	}
+	r.service.mu.Lock()
+	defer r.service.mu.Unlock()
+	delete(r.service.readers, r)
+}
+
+// ReaderStats describes a reader at one moment.
+type ReaderStats struct {
+	Name string `json:"name"`
+	Mode string `json:"mode"`
+	// Taken counts the batches that the user has had, and Missed those that left a
+	// cross-trainer cache before this trainer came to them.
+	Taken  int64 `json:"taken"`
+	Missed int64 `json:"missed"`
+	// Losses counts the times that a worker was lost. LastLosses describes the last 16.
+	Losses     int           `json:"losses"`
+	LastLosses []string      `json:"last_losses"`
+	Workers    []WorkerStats `json:"workers"`
+}
+
+// WorkerStats describes one address of a reader.
+type WorkerStats struct {
+	Address string `json:"address"`
+	// State is "connecting", "reading", "finished", "absent" or "failed".
+	State  string `json:"state"`
+	Fabric string `json:"fabric"`
+	Taken  int64  `json:"taken"`
+}
+
+// Stats returns the current figures.
+func (r *Reader) Stats() ReaderStats {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	stats := ReaderStats{
+		Name: r.name, Mode: r.opening.mode.String(), Taken: r.taken, Missed: r.missed,
+		Losses: r.losses, LastLosses: append([]string{}, r.lastLosses...),
+	}
+	for _, w := range r.workers {
+		described := WorkerStats{Address: w.address, State: string(w.state), Taken: w.taken}
+		if w.upstream != nil {
+			described.Fabric = w.upstream.session.Info().Fabric
+		}
+		stats.Workers = append(stats.Workers, described)
+	}
+	return stats
+}
+
+// Losses returns how often a worker has been lost. It is cheap enough for every step.
+func (r *Reader) Losses() int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.losses
+}

@@ -1,0 +1,217 @@
+package feed
+
+import (
+	"slices"
+	"time"
+
+	"podlink/engine/rpc"
+	"podlink/engine/status"
+	"podlink/engine/taskrunner"
+	"podlink/engine/wire"
+)
+
+// subscription is one reader as a feed sees it. The feed's lock guards it.
+type subscription struct {
+	route
+	feed         *Feed
+	policy       policy
+	consumer     int
+	stopWatching func() bool
+
+	sent      uint64
+	lastSent  time.Time
+	unsettled []*delivery
+	appetite  int
+	hungry    bool
+	// A reader whose batches were recalled rests until its user asks for one.
+	recalled, awake uint64
+	roster          uint64
+
+	// over is set when nothing more will be sent, and informed once the reader knows.
+	over, informed bool
+	farewells      []*rpc.Incoming
+}
+
+// delivery is batches that were sent and are still the worker's.
+type delivery struct {
+	label
+	elements []taskrunner.Element
+	weight   int
+	sentAt   time.Time
+	taken    int
+}
+
+var errReaderClosed = status.Errorf(status.Aborted, "it closed its reader")
+
+// update makes a change under the lock, and then does all that the change allows.
+func (s *subscription) update(change func()) {
+	f := s.feed
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	change()
+	if s.informed && len(s.unsettled) == 0 {
+		s.remove()
+	}
+	if !f.closed {
+		s.policy.advance()
+	}
+}
+
+func (s *subscription) hasRoom() bool {
+	total := 0
+	for _, d := range s.unsettled {
+		total += d.weight
+	}
+	return s.awake >= s.recalled && (len(s.unsettled) < 2 || len(s.unsettled) < windowDeliveries && total < windowWeight)
+}
+
+// send takes the elements over.
+func (s *subscription) send(about label, elements []taskrunner.Element) {
+	d := &delivery{label: about, elements: elements, sentAt: time.Now()}
+	d.sequence = s.sent
+	for i := range elements {
+		d.weight += weight(elements[i].Batch)
+	}
+	s.sent++
+	s.unsettled, s.lastSent, s.hungry = append(s.unsettled, d), d.sentAt, false
+	s.feed.mu.later(func() { s.transmit(d) })
+}
+
+func (s *subscription) transmit(d *delivery) {
+	body := s.header()
+	d.write(&body)
+	buffers, err := pack(&body, d.elements, s.feed.pool)
+	if err != nil {
+		s.settle(d, rpc.Message{}, err)
+		return
+	}
+	request := rpc.Request{Method: methodDeliver, Message: rpc.Message{Body: body, Buffers: buffers}}
+	s.session.Start(request, func(reply rpc.Message, err error) { s.settle(d, reply, err) })
+}
+
+func (s *subscription) settle(d *delivery, reply rpc.Message, err error) {
+	reply.Release()
+	var m receipt
+	if err == nil {
+		err = decode(wire.NewReader(reply.Body), &m)
+	}
+	s.update(func() {
+		switch {
+		case err == nil && m.appetite > 0:
+			s.appetite = m.appetite
+		case err == nil || status.CodeOf(err) == status.NotFound:
+			s.leave(errReaderClosed)
+		case s.session.Err() != nil:
+			s.leave(s.session.Err())
+		default:
+			s.breakOff(status.Annotate(err, "a batch could not be delivered"))
+		}
+		d.markTaken(m.taken)
+		s.unsettled = slices.DeleteFunc(s.unsettled, func(other *delivery) bool { return other == d })
+		s.count(d)
+		if s.feed.closed {
+			s.feed.release(d.elements)
+		} else {
+			s.policy.settled(s, d)
+		}
+	})
+}
+
+func (d *delivery) markTaken(n int) { d.taken = max(d.taken, min(n, len(d.elements))) }
+
+func (s *subscription) count(d *delivery) {
+	bytes := 0
+	for i := range d.taken {
+		bytes += d.elements[i].PayloadBytes()
+	}
+	s.feed.taken += int64(d.taken)
+	s.feed.service.meters.served.Add(d.taken)
+	s.feed.service.meters.servedBytes.Add(bytes)
+}
+
+func (s *subscription) recall() {
+	m := recall{deliveries: s.sent}
+	s.recalled = s.sent
+	s.feed.mu.later(func() { s.tell(methodRecall, &m, nil) })
+}
+
+// end tells the reader that nothing more will come, unless that is settled already.
+func (s *subscription) end(m ending) {
+	if !s.over {
+		s.stop(m.err)
+		s.announce(m)
+	}
+}
+
+// breakOff is end for a reader that may be waiting for a delivery which failed.
+func (s *subscription) breakOff(why error) {
+	s.stop(why)
+	s.announce(ending{kind: broken, err: why})
+}
+
+func (s *subscription) announce(m ending) {
+	m.deliveries = s.sent
+	s.feed.mu.later(func() {
+		s.tell(methodEnd, &m, func(error) { s.update(s.markInformed) })
+	})
+}
+
+// leave is end for a reader that has gone.
+func (s *subscription) leave(why error) {
+	s.stop(why)
+	s.markInformed()
+}
+
+func (s *subscription) stop(why error) {
+	if !s.over {
+		s.over = true
+		s.policy.left(s, why)
+	}
+}
+
+func (s *subscription) markInformed() {
+	s.informed = true
+	s.feed.mu.broadcast()
+}
+
+func (s *subscription) remove() {
+	f := s.feed
+	for _, request := range s.farewells {
+		f.mu.later(func() { request.Reply(rpc.Message{}) })
+	}
+	s.farewells = nil
+	if _, present := f.subscriptions[s]; present {
+		delete(f.subscriptions, s)
+		f.service.subscriptions.remove(s.route)
+		s.stopWatching()
+		f.departed++
+		f.mu.broadcast()
+	}
+}
+
+func (s *subscription) serveReport(request *rpc.Incoming, body *wire.Reader) error {
+	var m report
+	if err := decode(body, &m); err != nil {
+		return err
+	}
+	s.update(func() {
+		for _, d := range s.unsettled {
+			if d.sequence == m.delivery {
+				d.markTaken(m.taken)
+			}
+		}
+		s.hungry = s.hungry || m.hungry && m.received == s.sent
+		s.awake = max(s.awake, m.recalled)
+		s.roster = max(s.roster, m.roster)
+	})
+	request.Reply(rpc.Message{})
+	return nil
+}
+
+func (s *subscription) serveLeave(request *rpc.Incoming, _ *wire.Reader) error {
+	s.update(func() {
+		s.farewells = append(s.farewells, request)
+		s.leave(errReaderClosed)
+	})
+	return nil
+}

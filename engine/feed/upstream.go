@@ -1,0 +1,260 @@
+package feed
+
+import (
+	"slices"
+
+	"podlink/engine/fabric/inproc"
+	"podlink/engine/memory"
+	"podlink/engine/rpc"
+	"podlink/engine/status"
+	"podlink/engine/tensor"
+	"podlink/engine/wire"
+)
+
+// maxUnsettled cuts off a worker that ignores the window, with room for skips.
+const maxUnsettled = 1024
+
+// upstream is one subscription as a reader sees it. The reader's lock guards it.
+type upstream struct {
+	route
+	worker *worker
+	feed   identity
+	// complete is closed once the ending and all before it have arrived.
+	complete chan struct{}
+
+	received  uint64              // counts the deliveries that have arrived in order
+	early     map[uint64]*arrival // those that overtook another
+	unsettled []*arrival
+	ending    *ending
+	endCalls  []*rpc.Incoming
+	retired   bool
+
+	recalled uint64
+	resting  bool   // the worker sends nothing until it hears from the user
+	hungryAt uint64 // 1 + received, as of the last report of hunger
+	missed   int64
+
+	// For lockstep: the deliveries that it has not used up, and how many it has begun.
+	waiting   []*arrival
+	begun     uint64
+	undecided bool
+}
+
+// arrival is a delivery as a reader sees it.
+type arrival struct {
+	label
+	from    *upstream
+	request *rpc.Incoming // nil once it is settled
+	buffers []memory.Buffer
+	batches []tensor.Batch
+
+	merged, taken, reported int
+}
+
+func (u *upstream) reader() *Reader { return u.worker.reader }
+
+func (u *upstream) isComplete() bool { return u.ending != nil && u.received >= u.ending.deliveries }
+
+// failure is the error that follows u's batches, once they have all arrived. u may be nil.
+func (u *upstream) failure() error {
+	if u == nil || u.undecided || !u.isComplete() || u.ending.kind < failed {
+		return nil
+	}
+	return u.worker.describe(u.ending.err)
+}
+
+func (u *upstream) serveDeliver(request *rpc.Incoming, body *wire.Reader) (err error) {
+	a := &arrival{from: u, request: request}
+	a.read(body)
+	r := u.reader()
+	if a.buffers, err = r.ownBuffers(request); err == nil {
+		a.batches, err = unpack(body, a.buffers)
+	}
+	if err == nil && ((a.skip > 0) == (len(a.batches) > 0) || a.skip > 0 && r.lockstep == nil) {
+		err = status.Errorf(status.InvalidArgument, "malformed message: a delivery has %d batches and skips %d turns", len(a.batches), a.skip)
+	}
+	if err == nil {
+		err = u.arrive(a)
+	}
+	if err != nil {
+		memory.ReleaseAll(a.buffers)
+	}
+	return err
+}
+
+// ownBuffers returns references to a delivery's buffers that the user may write to.
+func (r *Reader) ownBuffers(request *rpc.Incoming) ([]memory.Buffer, error) {
+	buffers := memory.RetainAll(request.Buffers)
+	if request.Session.Info().Fabric != inproc.Name {
+		return buffers, nil
+	}
+	// These are the worker's own, except the first, which was packed for this reader.
+	for i := 1; i < len(buffers); i++ {
+		if segment, _ := buffers[i].Segment(); segment == nil && r.opening.mode != crossTrainer {
+			continue // not worth a copy, as no other reader is meant to see it
+		}
+		isolated, err := buffers[i].Isolate()
+		if err != nil {
+			return buffers, err
+		}
+		buffers[i].Release()
+		buffers[i] = isolated
+	}
+	return buffers, nil
+}
+
+func (u *upstream) arrive(a *arrival) error {
+	r := u.reader()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case u.retired:
+		return errGone
+	case a.sequence < u.received || u.early[a.sequence] != nil || len(u.unsettled) >= maxUnsettled:
+		return status.Errorf(status.InvalidArgument, "malformed message: delivery %d is repeated, or beyond the window", a.sequence)
+	}
+	u.unsettled = append(u.unsettled, a)
+	for u.early[a.sequence] = a; u.early[u.received] != nil; u.received++ {
+		u.admit(u.early[u.received])
+		delete(u.early, u.received)
+	}
+	u.checkComplete()
+	r.mu.broadcast()
+	return nil
+}
+
+func (u *upstream) admit(a *arrival) {
+	r := u.reader()
+	switch {
+	case a.sequence < u.recalled:
+		a.settle()
+	case r.lockstep != nil:
+		u.waiting = append(u.waiting, a)
+		if a.skip > 0 {
+			a.settle() // or a consumer that is busy would keep the worker from sending more
+		}
+	default:
+		for i := range a.batches {
+			r.ready = append(r.ready, slot{a, i})
+		}
+	}
+}
+
+// settle tells the worker how many batches were taken, and lets go of the rest.
+func (a *arrival) settle() {
+	u, request := a.from, a.request
+	r := u.reader()
+	m := receipt{taken: a.taken, appetite: r.pace.appetite}
+	if u.retired {
+		m.appetite = 0
+	}
+	a.request = nil
+	u.unsettled = slices.DeleteFunc(u.unsettled, func(other *arrival) bool { return other == a })
+	r.mu.later(func() {
+		request.Reply(rpc.Message{Body: encode(&m)})
+		memory.ReleaseAll(a.buffers)
+	})
+}
+
+// giveBack settles the deliveries that match, whatever the user has seen of them.
+func (u *upstream) giveBack(match func(*arrival) bool) {
+	for _, a := range slices.Clone(u.unsettled) {
+		if match(a) {
+			a.settle()
+		}
+	}
+	u.waiting = slices.DeleteFunc(u.waiting, match)
+	u.reader().dropSettled()
+}
+
+func (u *upstream) settleFrom(sequence uint64) {
+	u.giveBack(func(a *arrival) bool { return a.sequence >= sequence })
+	clear(u.early)
+}
+
+// retire gives everything back and takes nothing more.
+func (u *upstream) retire() {
+	u.retired = true
+	u.settleFrom(0)
+	u.answerEndCalls()
+}
+
+func (u *upstream) report(m report) {
+	m.received = u.received
+	if !u.resting {
+		m.recalled = u.recalled
+	}
+	u.reader().mu.later(func() { u.tell(methodReport, &m, nil) })
+}
+
+func (u *upstream) reportHunger() {
+	if u.ending == nil && !u.retired && u.hungryAt != u.received+1 {
+		u.hungryAt, u.resting = u.received+1, false
+		u.report(report{hungry: true})
+	}
+}
+
+func (u *upstream) serveRecall(request *rpc.Incoming, body *wire.Reader) error {
+	var m recall
+	if err := decode(body, &m); err != nil {
+		return err
+	}
+	r := u.reader()
+	if r.lockstep != nil {
+		return status.Errorf(status.InvalidArgument, "malformed message: rounds cannot be recalled")
+	}
+	defer request.Reply(rpc.Message{})
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if m.deliveries > u.recalled {
+		u.recalled, u.resting, u.hungryAt = m.deliveries, true, 0
+		r.resting = append(r.resting, u)
+		u.giveBack(func(a *arrival) bool { return a.sequence < min(u.recalled, u.received) })
+		r.mu.broadcast()
+	}
+	return nil
+}
+
+func (u *upstream) serveEnd(request *rpc.Incoming, body *wire.Reader) error {
+	m := new(ending)
+	if err := decode(body, m); err != nil {
+		return err
+	}
+	r := u.reader()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if u.retired || u.isComplete() || u.ending != nil && m.kind != broken {
+		return errGone
+	}
+	if m.kind == broken {
+		m.deliveries, u.retired = 0, true
+		u.settleFrom(u.received)
+	}
+	u.ending, u.endCalls = m, append(u.endCalls, request)
+	u.checkComplete()
+	r.mu.broadcast()
+	return nil
+}
+
+func (u *upstream) checkComplete() {
+	if u.isComplete() && len(u.endCalls) > 0 {
+		u.answerEndCalls()
+		close(u.complete)
+	}
+}
+
+func (u *upstream) answerEndCalls() {
+	for _, request := range u.endCalls {
+		u.reader().mu.later(func() { request.Reply(rpc.Message{}) })
+	}
+	u.endCalls = nil
+}
+
+func (u *upstream) noteMissed(total int64) {
+	if more := total - u.missed; more > 0 {
+		r := u.reader()
+		u.missed = total
+		r.missed += more
+		r.service.meters.missed.Add(int(more))
+	}
+}

@@ -1,0 +1,248 @@
+package feed
+
+import (
+	"cmp"
+	"context"
+	"math/rand/v2"
+	"time"
+
+	"podlink/engine/rpc"
+	"podlink/engine/status"
+	"podlink/engine/wire"
+)
+
+// The pause between two attempts to subscribe doubles from the first to the second.
+const (
+	firstRetryPause = 2 * time.Millisecond
+	maxRetryPause   = 250 * time.Millisecond
+)
+
+// workerState is where a reader stands with one address.
+type workerState string
+
+const (
+	connecting workerState = "connecting"
+	reading    workerState = "reading"
+	absent     workerState = "absent" // still looked for, but not waited for
+	done       workerState = "finished"
+	faulty     workerState = "failed"
+)
+
+// worker is one address of a reader, through all the lives of the node there. The
+// reader's lock guards it.
+type worker struct {
+	reader  *Reader
+	address string
+	state   workerState
+	// upstream is the latest subscription.
+	upstream *upstream
+	// err is why the worker is absent or faulty, and loss why the latest subscription
+	// broke off. lostEarlier is the first loss that turned out to be for good.
+	err, loss, lostEarlier error
+	taken                  int64
+}
+
+func (w *worker) describe(err error) error {
+	return status.Annotate(err, "read feed %q from %q", w.reader.name, w.address)
+}
+
+// follow keeps a subscription going until the feed there ends or the reader does.
+func (w *worker) follow() {
+	r := w.reader
+	defer status.Recover(func(bug error) { w.giveUp(faulty, bug) })
+	for patience := r.connectTimeout; r.ctx.Err() == nil; {
+		u, peer, err := w.subscribeWithin(patience)
+		switch {
+		case err == nil:
+			lost := w.attend(u)
+			peer.Release()
+			if !lost {
+				return
+			}
+			patience = r.connectTimeout
+		case isPassing(err) && r.lockstep == nil:
+			w.giveUp(absent, err)
+			patience = -1
+		default:
+			w.giveUp(faulty, err)
+			return
+		}
+	}
+}
+
+// isPassing reports whether a later attempt to subscribe may succeed.
+func isPassing(err error) bool {
+	code := status.CodeOf(err)
+	return code == status.NotFound || code == status.Unavailable || code == status.DeadlineExceeded
+}
+
+// subscribeWithin tries for ever if patience is negative.
+func (w *worker) subscribeWithin(patience time.Duration) (*upstream, *rpc.Peer, error) {
+	ctx := w.reader.ctx
+	if patience >= 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, patience)
+		defer cancel()
+	}
+	var last error
+	for pause := firstRetryPause; ; pause = min(2*pause, maxRetryPause) {
+		u, peer, err := w.subscribe(ctx)
+		if err == nil || !isPassing(err) {
+			return u, peer, err
+		}
+		if last == nil || ctx.Err() == nil {
+			last = err
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			if status.CodeOf(last) != status.NotFound {
+				last = status.Errorf(status.Unavailable, "no worker answered within %v; check the address, or allow more time: %v", patience, last)
+			}
+			return nil, nil, last
+		}
+	}
+}
+
+func (w *worker) subscribe(ctx context.Context) (*upstream, *rpc.Peer, error) {
+	peer, err := w.reader.service.hub.Dial(ctx, w.address)
+	if err != nil {
+		return nil, nil, err
+	}
+	session, err := peer.Session(ctx)
+	var u *upstream
+	if err == nil {
+		u, err = w.open(session)
+	}
+	if err != nil {
+		peer.Release()
+		return nil, nil, err
+	}
+	return u, peer, nil
+}
+
+// open has no deadline: a worker that does not answer soon loses its session.
+func (w *worker) open(session *rpc.Session) (*upstream, error) {
+	r := w.reader
+	u := &upstream{route: route{session, rand.Uint64()}, worker: w, complete: make(chan struct{}), early: map[uint64]*arrival{}}
+	if err := r.service.upstreams.add(u.route, u); err != nil {
+		return nil, err
+	}
+	m := r.opening
+	m.id = u.id
+	reply, err := session.Call(r.ctx, rpc.Request{Method: methodOpen, Message: rpc.Message{Body: encode(&m)}, Late: func(reply rpc.Message) {
+		reply.Release()
+		u.tell(methodLeave, nothing{}, nil)
+	}})
+	reply.Release()
+	var feed identity
+	if err == nil {
+		err = decode(wire.NewReader(reply.Body), &feed)
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if err != nil {
+		u.retire()
+		r.service.upstreams.remove(u.route)
+		return nil, err
+	}
+	u.feed = feed
+	w.adopt(u)
+	return u, nil
+}
+
+func (w *worker) adopt(u *upstream) {
+	r := w.reader
+	// A worker that was only out of reach has kept all that this reader had not taken.
+	if earlier := w.upstream; earlier != nil && earlier.feed == u.feed {
+		r.missed -= min(earlier.missed, u.missed)
+		u.missed = max(earlier.missed, u.missed)
+	} else {
+		w.lostEarlier = cmp.Or(w.lostEarlier, w.loss)
+	}
+	w.upstream, w.state, w.err, w.loss = u, reading, nil, nil
+	if r.final != nil {
+		r.leave(u, nil)
+	} else if r.lockstep != nil {
+		r.lockstep.begin()
+	}
+	r.mu.broadcast()
+}
+
+// attend waits for a subscription to be over, and reports whether to make another.
+func (w *worker) attend(u *upstream) (again bool) {
+	r := w.reader
+	defer r.service.upstreams.remove(u.route)
+	select {
+	case <-u.complete:
+	case <-u.session.Context().Done():
+	case <-r.ctx.Done():
+	}
+	switch complete := w.conclude(u); {
+	case r.ctx.Err() != nil:
+		return false
+	case !complete && r.lockstep != nil:
+		r.lockstep.agree(u, u.session.Err())
+		return false
+	default:
+		return r.lockstep == nil && (!complete || u.ending.kind == withdrawn)
+	}
+}
+
+// conclude records how a subscription ended, and reports whether the worker said so.
+func (w *worker) conclude(u *upstream) (complete bool) {
+	r := w.reader
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	defer r.mu.broadcast()
+	complete = u.isComplete()
+	switch {
+	case r.ctx.Err() != nil:
+	case !complete && r.lockstep != nil:
+		u.retired, w.state = true, absent
+	case !complete:
+		u.retire() // if the worker lives, it gives these batches to others
+		r.noteLoss(w, u.session.Err())
+	case u.ending.kind == withdrawn:
+		r.noteLoss(w, u.ending.err)
+	case u.ending.kind == finished:
+		u.noteMissed(u.ending.missed)
+		w.state = done
+	default:
+		w.state, w.err = faulty, u.failure()
+		r.complain(w.err)
+	}
+	return complete
+}
+
+func (w *worker) giveUp(state workerState, why error) {
+	r := w.reader
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	defer r.mu.broadcast()
+	switch {
+	case r.ctx.Err() != nil:
+		return
+	case state == absent && w.loss != nil:
+	case state == absent && r.allowLost:
+		r.noteLoss(w, why)
+	default:
+		w.err = w.describe(why)
+		r.complain(w.err)
+	}
+	w.state = state
+}
+
+// noteLoss needs the lock.
+func (r *Reader) noteLoss(w *worker, cause error) {
+	w.loss = status.Annotate(cause, "read feed %q: worker %q was lost, and any batches that it still had", r.name, w.address)
+	if r.lockstep == nil {
+		w.state = connecting
+	} else {
+		w.state = absent
+	}
+	r.losses++
+	r.lastLosses = append(r.lastLosses[max(0, len(r.lastLosses)+1-keptLosses):], w.loss.Error())
+	r.service.meters.workersLost.Add(1)
+	r.mu.later(func() { r.service.hub.Log().Warn("lost a worker", "feed", r.name, "worker", w.address, "error", cause) })
+}

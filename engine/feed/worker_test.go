@@ -1,0 +1,135 @@
+package feed
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"podlink/engine/rpc/rpctest"
+	"podlink/engine/status"
+	"podlink/engine/taskrunner"
+)
+
+var impatient = ReadOptions{ConnectTimeout: 500 * time.Millisecond}
+
+func TestMistakesAreNamed(t *testing.T) {
+	w, n := newNode(t, "tcp"), newNode(t, "tcp")
+	w.serve(counting{end: 1}, ServeOptions{Consumers: 2})
+	gone := newNode(t, "tcp")
+	nowhere := gone.hub.Address()
+	gone.vanish()
+	rpctest.Connect(t, n.hub, w.hub)
+	tests := map[string]struct {
+		feed, address string
+		options       ReadOptions
+		code          status.Code
+		text          string
+	}{
+		"unknown feed":    {"g", w.hub.Address(), impatient, status.NotFound, `no feed of that name; its feeds include ["f"]`},
+		"other mode":      {"f", w.hub.Address(), plain, status.FailedPrecondition, "read it with a consumer index"},
+		"no such index":   {"f", w.hub.Address(), consumer(2), status.FailedPrecondition, "consumers are 0 to 1"},
+		"nobody is there": {"f", nowhere, impatient, status.Unavailable, nowhere},
+	}
+	for name, tt := range tests {
+		t.Run(name, func(t *testing.T) {
+			r, err := n.Read(tt.feed, []string{tt.address}, tt.options)
+			require.NoError(t, err)
+			for range 2 {
+				_, err = r.Next(soon(t))
+				assert.Equal(t, tt.code, status.CodeOf(err))
+				assert.ErrorContains(t, err, tt.text)
+			}
+		})
+	}
+}
+
+func TestBadArgumentsAreRefused(t *testing.T) {
+	n, index := newNode(t, "inproc"), 0
+	for _, options := range []ServeOptions{{Consumers: -1}, {CacheBytes: -1}, {Consumers: 1, CacheBytes: 1}, {PrefetchBytes: -1}} {
+		_, err := n.Serve("f", taskrunner.Push(0), options)
+		assert.Equal(t, status.InvalidArgument, status.CodeOf(err), "%+v", options)
+	}
+	for _, addresses := range [][]string{nil, {"no port"}, {n.hub.Address(), " " + n.hub.Address()}} {
+		_, err := n.Read("f", addresses, plain)
+		assert.Equal(t, status.InvalidArgument, status.CodeOf(err), "%q", addresses)
+	}
+	_, err := n.Read("f", []string{n.hub.Address()}, ReadOptions{Consumer: &index, Trainer: "a"})
+	assert.ErrorContains(t, err, "both")
+}
+
+func TestAWorkerThatServesLateIsWaitedFor(t *testing.T) {
+	w := newNode(t, "shm")
+	r := newNode(t, "shm").read(plain, w)
+	eventually(t, func() bool { return w.hub.Metrics().Counter("rpc_requests_total").Value() > 0 })
+	w.serve(counting{end: 3}, ServeOptions{})
+	assert.Equal(t, span(0, 3), r.rest())
+}
+
+func TestALostWorkerIsNeverASilentEnd(t *testing.T) {
+	losses := map[string]func(*node, *Feed){
+		"it dies":            func(n *node, _ *Feed) { n.vanish() },
+		"it closes the feed": func(_ *node, f *Feed) { f.Close() },
+	}
+	for name, lose := range losses {
+		for _, allow := range []bool{false, true} {
+			t.Run(name, func(t *testing.T) {
+				doomed, sound, n := newNode(t, "shm"), newNode(t, "shm"), newNode(t, "shm")
+				address := doomed.hub.Address()
+				f := doomed.serve(counting{end: 1, pause: time.Hour}, ServeOptions{})
+				sound.serve(counting{end: 100}, ServeOptions{})
+				rpctest.Connect(t, n.hub, doomed.hub)
+				rpctest.Connect(t, n.hub, sound.hub)
+				r := n.read(ReadOptions{ConnectTimeout: impatient.ConnectTimeout, AllowLostWorkers: allow}, doomed, sound)
+				eventually(t, func() bool { return r.Stats().Workers[0].State == "reading" })
+				lose(doomed, f)
+
+				got, err := r.readUpTo(-1)
+				assert.Equal(t, span(0, 100), got)
+				if allow {
+					assert.ErrorIs(t, err, ErrEnd)
+				} else {
+					assert.Equal(t, status.Unavailable, status.CodeOf(err))
+					assert.ErrorContains(t, err, address)
+				}
+				assert.Equal(t, 1, r.Losses())
+			})
+		}
+	}
+}
+
+func TestARestartedWorkerIsPickedUp(t *testing.T) {
+	first := newNode(t, "tcp")
+	address := first.hub.Address()
+	first.serve(counting{end: 1, pause: time.Hour}, ServeOptions{})
+	r := newNode(t, "tcp").read(plain, first)
+	eventually(t, func() bool { return r.Stats().Workers[0].State == "reading" })
+	first.vanish()
+	newNode(t, "tcp", rpctest.Options{Listen: address}).serve(counting{end: 10}, ServeOptions{})
+	got, err := r.readUpTo(-1)
+	assert.Equal(t, span(0, 10), got)
+	assert.ErrorContains(t, err, "was lost")
+}
+
+func TestAWorkerThatWasOnlyOutOfReachLosesNothing(t *testing.T) {
+	w, n := newNode(t, "tcp"), newNode(t, "tcp")
+	f := w.serve(counting{end: 1000}, ServeOptions{})
+	r := n.read(plain, w)
+	got := r.some(300)
+	eventually(t, func() bool { return f.Stats().Taken == 300 })
+	require.NoError(t, rpctest.Connect(t, n.hub, w.hub).Peer().Link().Unlink(t.Context(), false))
+	eventually(t, func() bool { return r.Losses() == 1 })
+	assert.Equal(t, span(0, 1000), sorted(got, r.rest()))
+}
+
+func TestClosingTheNodeEndsABlockedRead(t *testing.T) {
+	w, n := newNode(t, "shm"), newNode(t, "shm")
+	f := w.serve(counting{end: 1, pause: time.Hour}, ServeOptions{})
+	r := n.read(plain, w)
+	eventually(t, func() bool { return f.Stats().Readers == 1 })
+	go n.Close()
+	_, err := r.Next(soon(t))
+	assert.Equal(t, status.Cancelled, status.CodeOf(err))
+	eventually(t, func() bool { return f.Stats().Readers == 0 })
+}
