@@ -1,0 +1,12 @@
+// The whole C++ interface of podlink: C++17, header-only, over the C interface.
+#ifndef PODLINK_PODLINK_HPP
+#define PODLINK_PODLINK_HPP
+
+#include "podlink/handle.hpp"
+#include "podlink/response_cache.hpp"
+#include "podlink/source.hpp"
+#include "podlink/status.hpp"
+#include "podlink/task_runner.hpp"
+#include "podlink/tensor.hpp"
+
+#endif

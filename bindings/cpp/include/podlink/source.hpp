@@ -1,0 +1,126 @@
+// Sources: the streams of elements that task runners and feeds hand out.
+#ifndef PODLINK_SOURCE_HPP
+#define PODLINK_SOURCE_HPP
+
+#include <memory>
+#include <vector>
+
+#include "podlink/source.h"
+#include "podlink/tensor.hpp"
+
+namespace podlink {
+
+inline constexpr int64_t kInfiniteCardinality = PODLINK_INFINITE_CARDINALITY;
+inline constexpr int64_t kUnknownCardinality = PODLINK_UNKNOWN_CARDINALITY;
+
+namespace model {
+class Model;  // tf.data's autotuning model, of which podlink has none
+}
+
+// What the user implements. The library calls GetNext on threads of its own, one call at a time,
+// and destroys the iterator on one of them. An exception reaches the reader as UNKNOWN.
+class TaskIterator {
+ public:
+  virtual ~TaskIterator() = default;
+
+  // `element` starts empty and `end_of_sequence` false. The tensors are shared with the readers,
+  // not copied, so do not write to them afterwards.
+  virtual Status GetNext(std::vector<Tensor> &element, bool &end_of_sequence) = 0;
+  virtual int64_t Cardinality() const = 0;
+  // Asks a GetNext that is blocked, or about to start, to return. It runs on another thread.
+  virtual void OnCancel() noexcept {}
+
+  virtual StatusOr<std::vector<Tensor>> Save() {
+    return errors::Unimplemented("this iterator cannot be saved");
+  }
+  virtual Status Restore(const std::vector<Tensor> & /*saved*/) {
+    return errors::Unimplemented("this iterator cannot be restored");
+  }
+  virtual std::shared_ptr<model::Model> model() const { return nullptr; }
+};
+
+// Serves one runner or feed, and may be destroyed once that has taken it.
+class Source {
+ public:
+  // A source that the library pulls from.
+  static StatusOr<Source> FromIterator(std::unique_ptr<TaskIterator> iterator) {
+    if (!iterator) return errors::InvalidArgument("the source's iterator is null");
+    int64_t cardinality = iterator->Cardinality();
+    return FromIterator(std::move(iterator), cardinality);
+  }
+  static StatusOr<Source> FromIterator(std::unique_ptr<TaskIterator> iterator,
+                                       int64_t cardinality) {
+    if (!iterator) return errors::InvalidArgument("the source's iterator is null");
+    std::unique_ptr<Puller> puller(new Puller{std::move(iterator), {}, {}});
+    PodlinkIterator table{sizeof table, puller.get(), Puller::GetNext, Puller::Cancel,
+                          Puller::Destroy};
+    Source source;
+    PODLINK_RETURN_IF_ERROR(
+        internal::Call(PodlinkSourceFromIterator, &table, cardinality, source.handle_.out()));
+    static_cast<void>(puller.release());
+    return source;
+  }
+
+  // A source to fill with Put. If it is destroyed before End, its readers get ABORTED.
+  static StatusOr<Source> Create(int64_t cardinality = kUnknownCardinality) {
+    Source source;
+    PODLINK_RETURN_IF_ERROR(internal::Call(PodlinkSourceCreate, cardinality, source.handle_.out()));
+    return source;
+  }
+
+  // Waits for room and adds an element, whose tensors are shared. CANCELLED is the cue to stop.
+  Status Put(const std::vector<Tensor> &element, Within within = {}) const {
+    std::vector<PodlinkTensor> room;
+    PodlinkBatch batch = internal::DescribeBatch(element, room);
+    PodlinkBatchList list{&batch, 1, 0};
+    return internal::Call(PodlinkSourcePut, handle(), &list, within.timeout_us(),
+                          within.cancellation());
+  }
+
+  // Put for a failure, which one call gets in place of an element.
+  Status PutError(const Status &failure, Within within = {}) const {
+    PodlinkError described;
+    failure.CopyTo(&described);
+    return internal::Call(PodlinkSourcePutError, handle(), &described, within.timeout_us(),
+                          within.cancellation());
+  }
+
+  // After the elements, every call gets the end of sequence, or `failure` if that is not OK.
+  Status End(const Status &failure = {}) const {
+    PodlinkError described;
+    failure.CopyTo(&described);
+    return internal::Call(PodlinkSourceEnd, handle(), &described);
+  }
+
+  PodlinkSource handle() const { return handle_.get(); }
+
+ private:
+  struct Puller {
+    std::unique_ptr<TaskIterator> iterator;
+    std::vector<Tensor> element;
+    std::vector<PodlinkTensor> room;
+
+    static PodlinkCode GetNext(void *context, PodlinkBatch *batch, bool *end,
+                               PodlinkError *error) noexcept {
+      return internal::Report(error, [&]() -> Status {
+        auto &self = *static_cast<Puller *>(context);
+        self.element.clear();
+        PODLINK_RETURN_IF_ERROR(self.iterator->GetNext(self.element, *end));
+        *batch = internal::DescribeBatch(self.element, self.room);
+        return {};
+      });
+    }
+    static void Cancel(void *context) noexcept {
+      static_cast<Puller *>(context)->iterator->OnCancel();
+    }
+    static void Destroy(void *context) noexcept { delete static_cast<Puller *>(context); }
+  };
+
+  Source() = default;
+
+  Handle handle_;
+};
+
+}  // namespace podlink
+
+#endif

@@ -1,0 +1,25 @@
+# The C++ headers and their GoogleTest tests. Like the C tests, each runs in three ways:
+# `make run-cpp/asan/base` runs bindings/cpp/tests/base_test.cc in one of them.
+
+CPP_HEADERS := $(wildcard bindings/cpp/include/podlink/*.hpp)
+CPP_FLAGS := -std=c++17 -pedantic $(WARNINGS) -Iinclude -Ibindings/cpp/include
+CPP_TESTS := $(patsubst bindings/cpp/tests/%_test.cc,%,$(wildcard bindings/cpp/tests/*_test.cc))
+
+.PHONY: test-cpp lint-cpp
+test: test-cpp
+lint: lint-cpp
+
+test-cpp: $(foreach way,plain asan tsan,$(addprefix run-cpp/$(way)/,$(CPP_TESTS)))
+
+run-cpp/%: out/tests/cpp/% $(LIBRARY)
+	timeout 300 $(FIXED_ADDRESSES) $< --gtest_brief=1
+
+.PRECIOUS: out/tests/cpp/%
+.SECONDEXPANSION:
+out/tests/cpp/%: bindings/cpp/tests/$$(notdir $$*)_test.cc $(wildcard bindings/cpp/tests/*.hpp) $(CPP_HEADERS) $(HEADERS) | $(LIBRARY)
+	@mkdir -p $(@D)
+	$(CXX) $(CPP_FLAGS) -g1 $(SANITIZE_$(*D)) -pthread $< -o $@ $(LINK_PODLINK) -lgtest_main -lgtest
+
+# Each header must stand alone, and serve programs that are built without exceptions.
+lint-cpp:
+	$(CXX) -x c++ $(CPP_FLAGS) -fno-exceptions -fsyntax-only $(CPP_HEADERS)
