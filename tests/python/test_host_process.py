@@ -82,29 +82,37 @@ def test_a_missing_library_is_named():
 
 # A C exit handler that takes 60 ms gives stray threads the time to run into a finished interpreter.
 BUSY_AT_EXIT = """
-import ctypes
+import ctypes, warnings
+warnings.simplefilter("ignore", podlink.WorkerLostWarning)
 libc = ctypes.CDLL(None)
 libc.__cxa_atexit(libc.usleep, ctypes.c_void_p(60_000), None)
 server, client = podlink.Node(), podlink.Node(fabric="shm")
 peer = client.link(server.address, 60)
+server.serve("endless", itertools.repeat(np.ones(1 << 17)))
+server.serve("stuck", iter(threading.Event().wait, None))
+reader = client.read("endless", server.address)
+held = next(reader)
 def until_closed(work):
     try:
         while True:
             work()
     except podlink.Error:
         pass
-for work in (peer.reconnect, lambda: client.link(silent_address(), None), server.stats):
+for work in (peer.reconnect, lambda: client.link(silent_address(), None), lambda: next(reader)):
     threading.Thread(target=until_closed, args=(work,), daemon=True).start()
 """
 
 
 @pytest.mark.parametrize(
     "closed",
-    [(), ("server",), ("client",), *itertools.permutations(["server", "client", "peer"])],
+    [(), ("server",), ("client",), *itertools.permutations(["server", "client", "reader"])],
     ids="-".join,
 )
 def test_exit_is_silent_and_clean_in_any_order_of_closing(closed):
-    assert run(BUSY_AT_EXIT + "".join(f"{name}.close()\n" for name in closed)) == ""
+    assert (
+        run(BUSY_AT_EXIT + "".join(f"{name}.close()\n" for name in closed) + "assert held.all()")
+        == ""
+    )
 
 
 # Each case is code that prepares, and then a call that blocks.
