@@ -8,6 +8,13 @@ import (
 	"podlink/engine/status"
 )
 
+// Reading the clock twice costs as much as a call. So past the first calls of a
+// function on a connection, one call is timed for many.
+const (
+	exactlyTimedCalls = 1024
+	timingStride      = 17
+)
+
 var epoch = time.Now()
 
 // clock is monotonic, and half the cost of time.Now.
@@ -24,10 +31,18 @@ type caller struct {
 
 func (c *caller) call(fn function, arguments ...uintptr) result {
 	n := copy(c.arguments[:], arguments)
+	tally, weight := &c.tallies[fn], time.Duration(1)
+	if tally.count >= exactlyTimedCalls {
+		if weight = timingStride; tally.count%timingStride != 0 {
+			tally.count++
+			r, _, _ := purego.SyscallN(c.library[fn], c.arguments[:n]...)
+			return result(int32(r))
+		}
+	}
 	start := clock()
 	r, _, _ := purego.SyscallN(c.library[fn], c.arguments[:n]...)
 	took := clock() - start
-	c.tallies[fn].add(callTally{1, took, took, took})
+	tally.add(callTally{1, took, took, weight * took})
 	return result(int32(r))
 }
 
@@ -60,7 +75,8 @@ func (t *callTallies) add(other *callTallies) {
 	}
 }
 
-// CallStats describes the calls of one vendor function.
+// CallStats describes the calls of one vendor function. The count is exact. The
+// times of a function that a connection calls often come from a sample.
 type CallStats struct {
 	Count        int64   `json:"count"`
 	MinSeconds   float64 `json:"min_seconds"`

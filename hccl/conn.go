@@ -85,22 +85,36 @@ func (c *conn) unlock() {
 
 func (c *conn) poll(now time.Duration) time.Duration {
 	receiver := c.receiver.Load()
-	if receiver == driving || !c.mu.TryLock() {
-		return activePause
+	if receiver == driving {
+		return backstopPause
+	}
+	if !c.mu.TryLock() {
+		if receiver == parked {
+			return 0
+		}
+		return backstopPause
 	}
 	defer c.unlock()
-	c.advanceSends(now)
+	if c.advanceSends(now); len(c.out.finished) > 0 {
+		c.poller.woke.Store(true)
+	}
 	if receiver == parked && c.probe() {
 		c.receiver.CompareAndSwap(parked, away)
 		signal(c.arrived)
-		return activePause
+		c.poller.woke.Store(true)
+		receiver = away
 	}
 	inFlight := c.out.awaited > 0
-	pause := c.poller.pauseAfter(now-c.moved, inFlight)
+	pause := c.pause(now, inFlight)
 	if receiver != parked && !inFlight {
-		return max(pause, activePause)
+		return max(pause, backstopPause)
 	}
 	return pause
+}
+
+// pause says how long the connection can do without polling.
+func (c *conn) pause(now time.Duration, inFlight bool) time.Duration {
+	return max(c.poller.pauseAfter(now-c.moved, inFlight), c.out.slack())
 }
 
 // await polls until ready, which runs with the lock held, or until the connection

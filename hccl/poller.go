@@ -25,6 +25,9 @@ const (
 	// longestNap divides pauses in the kernel, which are exact, from those on a Go
 	// timer, which are cheap.
 	longestNap = time.Millisecond
+	// backstopPause is how often the poller looks at a connection whose receiver
+	// polls for itself, in case that gets stuck in a message.
+	backstopPause = 2 * time.Millisecond
 	// idlePause is the longest pause of all.
 	idlePause = 25 * time.Millisecond
 )
@@ -41,8 +44,9 @@ type source interface {
 const (
 	polling uint32 = iota
 	poked
-	napping
-	sleeping
+	napping  // in the kernel
+	dozing   // on a timer, but not for long
+	sleeping // on a timer
 )
 
 // poller has a goroutine for as long as it has sources.
@@ -50,6 +54,9 @@ type poller struct {
 	longest time.Duration
 	log     *slog.Logger
 	state   atomic.Uint32
+	// woke is set when a round may have woken a goroutine. That one is next on the
+	// poller's processor, and must not wait out a spin or a nap.
+	woke    atomic.Bool
 	alarm   chan struct{}
 	running sync.WaitGroup
 
@@ -98,15 +105,15 @@ func (p *poller) remove(s source) {
 	p.poke(false)
 }
 
-// poke asks for another round soon. Only an urgent one pays for cutting a nap short.
+// poke asks for another round soon. Only an urgent one pays for cutting a short pause shorter.
 func (p *poller) poke(urgent bool) {
-	if state := p.state.Load(); state == poked || (state == napping && !urgent) {
+	if state := p.state.Load(); state == poked || (!urgent && (state == napping || state == dozing)) {
 		return
 	}
 	switch p.state.Swap(poked) {
 	case napping:
 		futex(&p.state, futexWake, 1, nil)
-	case sleeping:
+	case dozing, sleeping:
 		signal(p.alarm)
 	}
 }
@@ -127,15 +134,22 @@ func (p *poller) run() {
 		for _, s := range sources {
 			pause = min(pause, p.poll(s, now))
 		}
+		onTimer := sleeping
+		if pause <= backstopPause {
+			onTimer = dozing
+		}
+		if p.woke.Swap(false) {
+			runtime.Gosched()
+		}
 		switch {
 		case pause <= 0:
+			rest(0)
 		case pause < longestNap:
-			runtime.Gosched() // a goroutine that this round woke must not wait out the nap
 			if p.state.CompareAndSwap(polling, napping) {
 				timeout := unix.NsecToTimespec(int64(pause))
 				futex(&p.state, futexWait, napping, &timeout)
 			}
-		case p.state.CompareAndSwap(polling, sleeping):
+		case p.state.CompareAndSwap(polling, onTimer):
 			timer.Reset(pause)
 			select {
 			case <-timer.C:
@@ -164,6 +178,8 @@ func futex(word *atomic.Uint32, operation uintptr, value uint32, timeout *unix.T
 func rest(pause time.Duration) {
 	switch {
 	case pause <= 0:
+		// With few cores, the thread that is waited for may be queued behind this one.
+		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 	case pause < longestNap:
 		runtime.Gosched()
 		timeout := unix.NsecToTimespec(int64(pause))

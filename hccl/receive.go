@@ -81,9 +81,8 @@ func (c *conn) nextMessage() (size int, err error) {
 }
 
 func (c *conn) waitForMessage() {
-	start := clock()
-	c.moved = start
-	for {
+	c.moved = clock()
+	for woke := true; ; woke = false {
 		now := clock()
 		if c.advanceSends(now); c.probe() {
 			c.in.lively = now-c.moved < longestNap
@@ -94,9 +93,15 @@ func (c *conn) waitForMessage() {
 			}
 			return
 		}
-		if c.in.lively && now-c.moved < spinTime {
+		if c.in.lively && c.pause(now, true) == 0 {
 			c.receiver.Store(driving)
-			c.unlock()
+			// A goroutine that a message or a finished send woke is next on this processor.
+			woke = woke || len(c.out.finished) > 0
+			if c.unlock(); woke {
+				runtime.Gosched()
+			} else {
+				rest(0)
+			}
 		} else {
 			c.receiver.Store(parked)
 			c.unlock()

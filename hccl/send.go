@@ -47,6 +47,8 @@ type sender struct {
 	awaited  int
 	finished []completion
 	retry    retry
+	// pace is how long a send has lately taken to finish after the one before it.
+	pace, lastFinish time.Duration
 
 	accepted, refused, failed, completed int64
 }
@@ -56,6 +58,15 @@ func (s *sender) queued() bool { return s.queueHead < len(s.queue) }
 func (s *sender) idle() bool { return s.live == 0 && !s.queued() }
 
 func (s *sender) hasRoom() bool { return s.next-s.first < window }
+
+// slack is how long the peer is sure to be busy with what is outstanding. Resting
+// that long costs nothing, and leaves the core to others.
+func (s *sender) slack() time.Duration {
+	if slack := s.pace * time.Duration(s.live) / 3; slack >= 3*spinTime && s.live > 2 {
+		return min(slack, longestNap-1)
+	}
+	return 0
+}
 
 func (s *sender) dequeue() {
 	s.queue[s.queueHead] = outgoing{}
@@ -129,6 +140,9 @@ func (c *conn) postQueued(now time.Duration) {
 		}
 		r := c.call(fnIsend, startOf(data), uintptr(m.size), typeInt8, c.raw, addressOf(&c.sends[i]))
 		if r == success {
+			if s.live == 0 {
+				s.pace, s.lastFinish = 0, now
+			}
 			slot.live, slot.done = true, m.done
 			s.next, s.live, s.accepted, s.retry = s.next+1, s.live+1, s.accepted+1, retry{}
 			s.dequeue()
@@ -185,6 +199,9 @@ func (c *conn) testSends(now time.Duration) {
 		from, n = 0, window
 	}
 	listed, err := c.test(c.sends[from:from+n], s.live)
+	if listed > 0 {
+		s.pace, s.lastFinish = (now-s.lastFinish)/time.Duration(listed), now
+	}
 	for k := range listed {
 		i := from + int(c.indices[k])
 		slot := &s.slots[i]

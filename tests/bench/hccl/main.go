@@ -1,0 +1,146 @@
+// Command hccl measures podlink's HCCL path on the stand-in library, beside a C loop
+// that makes the same calls. It prints one JSON object a line. `make bench-hccl` runs it.
+//
+// Each contender is two processes. The client pulls shuffled blocks from the server's
+// pool into its own, and checks them afterwards. The contenders take turns, and each
+// ratio is the median of the ratios within a turn.
+package main
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"flag"
+	"fmt"
+	"io"
+	"log"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"slices"
+	"strconv"
+	"syscall"
+)
+
+// work is what one turn moves: pulls of messages, each scattered to pieces.
+type work struct {
+	Name         string `json:"case"`
+	Pulls        uint64 `json:"pulls"`
+	MessageBytes uint64 `json:"message_bytes"`
+	Pieces       uint64 `json:"pieces"`
+	Messages     uint64 `json:"messages"`
+}
+
+var cases = []work{
+	{"4 KiB messages", 1, 4 << 10, 1, 32 << 10},
+	{"32 KiB messages", 1, 32 << 10, 1, 8 << 10},
+	{"64 pieces of 4 KiB", 1, 256 << 10, 64, 1 << 10},
+	{"1 MiB messages", 1, 1 << 20, 1, 256},
+	{"one 4 KiB pull at a time", 2000, 4 << 10, 1, 1},
+}
+
+type row struct {
+	Bench string `json:"bench"`
+	work
+	PodlinkGBPerSecond float64 `json:"podlink_gb_per_s"`
+	LoopGBPerSecond    float64 `json:"c_loop_gb_per_s"`
+	PodlinkMicros      float64 `json:"podlink_us_per_message"`
+	LoopMicros         float64 `json:"c_loop_us_per_message"`
+	Ratio              float64 `json:"ratio"`
+	RatioQuartile1     float64 `json:"ratio_p25"`
+	RatioQuartile3     float64 `json:"ratio_p75"`
+}
+
+func must[T any](value T, err error) T {
+	check(err)
+	return value
+}
+
+func check(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+func main() {
+	loop := flag.String("loop", "out/hccl/loop", "the C program")
+	turns := flag.Int("turns", 15, "turns for each case")
+	flag.Parse()
+	if flag.NArg() == 1 {
+		play(flag.Arg(0))
+		return
+	}
+	// Both use the same pools, because the speed of a copy depends on which pages it gets.
+	pools := [2]*os.File{newPool(), newPool()}
+	podlink, limit := start("podlink", must(os.Executable()), pools), start("loop", *loop, pools)
+	defer podlink.stop()
+	defer limit.stop()
+	for _, w := range cases {
+		podlink.run(w)
+		limit.run(w)
+		var ours, theirs, ratios []float64
+		for i := range *turns {
+			ours, theirs = append(ours, podlink.run(w)), append(theirs, limit.run(w))
+			ratios = append(ratios, theirs[i]/ours[i])
+		}
+		messages := float64(w.Pulls * w.Messages)
+		gigabytes := messages * float64(w.MessageBytes) / 1e9
+		check(json.NewEncoder(os.Stdout).Encode(row{
+			"hccl", w, gigabytes / quartile(ours, 2), gigabytes / quartile(theirs, 2),
+			1e6 * quartile(ours, 2) / messages, 1e6 * quartile(theirs, 2) / messages,
+			quartile(ratios, 2), quartile(ratios, 1), quartile(ratios, 3),
+		}))
+	}
+}
+
+func quartile(values []float64, n int) float64 {
+	return slices.Sorted(slices.Values(values))[(len(values)-1)*n/4]
+}
+
+// player is one process of a contender. It answers each line with a line.
+type player struct {
+	command *exec.Cmd
+	orders  io.WriteCloser
+	answers *bufio.Scanner
+}
+
+func (p player) answer() string {
+	if !p.answers.Scan() {
+		log.Fatalf("%s has ended", p.command)
+	}
+	return p.answers.Text()
+}
+
+type contender struct{ server, client player }
+
+func start(name, program string, pools [2]*os.File) contender {
+	var players []player
+	for i, part := range []string{"server", "client"} {
+		command := exec.CommandContext(context.Background(), program, part)
+		command.Env = append(os.Environ(), fmt.Sprintf("HCCD_STANDIN_NETWORK=bench-%d-%s", os.Getpid(), name))
+		command.Stderr, command.ExtraFiles = os.Stderr, pools[i:i+1]
+		// The C loop would spin for ever without its peer.
+		command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+		players = append(players, player{command, must(command.StdinPipe()), bufio.NewScanner(must(command.StdoutPipe()))})
+		check(command.Start())
+	}
+	for _, p := range players {
+		p.answer()
+	}
+	return contender{players[0], players[1]}
+}
+
+// run returns the seconds that a turn took.
+func (c contender) run(w work) float64 {
+	must(fmt.Fprintln(c.server.orders, w.Pulls))
+	must(fmt.Fprintln(c.client.orders, w.Pulls, w.MessageBytes, w.Pieces, w.Messages, rand.Uint64()))
+	c.server.answer()
+	return must(strconv.ParseFloat(c.client.answer(), 64))
+}
+
+func (c contender) stop() {
+	for _, p := range []player{c.client, c.server} {
+		check(p.orders.Close())
+		check(p.command.Wait())
+	}
+}
