@@ -88,7 +88,7 @@ func (c *Cache) unlock() {
 	removed := c.removed
 	c.removed = nil
 	c.mu.Unlock()
-	ReleaseCores(removed)
+	releaseCores(removed)
 }
 
 // clear ends the cache. Entries that a Ref pins go when it does.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"math/rand/v2"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"podlink/engine/status"
@@ -16,7 +15,10 @@ type Compilation struct {
 	cache *Cache
 	entry *entry
 	start time.Time
-	ended atomic.Bool
+
+	// The cache's lock guards the rest.
+	ended bool
+	cores []Core
 }
 
 // waiter is a caller of Begin. One of its outcomes is set before settled closes.
@@ -28,20 +30,19 @@ type waiter struct {
 }
 
 // CompileIfKeyAbsent returns a reference to the key's entry. The first caller of
-// a key runs compile, with no lock held, and the others share the outcome.
-func (c *Cache) CompileIfKeyAbsent(ctx context.Context, key Key, compile func() ([]Core, error)) (*Ref, error) {
+// a key runs compile, with no lock held, which adds the programs. The others
+// share the outcome.
+func (c *Cache) CompileIfKeyAbsent(ctx context.Context, key Key, compile func(*Compilation) error) (*Ref, error) {
 	ref, compilation, err := c.Begin(ctx, key)
 	if compilation == nil {
 		return ref, err
 	}
 	defer compilation.Abandon()
-	cores, err := compile()
-	if err != nil {
-		ReleaseCores(cores)
+	if err := compile(compilation); err != nil {
 		compilation.Fail(err)
 		return nil, err
 	}
-	return compilation.Complete(cores)
+	return compilation.Complete()
 }
 
 // Begin returns either a reference to the key's entry or the duty to compile it.
@@ -164,35 +165,60 @@ func (c *Cache) appoint(e *entry, w *waiter) {
 	close(w.settled)
 }
 
-// end runs settle under the cache's lock, unless the compilation has ended.
-func (k *Compilation) end(settle func(c *Cache, e *entry)) bool {
-	if k.ended.Swap(true) {
-		return false
-	}
-	defer k.cache.Unref()
-	k.cache.mu.Lock()
-	defer k.cache.unlock()
-	settle(k.cache, k.entry)
-	return true
-}
-
 var errEnded = status.Errorf(status.Aborted, "the compilation has already ended, so this result is dropped")
 
-// Complete publishes the entry, whole, and returns a reference to it. It takes
-// the programs over, whatever the outcome.
-func (k *Compilation) Complete(cores []Core) (ref *Ref, err error) {
-	if len(cores) == 0 || slices.ContainsFunc(cores, func(c Core) bool { return c.Main.IsEmpty() }) {
-		err = status.Errorf(status.InvalidArgument, "compile %.200q: the result needs at least one core, and a main program for each", k.entry.name)
-		k.Fail(err)
-	} else if !k.end(func(c *Cache, e *entry) { ref = c.publish(e, cores) }) {
+// Add takes a program over, whatever the outcome. A main program starts the next
+// core, and the others belong to the latest one. Nobody sees it before Complete.
+func (k *Compilation) Add(target Target, p Program) error {
+	k.cache.mu.Lock()
+	defer k.cache.unlock()
+	err := target.check()
+	switch last := len(k.cores) - 1; {
+	case err != nil:
+	case k.ended:
 		err = errEnded
+	case target == Main:
+		k.cores = append(k.cores, Core{Main: p})
+	case last < 0 || !k.cores[last].program(target).IsEmpty():
+		err = status.Errorf(status.InvalidArgument, "a core has at most one sharding and one unsharding program, which come after its main one")
+	default:
+		*k.cores[last].program(target) = p
 	}
 	if err != nil {
-		ReleaseCores(cores)
-		return nil, err
+		k.cache.removed = append(k.cache.removed, Core{Main: p})
 	}
-	k.cache.meters.compileTime.Since(k.start)
-	return ref, nil
+	return status.Annotate(err, "add a program to %.200q", k.entry.name)
+}
+
+// end runs settle under the cache's lock, unless the compilation has ended.
+// Programs that settle leaves in the compilation are dropped.
+func (k *Compilation) end(settle func(c *Cache, e *entry)) {
+	c := k.cache
+	c.mu.Lock()
+	if k.ended {
+		c.unlock()
+		return
+	}
+	defer c.Unref()
+	defer c.unlock()
+	k.ended = true
+	settle(c, k.entry)
+	c.removed, k.cores = append(c.removed, k.cores...), nil
+}
+
+// Complete publishes the entry, whole, and returns a reference to it.
+func (k *Compilation) Complete() (ref *Ref, err error) {
+	err = errEnded
+	k.end(func(c *Cache, e *entry) {
+		if len(k.cores) == 0 {
+			err = status.Errorf(status.InvalidArgument, "compile %.200q: the compiler gave no program", e.name)
+			c.fail(e, err)
+			return
+		}
+		c.meters.compileTime.Since(k.start)
+		ref, err, k.cores = c.publish(e, k.cores), nil, nil
+	})
+	return ref, err
 }
 
 func (c *Cache) publish(e *entry, cores []Core) *Ref {
@@ -214,15 +240,15 @@ func (c *Cache) publish(e *entry, cores []Core) *Ref {
 }
 
 // Fail gives err, which is not nil, to every waiter. The next caller compiles again.
-func (k *Compilation) Fail(err error) {
-	k.end(func(c *Cache, e *entry) {
-		c.meters.failures.Add(1)
-		c.forgetKey(e)
-		for _, w := range c.takeWaiters(e, len(e.waiters)) {
-			w.err = err
-			close(w.settled)
-		}
-	})
+func (k *Compilation) Fail(err error) { k.end(func(c *Cache, e *entry) { c.fail(e, err) }) }
+
+func (c *Cache) fail(e *entry, err error) {
+	c.meters.failures.Add(1)
+	c.forgetKey(e)
+	for _, w := range c.takeWaiters(e, len(e.waiters)) {
+		w.err = err
+		close(w.settled)
+	}
 }
 
 // Abandon passes the duty on to the caller that has waited longest.

@@ -80,16 +80,15 @@ func (p Program) Release() { p.data.Release() }
 // Core is what was compiled for one core. Only Main is needed.
 type Core struct{ Main, Sharding, Unsharding Program }
 
-func (c Core) program(target Target) Program {
-	return [...]Program{Main: c.Main, Sharding: c.Sharding, Unsharding: c.Unsharding}[target]
+func (c *Core) program(target Target) *Program {
+	return [...]*Program{Main: &c.Main, Sharding: &c.Sharding, Unsharding: &c.Unsharding}[target]
 }
 
-func (c Core) bytes() int64 {
+func (c *Core) bytes() int64 {
 	return int64(c.Main.data.Len() + c.Sharding.data.Len() + c.Unsharding.data.Len())
 }
 
-// ReleaseCores drops a reference to every program.
-func ReleaseCores(cores []Core) {
+func releaseCores(cores []Core) {
 	for _, c := range cores {
 		c.Main.Release()
 		c.Sharding.Release()

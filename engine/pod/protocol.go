@@ -33,8 +33,8 @@ type Query struct {
 	Target   Target
 }
 
-// maxProtoKeyBytes has room for the three parts of a key and what joins them.
-const maxProtoKeyBytes = 4 * MaxKeyBytes
+// MaxProtoKeyBytes has room for the three parts of a key and what joins them.
+const MaxProtoKeyBytes = 4 * MaxKeyBytes
 
 func (q Query) String() string {
 	if q.ByUID {
@@ -47,8 +47,8 @@ func (q Query) check() error {
 	switch {
 	case !q.ByUID && q.ProtoKey == "":
 		return status.Errorf(status.Internal, "the request has neither a proto key nor a uid")
-	case len(q.ProtoKey) > maxProtoKeyBytes:
-		return status.Errorf(status.InvalidArgument, "the proto key has %d bytes, but the limit is %d", len(q.ProtoKey), maxProtoKeyBytes)
+	case len(q.ProtoKey) > MaxProtoKeyBytes:
+		return status.Errorf(status.InvalidArgument, "the proto key has %d bytes, but the limit is %d", len(q.ProtoKey), MaxProtoKeyBytes)
 	}
 	return q.Target.check()
 }

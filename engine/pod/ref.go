@@ -44,6 +44,16 @@ func (r *Ref) Get() (Program, error) {
 	return r.entry.cores[r.core].program(r.target).Retain(), nil
 }
 
+// Clone returns another reference to the same core's main program.
+func (r *Ref) Clone() (*Ref, error) {
+	r.cache.mu.Lock()
+	defer r.cache.unlock()
+	if r.released {
+		return nil, errRefReleased
+	}
+	return r.cache.pin(r.entry, r.core), nil
+}
+
 // ToSubEntryRef points r at another program of the same core.
 func (r *Ref) ToSubEntryRef(target Target) error {
 	if err := target.check(); err != nil {

@@ -162,7 +162,10 @@ func (s *server) commit(r *rpc.Incoming) (rpc.Message, error) {
 
 // publish takes over a pod's program, which is an entry with one core.
 func publish(compilation *Compilation, code memory.Buffer) error {
-	ref, err := compilation.Complete([]Core{{Main: Program{present: true, data: code, codeBytes: code.Len()}}})
+	if err := compilation.Add(Main, Program{present: true, data: code, codeBytes: code.Len()}); err != nil {
+		return err
+	}
+	ref, err := compilation.Complete()
 	if err == nil {
 		ref.Release()
 	}

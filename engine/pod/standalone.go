@@ -45,11 +45,17 @@ func NewStandalone(network Network) *Standalone { return &Standalone{network: ne
 
 // Configure changes the network for what starts from now on, and gives back the
 // port that GetServerAddressAndPort had reserved.
-func (a *Standalone) Configure(network Network) {
+func (a *Standalone) Configure(network Network) error {
+	trial, err := network.NewHub() // so that bad options are refused where they are given
+	if err != nil {
+		return status.Annotate(err, "configure the pod state")
+	}
+	trial.Close()
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.reserved.close()
 	a.network, a.reserved = network, nil
+	return nil
 }
 
 // GetServerAddressAndPort binds the port on which the next server will serve, and

@@ -2,11 +2,14 @@
 #ifndef PODLINK_PODLINK_H
 #define PODLINK_PODLINK_H
 
+#include "podlink/compilation_cache.h"
 #include "podlink/core.h"
 #include "podlink/feed.h"
 #include "podlink/link.h"
 #include "podlink/log.h"
 #include "podlink/node.h"
+#include "podlink/pod.h"
+#include "podlink/pod_state.h"
 #include "podlink/response_cache.h"
 #include "podlink/source.h"
 #include "podlink/task_runner.h"
