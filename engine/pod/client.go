@@ -289,7 +289,7 @@ func (c *Client) Close() {
 	c.release = func() {}
 	c.unlock()
 	c.fetchers.Wait()
-	c.dialer.close()
+	c.hangUp()
 	release()
 	c.mu.Lock()
 	defer c.unlock()

@@ -76,7 +76,7 @@ func (d *dialer) hold(peer *rpc.Peer) {
 	}
 }
 
-func (d *dialer) close() {
+func (d *dialer) hangUp() {
 	d.closed.Store(true)
 	d.hold(nil)
 }

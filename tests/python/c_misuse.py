@@ -35,6 +35,16 @@ NAMES = (f"name{i}".encode() for i in itertools.count())
 RECIPES = {"PodlinkReader": lambda: SERVER.read("name", SERVER.address)}
 
 
+def cache_entry():
+    cache = podlink.CompilationCache(0)
+    entry = cache.lookup(cache.compile_if_key_absent("key", lambda: b"program").uid)
+    entry._handle._finalizer.detach()  # the test releases it
+    return entry
+
+
+RECIPES["PodlinkEntryRef"] = cache_entry
+
+
 def release(handle):
     return LIBRARY.PodlinkRelease(WORD(handle), None)
 

@@ -121,6 +121,12 @@ BLOCKED_CALLS = {
     "remote_stats": ("", "node.remote_stats(silent_address(), None)"),
     "check": ("peer = frozen_peer(node)", "peer.check(None)"),
     "unlink": ("peer = frozen_peer(node)", "peer.unlink(timeout=None)"),
+    "join_pod": ("", "node.join_pod(other.address, None)"),
+    "compile_if_absent": (
+        "host = other.host_pod([1]); pod = node.join_pod(other.address, 60); hold_key(host)",
+        "pod.compile_if_absent('key', bytes)",
+    ),
+    "rpc_lookup": ("", "podlink.pod_state.RpcLookup(silent_address(), 0).lookup('key:0')"),
     "close": ("peer = frozen_peer(node)", "node.close()"),
     "read": ("reader = node.read('absent', other.address, connect_timeout=None)", "next(reader)"),
     "feed_wait": ("", "node.serve(f'unread{attempt}', [1]).wait()"),
@@ -141,6 +147,11 @@ def frozen_peer(node):
 
 def never(*arguments):
     threading.Event().wait()
+
+def hold_key(pod):
+    threading.Thread(target=pod.compile_if_absent, args=("key", never), daemon=True).start()
+    while not pod.stats()["cache"]["compiling"]:
+        time.sleep(0.001)
 
 def press_ctrl_c():
     global pressed

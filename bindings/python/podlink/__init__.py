@@ -1,9 +1,12 @@
 """podlink links the processes of an ML job and moves tensors between them."""
 
+from podlink import pod_state
 from podlink._dlpack import Tensor
+from podlink.compilation_cache import CompilationCache
 from podlink.errors import Code, Error
 from podlink.feeds import Feed, Reader, WorkerLostWarning
 from podlink.node import Node, Peer
+from podlink.pod import Pod
 from podlink.response_cache import RecentRequestIds, ResponseCache, unique_request_id
 from podlink.task_runners import (
     CachingTaskRunner,
@@ -18,12 +21,14 @@ __version__ = "0.1.0"
 __all__ = [
     "CachingTaskRunner",
     "Code",
+    "CompilationCache",
     "Error",
     "Feed",
     "FirstComeFirstServedTaskRunner",
     "GetElementResult",
     "Node",
     "Peer",
+    "Pod",
     "Reader",
     "RecentRequestIds",
     "ResponseCache",
@@ -31,5 +36,6 @@ __all__ = [
     "TaskRunner",
     "Tensor",
     "WorkerLostWarning",
+    "pod_state",
     "unique_request_id",
 ]

@@ -7,6 +7,7 @@ from typing import Any
 
 from podlink._blocking import FOREVER, interruptible, micros
 from podlink._compiling import (
+    Draining,
     address_of,
     check_not_nested,
     compiling,
@@ -82,7 +83,7 @@ class NodePod(Resource):
         return Pod(self, interruptible(lambda cancel: Handle.create(_join, *arguments, cancel)))
 
 
-class Pod(Resource):
+class Pod(Draining):
     """A pod, from Node.host_pod or Node.join_pod. Any thread may use it.
 
     Closing it cancels its calls. A host first gives members up to 20 s to finish the programs that

@@ -5,7 +5,7 @@ from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t
 from typing import Any, TypeVar
 
 from podlink._blocking import interruptible, micros
-from podlink._compiling import device_counts, key_bytes
+from podlink._compiling import Draining, device_counts, key_bytes
 from podlink._handle import CBytes, Handle, Resource, fetch_bytes, fetch_json
 from podlink._log import shared_log
 from podlink._native import HANDLE, function, integer, invalid, raw_function, text
@@ -40,7 +40,7 @@ _fetch = function("GetTpuProgram", HANDLE, c_char_p, c_size_t, *_FETCH)
 _fetch_uid = function("GetTpuProgramByUid", HANDLE, c_int64, c_int32, *_FETCH)
 
 
-class PodState(Resource):
+class PodState(Draining):
     """A reference to the pod state, from get_tpu_pod_state. The last one stops its service."""
 
     def debug_string(self) -> str:
@@ -63,7 +63,7 @@ def _handle_of(value: object, kind: type[Resource], name: str) -> Handle:
     return value._handle
 
 
-class ResourceMgr(Resource):
+class ResourceMgr(Draining):
     """Holds compilation caches and pod states by container, type and name, until it is closed."""
 
     def __init__(self, default_container: str = "localhost") -> None:
@@ -155,7 +155,7 @@ def has_tpu_pod_state(manager: ResourceMgr | None) -> bool:
     return bool(_has_state(_optional(manager)))
 
 
-class CacheService(Resource):
+class CacheService(Draining):
     """Lets other hosts look programs up in a cache. Closing it is shutdown(20)."""
 
     def __init__(self, cache: CompilationCache) -> None:
