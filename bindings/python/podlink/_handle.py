@@ -8,9 +8,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
+from podlink import _exit
 from podlink._native import HANDLE, function, invalid
 
 _release = function("PodlinkRelease", HANDLE)
+
+_exit.register()
 
 _Callbacks = dict[object, Callable[[], object]]
 _Self = TypeVar("_Self", bound="Resource")

@@ -1,12 +1,12 @@
-"""A torch DataLoader forks its workers after podlink is in use."""
+"""Sources that run PyTorch: a DataLoader that forks, and one that is computing at exit."""
 
 import subprocess
 import sys
 
 import pytest
 
-SCRIPT = """
-import sys, torch, podlink
+FORKING = """
+import sys, podlink, torch
 
 worker, trainer = podlink.Node(), podlink.Node(fabric="shm")
 peer = trainer.link(worker.address, 60)
@@ -24,8 +24,33 @@ if sys.argv[1] == "in mid-epoch":
 """
 
 
-@pytest.mark.parametrize("when", ["after an epoch", "in mid-epoch"])
-def test_it_serves_as_a_source_and_exit_is_clean(when):
-    command = [sys.executable, "-Wignore", "-c", SCRIPT, when]
+COMPUTING = """
+import time, torch, podlink
+
+def batches():
+    x = torch.rand(300, 300)
+    while True:
+        end = time.monotonic() + 1
+        while time.monotonic() < end:
+            y = x @ x
+        yield y
+
+node = podlink.Node()
+node.serve("slow", batches())
+next(node.read("slow", node.address))
+"""
+
+
+def run(*arguments):
+    command = [sys.executable, "-Wignore", "-c", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("when", ["after an epoch", "in mid-epoch"])
+def test_a_forking_loader_serves_and_exit_is_clean(when):
+    run(FORKING, when)
+
+
+def test_exit_is_clean_while_the_source_is_inside_pytorch():
+    run(COMPUTING)
