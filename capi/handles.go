@@ -57,11 +57,7 @@ func newHandles[T any](name string, end func(T) error) *handles[T] {
 }
 
 // add returns a new handle. If the table is full it ends value and refuses.
-func (t *handles[T]) add(value T) C.PodlinkHandle { return t.addIn(new(entry[T]), value) }
-
-// addIn is add with room for the entry, which an object can bring along to save
-// an allocation. The room must not be used again.
-func (t *handles[T]) addIn(room *entry[T], value T) C.PodlinkHandle {
+func (t *handles[T]) add(value T) C.PodlinkHandle {
 	handle, ok := t.reserve()
 	if !ok {
 		if t.end != nil {
@@ -69,8 +65,7 @@ func (t *handles[T]) addIn(room *entry[T], value T) C.PodlinkHandle {
 		}
 		check(status.Errorf(status.ResourceExhausted, "all %d %s handles are in use; release some", maxSlots, t.name))
 	}
-	room.handle, room.value = handle, value
-	t.slot(handle).Store(room)
+	t.slot(handle).Store(&entry[T]{handle, value})
 	return handle
 }
 
@@ -91,6 +86,12 @@ func (t *handles[T]) reserve() (handle C.PodlinkHandle, ok bool) {
 	}
 	t.generation++
 	return t.kind<<kindShift | C.PodlinkHandle(t.generation)<<slotBits | C.PodlinkHandle(slot), true
+}
+
+// nextGeneration returns another handle of the same kind and slot.
+func nextGeneration(handle C.PodlinkHandle) C.PodlinkHandle {
+	const generation = 1<<kindShift - maxSlots
+	return handle&^generation | (handle+maxSlots)&generation
 }
 
 // slot returns nil for a slot that was never made.

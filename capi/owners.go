@@ -5,60 +5,151 @@ import "C"
 
 import (
 	"encoding/json"
+	"runtime"
 	"sync"
 	"unsafe"
 
 	"podlink/engine/memory"
+	"podlink/engine/tensor"
 )
 
-// owner holds the memory behind what the host was given.
+// owner holds the memory behind what the host was given. One is made and released
+// for every element, so an owner keeps its slot in the table for good, and each
+// use of it is only a new generation of its handle.
 type owner struct {
-	mu      sync.Mutex // orders share and release
+	mu      sync.Mutex
+	handle  C.PodlinkHandle // the latest
+	ticket  *ticket         // nil while the owner is not in use
 	buffers []memory.Buffer
-	next    int              // where share looks first, since hosts pass tensors back in order
-	few     [2]memory.Buffer // backs buffers for a tensor and its description
-	entry   entry[*owner]
+	next    int // where share looks first, since hosts pass tensors back in order
 }
 
-var owners = newHandles("owner of memory", (*owner).release)
+// ticket is the right to an idle owner's next use. Nothing but spareTickets
+// refers to it then, so the collector can tell when the pool has dropped it.
+type ticket struct {
+	owner *owner
+	room  []memory.Buffer
+}
 
-func newOwner(capacity int) *owner {
-	o := new(owner)
-	o.buffers = o.few[:0]
-	if capacity > len(o.few) {
-		o.buffers = make([]memory.Buffer, 0, capacity)
+// maxSpareBuffers bounds the room that a ticket keeps.
+const maxSpareBuffers = 4096
+
+var (
+	owners       = newHandles[*owner]("owner of memory", nil)
+	spareTickets sync.Pool
+	// forgotten lists the idle owners whose tickets were dropped.
+	forgotten struct {
+		sync.Mutex
+		owners []*owner
 	}
-	return o
+)
+
+func init() { kinds[owners.kind].release = releaseOwner }
+
+// own makes a handle that takes over one reference to each buffer.
+func own(buffers ...memory.Buffer) C.PodlinkHandle {
+	t := takeTicket()
+	return t.use(append(t.room, buffers...))
 }
 
-// handle gives the owner its handle, once it holds all its buffers.
-func (o *owner) handle() C.PodlinkHandle { return owners.addIn(&o.entry, o) }
+// ownBatches is own for the tensors of batches, and their description.
+func ownBatches(batches []tensor.Batch, description memory.Buffer) C.PodlinkHandle {
+	t := takeTicket()
+	buffers := t.room
+	for i := range batches {
+		for j := range batches[i].Tensors {
+			buffers = append(buffers, batches[i].Tensors[j].Data)
+		}
+	}
+	return t.use(append(buffers, description))
+}
 
-func (o *owner) release() error {
+func takeTicket() *ticket {
+	if t, ok := spareTickets.Get().(*ticket); ok {
+		return t
+	}
+	return new(ticket)
+}
+
+// use gives the buffers to the ticket's owner, or releases them and refuses.
+func (t *ticket) use(buffers []memory.Buffer) C.PodlinkHandle {
+	if t.owner == nil {
+		if err := attempt(t.findOwner); err != nil {
+			memory.ReleaseAll(buffers)
+			panic(refusal{err})
+		}
+	}
+	o := t.owner
 	o.mu.Lock()
-	buffers := o.buffers
-	o.buffers = nil
+	handle := nextGeneration(o.handle)
+	o.handle, o.ticket, o.buffers, o.next = handle, t, buffers, 0
+	o.mu.Unlock()
+	return handle
+}
+
+func (t *ticket) findOwner() error {
+	forgotten.Lock()
+	defer forgotten.Unlock()
+	if last := len(forgotten.owners) - 1; last >= 0 {
+		t.owner, forgotten.owners = forgotten.owners[last], forgotten.owners[:last]
+	} else {
+		t.owner = new(owner)
+		t.owner.mu.Lock() // a stray handle can find it as soon as it is in the table
+		defer t.owner.mu.Unlock()
+		t.owner.handle = owners.add(t.owner)
+	}
+	runtime.AddCleanup(t, func(o *owner) {
+		forgotten.Lock()
+		defer forgotten.Unlock()
+		forgotten.owners = append(forgotten.owners, o)
+	}, t.owner)
+	return nil
+}
+
+// lockOwner returns the owner with its lock held, or refuses.
+func lockOwner(handle C.PodlinkHandle) *owner {
+	if slot := owners.slot(handle); slot != nil && slot.Load() != nil {
+		o := slot.Load().value
+		o.mu.Lock()
+		if o.handle == handle && o.ticket != nil {
+			return o
+		}
+		o.mu.Unlock()
+	}
+	owners.refuse(handle)
+	return nil
+}
+
+func releaseOwner(handle C.PodlinkHandle) error {
+	o := lockOwner(handle)
+	t, buffers := o.ticket, o.buffers
+	o.ticket, o.buffers = nil, nil
 	o.mu.Unlock()
 	memory.ReleaseAll(buffers)
+	clear(buffers)
+	if t.room = buffers[:0]; cap(buffers) > maxSpareBuffers {
+		t.room = nil
+	}
+	spareTickets.Put(t)
 	return nil
 }
 
 // share returns a new reference to data, if that lies in the owner's memory.
-func (o *owner) share(data []byte) (memory.Buffer, bool) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	for i := range o.buffers {
-		at := o.next + i
-		if at >= len(o.buffers) {
-			at -= len(o.buffers)
+func share(handle C.PodlinkHandle, data []byte) (shared memory.Buffer, ok bool) {
+	o := lockOwner(handle)
+	for range o.buffers {
+		if o.next == len(o.buffers) {
+			o.next = 0
 		}
-		b := &o.buffers[at]
+		b := &o.buffers[o.next]
+		o.next++
 		if offset := uintptr(address(data)) - uintptr(address(b.Bytes())); len(data) <= b.Len() && offset <= uintptr(b.Len()-len(data)) {
-			o.next = at + 1
-			return b.Slice(int(offset), len(data)).Retain(), true
+			shared, ok = b.Slice(int(offset), len(data)).Retain(), true
+			break
 		}
 	}
-	return memory.Buffer{}, false
+	o.mu.Unlock()
+	return shared, ok
 }
 
 // address is nil for no bytes, whose slice may point anywhere.
@@ -67,13 +158,6 @@ func address(data []byte) unsafe.Pointer {
 		return nil
 	}
 	return unsafe.Pointer(&data[0])
-}
-
-// own makes a handle that takes over one reference to each buffer.
-func own(buffers ...memory.Buffer) C.PodlinkHandle {
-	o := newOwner(len(buffers))
-	o.buffers = append(o.buffers, buffers...)
-	return o.handle()
 }
 
 // exportBuffer gives the host the buffer's reference, without a copy.

@@ -43,6 +43,7 @@ type hostIterator struct {
 	getNext, cancel, destroy *[0]byte
 	context                  C.uintptr_t
 	pool                     *atomic.Pointer[memory.Pool]
+	room                     tensorRoom
 
 	// Set by the first Next.
 	pull       *C.Pull
@@ -54,7 +55,7 @@ func importIterator(table *C.PodlinkIterator, pool *atomic.Pointer[memory.Pool])
 	sizedInput(table, "iterator")
 	return &hostIterator{
 		getNext: required(table.get_next, "the iterator's get_next"), cancel: table.cancel, destroy: table.destroy,
-		context: hostContext(&table.context), pool: pool,
+		context: hostContext(&table.context), pool: pool, room: tensorRoom{spare: maxSpareTensors},
 	}
 }
 
@@ -69,7 +70,7 @@ func (it *hostIterator) Next(ctx context.Context) (element tensor.Batch, err err
 		return element, taskrunner.ErrEnd
 	}
 	err = attempt(func() error {
-		takeBatches(unsafe.Slice(&element, 1), unsafe.Slice(&it.pull.element, 1), it.pool.Load())
+		takeBatches(unsafe.Slice(&element, 1), unsafe.Slice(&it.pull.element, 1), it.pool.Load(), &it.room)
 		return nil
 	})
 	if err != nil {

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"unsafe"
 
-	"podlink/engine/memory"
 	"podlink/engine/tensor"
 )
 
@@ -40,19 +39,14 @@ func exportBatchList(batches []tensor.Batch) C.PodlinkBatchList {
 			}
 		}
 	}
-	o := newOwner(tensorCount + 1)
-	for i := range batches {
-		for j := range batches[i].Tensors {
-			o.buffers = append(o.buffers, batches[i].Tensors[j].Data)
-		}
-	}
 	block, err := allocate(len(batches)*C.sizeof_PodlinkBatch+tensorCount*C.sizeof_PodlinkTensor+axisCount*C.sizeof_int64_t+structureBytes, nil)
 	if err != nil {
-		memory.ReleaseAll(o.buffers)
+		for _, b := range batches {
+			b.Release()
+		}
 		check(err)
 	}
-	o.buffers = append(o.buffers, block)
-	handle := o.handle()
+	handle := ownBatches(batches, block)
 
 	room := block.Bytes()
 	clear(room)

@@ -42,7 +42,7 @@ func importTensorTo(out *tensor.Tensor, in *C.PodlinkTensor, pool *memory.Pool) 
 
 func importBatch(in *C.PodlinkBatch, pool *memory.Pool) tensor.Batch {
 	var out [1]tensor.Batch
-	takeBatches(out[:], unsafe.Slice(required(in, "batch"), 1), pool)
+	takeBatches(out[:], unsafe.Slice(required(in, "batch"), 1), pool, &tensorRoom{})
 	return out[0]
 }
 
@@ -52,7 +52,7 @@ func importBatchList(in *C.PodlinkBatchList, pool *memory.Pool) []tensor.Batch {
 		refuse("the list has %d batches, but the limit is %d", len(batches), maxListBatches)
 	}
 	out := make([]tensor.Batch, len(batches))
-	takeBatches(out, batches, pool)
+	takeBatches(out, batches, pool, &tensorRoom{spare: min(len(batches), maxSpareTensors)})
 	return out
 }
 
@@ -103,7 +103,7 @@ func takeData(in *C.PodlinkTensor, data []byte, pool *memory.Pool) memory.Buffer
 		release, context := in.release, hostContext(&in.release_context)
 		return memory.Wrap(data, func() { C.callRelease(release, context) })
 	case in.owner != 0:
-		shared, ok := owners.get(in.owner).share(data)
+		shared, ok := share(in.owner, data)
 		if !ok && len(data) > 0 {
 			refuse("a tensor's %d bytes at %p are not in the memory of its owner %#x", len(data), in.data, in.owner)
 		}
@@ -115,7 +115,24 @@ func takeData(in *C.PodlinkTensor, data []byte, pool *memory.Pool) memory.Buffer
 	return copied
 }
 
-func takeBatches(out []tensor.Batch, in []C.PodlinkBatch, pool *memory.Pool) {
+// tensorRoom lets the lists of many batches share an allocation.
+type tensorRoom struct {
+	spare int // how many tensors to allocate at least
+	free  []tensor.Tensor
+}
+
+const maxSpareTensors = 64
+
+// take returns an empty list with room for n.
+func (r *tensorRoom) take(n int) (tensors []tensor.Tensor) {
+	if n > len(r.free) {
+		r.free = make([]tensor.Tensor, max(n, r.spare))
+	}
+	tensors, r.free = r.free[:0:n], r.free[n:]
+	return tensors
+}
+
+func takeBatches(out []tensor.Batch, in []C.PodlinkBatch, pool *memory.Pool, room *tensorRoom) {
 	imported := false
 	defer func() {
 		if !imported {
@@ -133,7 +150,7 @@ func takeBatches(out []tensor.Batch, in []C.PodlinkBatch, pool *memory.Pool) {
 			out[i].Structure = string(structure)
 		}
 		tensors := array(in[i].tensors, in[i].count, "tensors")
-		out[i].Tensors = make([]tensor.Tensor, 0, len(tensors))
+		out[i].Tensors = room.take(len(tensors))
 		for j := range tensors {
 			var likelyShape []int64
 			if j < len(previous.Tensors) {
