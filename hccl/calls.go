@@ -31,7 +31,7 @@ type caller struct {
 
 func (c *caller) call(fn function, arguments ...uintptr) result {
 	n := copy(c.arguments[:], arguments)
-	tally, weight := &c.tallies[fn], time.Duration(1)
+	tally, weight := &c.tallies[fn], 1
 	if tally.count >= exactlyTimedCalls {
 		if weight = timingStride; tally.count%timingStride != 0 {
 			tally.count++
@@ -42,7 +42,7 @@ func (c *caller) call(fn function, arguments ...uintptr) result {
 	start := clock()
 	r, _, _ := purego.SyscallN(c.library[fn], c.arguments[:n]...)
 	took := clock() - start
-	tally.add(callTally{1, took, took, weight * took})
+	tally.add(callTally{1, took, took, time.Duration(weight) * took})
 	return result(int32(r))
 }
 

@@ -65,31 +65,49 @@ func check(err error) {
 func main() {
 	loop := flag.String("loop", "out/hccl/loop", "the C program")
 	turns := flag.Int("turns", 15, "turns for each case")
+	idle := flag.Bool("idle", true, "measure the cost of idle links too")
 	flag.Parse()
-	if flag.NArg() == 1 {
-		play(flag.Arg(0))
-		return
+	switch part := flag.Arg(0); part {
+	case "server", "client":
+		play(part)
+	case "peers":
+		playPeers(flag.Arg(1))
+	case "idle":
+		playIdle(flag.Arg(1))
+	default:
+		if *turns > 0 {
+			compare(*loop, *turns)
+		}
+		if *idle {
+			report(measureIdle("datadist"))
+			report(measureIdle("podlink"))
+		}
 	}
+}
+
+func report(row any) { check(json.NewEncoder(os.Stdout).Encode(row)) }
+
+func compare(loop string, turns int) {
 	// Both use the same pools, because the speed of a copy depends on which pages it gets.
 	pools := [2]*os.File{newPool(), newPool()}
-	podlink, limit := start("podlink", must(os.Executable()), pools), start("loop", *loop, pools)
+	podlink, limit := start("podlink", must(os.Executable()), pools), start("loop", loop, pools)
 	defer podlink.stop()
 	defer limit.stop()
 	for _, w := range cases {
 		podlink.run(w)
 		limit.run(w)
 		var ours, theirs, ratios []float64
-		for i := range *turns {
+		for i := range turns {
 			ours, theirs = append(ours, podlink.run(w)), append(theirs, limit.run(w))
 			ratios = append(ratios, theirs[i]/ours[i])
 		}
 		messages := float64(w.Pulls * w.Messages)
 		gigabytes := messages * float64(w.MessageBytes) / 1e9
-		check(json.NewEncoder(os.Stdout).Encode(row{
+		report(row{
 			"hccl", w, gigabytes / quartile(ours, 2), gigabytes / quartile(theirs, 2),
 			1e6 * quartile(ours, 2) / messages, 1e6 * quartile(theirs, 2) / messages,
 			quartile(ratios, 2), quartile(ratios, 1), quartile(ratios, 3),
-		}))
+		})
 	}
 }
 
@@ -111,23 +129,29 @@ func (p player) answer() string {
 	return p.answers.Text()
 }
 
+func startPlayer(network, program string, pool *os.File, arguments ...string) player {
+	command := exec.CommandContext(context.Background(), program, arguments...)
+	command.Env = append(os.Environ(), fmt.Sprintf("HCCD_STANDIN_NETWORK=bench-%d-%s", os.Getpid(), network))
+	command.Stderr, command.ExtraFiles = os.Stderr, []*os.File{pool}
+	// The C loop would spin for ever without its peer.
+	command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	p := player{command, must(command.StdinPipe()), bufio.NewScanner(must(command.StdoutPipe()))}
+	check(command.Start())
+	return p
+}
+
+func (p player) stop() {
+	check(p.orders.Close())
+	check(p.command.Wait())
+}
+
 type contender struct{ server, client player }
 
 func start(name, program string, pools [2]*os.File) contender {
-	var players []player
-	for i, part := range []string{"server", "client"} {
-		command := exec.CommandContext(context.Background(), program, part)
-		command.Env = append(os.Environ(), fmt.Sprintf("HCCD_STANDIN_NETWORK=bench-%d-%s", os.Getpid(), name))
-		command.Stderr, command.ExtraFiles = os.Stderr, pools[i:i+1]
-		// The C loop would spin for ever without its peer.
-		command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-		players = append(players, player{command, must(command.StdinPipe()), bufio.NewScanner(must(command.StdoutPipe()))})
-		check(command.Start())
-	}
-	for _, p := range players {
-		p.answer()
-	}
-	return contender{players[0], players[1]}
+	c := contender{startPlayer(name, program, pools[0], "server"), startPlayer(name, program, pools[1], "client")}
+	c.server.answer()
+	c.client.answer()
+	return c
 }
 
 // run returns the seconds that a turn took.
@@ -139,8 +163,6 @@ func (c contender) run(w work) float64 {
 }
 
 func (c contender) stop() {
-	for _, p := range []player{c.client, c.server} {
-		check(p.orders.Close())
-		check(p.command.Wait())
-	}
+	c.client.stop()
+	c.server.stop()
 }

@@ -1,0 +1,71 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"podlink/engine/link"
+	"podlink/hccl"
+)
+
+const (
+	idleLinks = 100
+	idleTime  = 5 * time.Second
+)
+
+type idleRow struct {
+	Bench      string  `json:"bench"`
+	Name       string  `json:"case"`
+	CPUPercent float64 `json:"cpu_percent"`
+}
+
+// measureIdle runs a listening node with many quiet links. Its peers are in another process.
+func measureIdle(protocol string) idleRow {
+	peers, node := startPlayer("idle", must(os.Executable()), nil, "peers", protocol), startPlayer("idle", must(os.Executable()), nil, "idle", protocol)
+	peers.answer()
+	row := idleRow{Bench: "hccl_idle", Name: fmt.Sprintf("%d idle links, %s protocol", idleLinks, protocol)}
+	must(fmt.Sscan(node.answer(), &row.CPUPercent))
+	node.stop()
+	peers.stop()
+	return row
+}
+
+func idleAddress(i int) string { return fmt.Sprintf("127.0.1.%d:7000", i) }
+
+func listening(protocol string, i int) *link.Handler {
+	config := hccl.Config{Native: protocol == "podlink"}
+	config.Identity.Life = rand.Uint64()
+	h := link.NewHandler(link.Config{Fabric: hccl.New(config)})
+	must(h.Listen(idleAddress(i)))
+	return h
+}
+
+func playPeers(protocol string) {
+	for i := 1; i <= idleLinks; i++ {
+		listening(protocol, i)
+	}
+	fmt.Println("ready")
+	_, _ = fmt.Scanln() // until the end of input
+}
+
+func playIdle(protocol string) {
+	h := listening(protocol, 0)
+	for i := 1; i <= idleLinks; i++ {
+		must(h.Link(context.Background(), idleAddress(i)))
+	}
+	time.Sleep(time.Second)
+	before := cpuTime()
+	time.Sleep(idleTime)
+	fmt.Println(100 * float64(cpuTime()-before) / float64(idleTime))
+}
+
+func cpuTime() time.Duration {
+	var used unix.Timespec
+	check(unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &used))
+	return time.Duration(used.Nano())
+}
