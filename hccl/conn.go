@@ -13,7 +13,7 @@ import (
 
 const (
 	// linger bounds how long a close waits for the peer to take what was sent.
-	linger = 4 * idlePause
+	linger = longestPause + idlePause
 	// fenceGrace bounds how long a closing gate waits for a posted request. Requests
 	// cannot be cancelled, so after that the connection is closed to end them.
 	fenceGrace = 50 * time.Millisecond
@@ -46,17 +46,16 @@ type conn struct {
 	// err is set once the handle is closed.
 	err      error
 	closeErr error
-	// moved is when a request was last posted or finished.
-	moved time.Duration
-	out   sender
-	in    inbound
+	out      sender
+	in       inbound
 }
 
 func newConn(h *handle, local, remote netip.AddrPort) *conn {
 	c := &conn{
 		info:   fabric.Info{Fabric: Name, Local: local, Remote: remote},
-		poller: h.fabric.poller, arrived: make(chan struct{}, 1), handle: h, moved: clock(),
+		poller: h.fabric.poller, arrived: make(chan struct{}, 1), handle: h,
 	}
+	c.in.moved = clock()
 	c.poller.add(c)
 	return c
 }
@@ -114,8 +113,11 @@ func (c *conn) poll(now time.Duration) time.Duration {
 
 // pause says how long the connection can do without polling.
 func (c *conn) pause(now time.Duration, inFlight bool) time.Duration {
-	return max(c.poller.pauseAfter(now-c.moved, inFlight), c.out.slack())
+	return max(c.poller.pauseAfter(c.quiet(now), inFlight), c.out.slack())
 }
+
+// quiet says for how long nothing but heartbeats has moved.
+func (c *conn) quiet(now time.Duration) time.Duration { return now - max(c.in.moved, c.out.moved) }
 
 // await polls until ready, which runs with the lock held, or until the connection
 // is closed. The caller holds the lock before and after.
@@ -126,7 +128,7 @@ func (c *conn) await(ready func(now time.Duration) bool) {
 		if c.err != nil || ready(now) {
 			return
 		}
-		pause := c.poller.pauseAfter(now-c.moved, true)
+		pause := min(c.poller.pauseAfter(c.quiet(now), true), restingPause)
 		c.unlock()
 		rest(pause)
 		c.mu.Lock()

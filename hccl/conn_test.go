@@ -11,6 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"podlink/engine/fabric"
+	"podlink/engine/fabric/stream"
 	"podlink/engine/memory"
 	"podlink/engine/status"
 )
@@ -255,18 +256,21 @@ func TestCloseDoesNotWaitForAFrozenPeerAndEndsEverything(t *testing.T) {
 }
 
 func TestIdleConnectionIsPolledSlowly(t *testing.T) {
-	p := connect(t, Config{})
-	serve(t, p.far, ignore)
-	require.NoError(t, await(t, send(p.near, fabric.Scatter{})))
-	calls := func() int64 {
-		stats := p.server.Stats()
-		return stats["HcclRawImprobe"].Count + stats["HcclRawAccept"].Count
+	for name, native := range map[string]bool{"bare": false, "with heartbeats": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			p := connect(t, Config{Native: native, Config: stream.Config{Silence: 2 * time.Second}})
+			serve(t, p.near, ignore)
+			serve(t, p.far, ignore)
+			require.NoError(t, await(t, send(p.near, fabric.Scatter{})))
+			probes := func() int64 { return p.server.Stats()["HcclRawImprobe"].Count }
+			time.Sleep(16 * idlePause)
+			start, before := time.Now(), probes()
+			time.Sleep(time.Second)
+			assert.LessOrEqual(t, probes()-before, 2*int64(time.Since(start)/idlePause))
+			require.NoError(t, await(t, send(p.near, fabric.Scatter{})))
+		})
 	}
-	time.Sleep(8 * idlePause)
-	start, before := time.Now(), calls()
-	time.Sleep(8 * idlePause)
-	assert.LessOrEqual(t, calls()-before, 4*int64(time.Since(start)/idlePause))
-	require.NoError(t, await(t, send(p.near, fabric.Scatter{})))
 }
 
 func TestMovingBlocksAllocatesNothing(t *testing.T) {

@@ -58,7 +58,7 @@ type Fabric struct {
 // New returns the fabric for one node. It loads and starts nothing.
 func New(config Config) *Fabric {
 	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
-	longest := idlePause
+	longest := longestPause
 	if config.Native && config.Silence > 0 {
 		longest = max(min(longest, config.Silence/8), longestNap) // a heartbeat must not go unseen
 	}

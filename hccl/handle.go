@@ -121,7 +121,7 @@ func (h *handle) insist(ctx context.Context, fn function, address netip.AddrPort
 		case !errors.Is(err, again):
 			return err
 		case ctx.Err() == nil:
-			rest(max(h.fabric.poller.pauseAfter(clock()-start, false), activePause))
+			rest(min(max((clock()-start)/4, activePause), restingPause))
 		case fn == fnBind:
 			return status.Annotate(status.FromContext(ctx), "the RDMA device at %s is not ready", address.Addr())
 		default:

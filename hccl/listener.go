@@ -117,7 +117,7 @@ func (l *listener) poll(now time.Duration) time.Duration {
 	defer l.mu.Unlock()
 	h := l.handle
 	if h == nil {
-		return idlePause
+		return longestPause
 	}
 	if now >= l.due {
 		l.due = now + acceptPause

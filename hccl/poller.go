@@ -28,8 +28,12 @@ const (
 	// backstopPause is how often the poller looks at a connection whose receiver
 	// polls for itself, in case that gets stuck in a message.
 	backstopPause = 2 * time.Millisecond
-	// idlePause is the longest pause of all.
-	idlePause = 25 * time.Millisecond
+	// Past restingPause, pauses grow at a quarter of the rate. They end at idlePause
+	// and a little for each source, which a round has to wake from cold memory.
+	restingPause   = 10 * time.Millisecond
+	idlePause      = 50 * time.Millisecond
+	pausePerSource = time.Millisecond
+	longestPause   = 150 * time.Millisecond
 )
 
 // source is a connection or a listener.
@@ -77,7 +81,7 @@ func (p *poller) pauseAfter(quiet time.Duration, inFlight bool) time.Duration {
 	case inFlight && quiet < stallTime:
 		return min(quiet/4, activePause)
 	default:
-		return min(quiet/4, p.longest)
+		return min(quiet/4, max(quiet/16, restingPause), p.longest)
 	}
 }
 
@@ -130,7 +134,7 @@ func (p *poller) run() {
 		if len(sources) == 0 {
 			return
 		}
-		now, pause := clock(), p.longest
+		now, pause := clock(), min(idlePause+time.Duration(len(sources))*pausePerSource, p.longest)
 		for _, s := range sources {
 			pause = min(pause, p.poll(s, now))
 		}

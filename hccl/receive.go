@@ -19,7 +19,11 @@ type inbound struct {
 	err error
 	// lively is true if the last message came soon, so that the next is worth a spin.
 	lively bool
-	pinner runtime.Pinner
+	// moved is when a message last came or was dealt with, and movedBefore what that was before the last one came.
+	moved, movedBefore time.Duration
+	// routine is true if the last message was a heartbeat.
+	routine bool
+	pinner  runtime.Pinner
 
 	probes, posted, completed int64
 }
@@ -74,26 +78,36 @@ func (c *conn) nextMessage() (size int, err error) {
 	if !c.probe() {
 		c.waitForMessage()
 	}
-	if c.err != nil {
+	if c.in.routine = false; c.err != nil {
 		return 0, c.err
 	}
 	return c.in.size, c.in.err
 }
 
+// overlook takes the last message for no sign that more will follow.
+func (c *conn) overlook() {
+	c.mu.Lock()
+	defer c.unlock()
+	c.in.routine, c.in.moved = true, c.in.movedBefore
+}
+
 func (c *conn) waitForMessage() {
-	c.moved = clock()
+	in := &c.in
+	if !in.routine {
+		in.moved = clock()
+	}
 	for woke := true; ; woke = false {
 		now := clock()
 		if c.advanceSends(now); c.probe() {
-			c.in.lively = now-c.moved < longestNap
-			c.moved = now
+			in.lively = c.quiet(now) < longestNap
+			in.moved, in.movedBefore = now, in.moved
 			c.receiver.Store(away)
 			if c.out.awaited > 0 {
 				c.poller.poke(false)
 			}
 			return
 		}
-		if c.in.lively && c.pause(now, true) == 0 {
+		if in.lively && c.pause(now, true) == 0 {
 			c.receiver.Store(driving)
 			// A goroutine that a message or a finished send woke is next on this processor.
 			woke = woke || len(c.out.finished) > 0
@@ -104,8 +118,10 @@ func (c *conn) waitForMessage() {
 			}
 		} else {
 			c.receiver.Store(parked)
-			c.unlock()
-			c.poller.poke(true)
+			routine := in.routine
+			if c.unlock(); !routine {
+				c.poller.poke(true)
+			}
 			<-c.arrived
 		}
 		c.mu.Lock()
@@ -249,8 +265,8 @@ func (c *conn) transfer(n int, gate *memory.Gate) error {
 		attempts retry
 		fence    fence
 	)
-	c.moved = clock()
-	attempts.postpone(c.moved)
+	c.in.moved = clock()
+	attempts.postpone(c.in.moved)
 	c.await(func(now time.Duration) bool {
 		if !c.in.waiting || now >= attempts.due {
 			finished, err = c.advanceReceive(n)

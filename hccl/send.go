@@ -15,13 +15,15 @@ type outgoing struct {
 	scatter fabric.Scatter
 	size    int
 	done    func(error)
+	// routine marks a heartbeat, which is no reason to poll faster.
+	routine bool
 }
 
 // posted is a send that the vendor has taken. It finishes when the peer has
 // received it, and the vendor reads its memory until then.
 type posted struct {
-	live bool
-	done func(error)
+	live, routine bool
+	done          func(error)
 	// lent is true if the memory is not the outbox. One of the next three keeps it.
 	lent     bool
 	gate     *memory.Gate
@@ -47,6 +49,8 @@ type sender struct {
 	awaited  int
 	finished []completion
 	retry    retry
+	// moved is when a send was last posted or finished.
+	moved time.Duration
 	// pace is how long a send has lately taken to finish after the one before it.
 	pace, lastFinish time.Duration
 
@@ -66,6 +70,12 @@ func (s *sender) slack() time.Duration {
 		return min(slack, longestNap-1)
 	}
 	return 0
+}
+
+func (s *sender) noteMove(slot *posted, now time.Duration) {
+	if s.retry = (retry{}); !slot.routine {
+		s.moved = now
+	}
 }
 
 func (s *sender) dequeue() {
@@ -93,7 +103,7 @@ func (c *conn) Send(m fabric.Message) {
 	default:
 		c.mu.Lock()
 		defer c.unlock()
-		c.enqueue(outgoing{m.Scatter, size, m.Done})
+		c.enqueue(outgoing{scatter: m.Scatter, size: size, done: m.Done})
 	}
 }
 
@@ -111,7 +121,7 @@ func (c *conn) enqueue(m outgoing) {
 	}
 	if s.queue = append(s.queue, m); s.hasRoom() {
 		c.postQueued(clock())
-		if receiver := c.receiver.Load(); receiver != driving {
+		if receiver := c.receiver.Load(); receiver != driving && !m.routine {
 			c.poller.poke(receiver == parked)
 		}
 	}
@@ -143,10 +153,10 @@ func (c *conn) postQueued(now time.Duration) {
 			if s.live == 0 {
 				s.pace, s.lastFinish = 0, now
 			}
-			slot.live, slot.done = true, m.done
-			s.next, s.live, s.accepted, s.retry = s.next+1, s.live+1, s.accepted+1, retry{}
+			slot.live, slot.routine, slot.done = true, m.routine, m.done
+			s.next, s.live, s.accepted = s.next+1, s.live+1, s.accepted+1
 			s.dequeue()
-			c.moved = now
+			s.noteMove(slot, now)
 			continue
 		}
 		c.sends[i] = 0
@@ -218,12 +228,12 @@ func (c *conn) testSends(now time.Duration) {
 		c.sends[i] = 0
 		slot.letGo()
 		s.live--
-		c.moved, s.retry = now, retry{}
+		s.noteMove(slot, now)
 	}
 	switch {
 	case err != nil:
 		c.sendsFailed(err)
-	case listed == 0 && now-c.moved > activePause:
+	case listed == 0 && now-s.moved > activePause:
 		c.watchGates(now)
 	}
 	for s.first < s.next && !s.slots[s.first%window].live {
