@@ -124,5 +124,5 @@ func (b *binding) run(ctx context.Context, values []Value, options []byte) (Resu
 		}
 		ReleaseAll(sorted)
 	}
-	return settle(ctx, result, err)
+	return Settle(ctx, result, err)
 }

@@ -105,8 +105,8 @@ func ended(ctx context.Context) error {
 	return status.FromContext(ctx)
 }
 
-// settle makes a step that ended after its context did a failure.
-func settle(ctx context.Context, result Result, err error) (Result, error) {
+// Settle is how a Master ends a step: one that has outlasted its context fails.
+func Settle(ctx context.Context, result Result, err error) (Result, error) {
 	if ctx.Err() != nil {
 		ReleaseAll(result.Values)
 		return Result{}, status.FromContext(ctx)

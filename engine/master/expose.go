@@ -61,7 +61,7 @@ func (s *Service) callExposed(ctx context.Context, _ time.Duration, request func
 		return Result{}, err
 	}
 	outputs, err := function(ctx, FunctionCall{StepID: NewStepID(), Inputs: request.inputs, Outputs: AnyOutputs})
-	return settle(ctx, Result{Values: outputs}, err)
+	return Settle(ctx, Result{Values: outputs}, err)
 }
 
 func (s *Service) exposed(name string) (Function, error) {

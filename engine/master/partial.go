@@ -114,7 +114,7 @@ func (s *session) runPart(ctx context.Context, request RunStepRequest) (Result, 
 	if err == nil {
 		result, err = checkFetched(result, len(request.Fetches))
 	}
-	if result, err = settle(ctx, result, err); err != nil || part.Last {
+	if result, err = Settle(ctx, result, err); err != nil || part.Last {
 		s.endPartialRun(ctx, request.PartialRun, run)
 	}
 	return result, err

@@ -7,6 +7,7 @@
 #include "podlink/feed.h"
 #include "podlink/link.h"
 #include "podlink/log.h"
+#include "podlink/master.h"
 #include "podlink/node.h"
 #include "podlink/pod.h"
 #include "podlink/pod_state.h"
