@@ -25,7 +25,14 @@ type calleeCall struct {
 	ended chan struct{} // made by the first wait
 }
 
-var calleeCalls = newHandles[*calleeCall]("call", nil)
+var calleeCalls = newHandles("call", func(c *calleeCall) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.over = true; c.ended != nil {
+		close(c.ended)
+	}
+	return nil
+})
 
 // replyReader imports one type of response.
 type replyReader func(ctx context.Context, response unsafe.Pointer) any
@@ -60,12 +67,10 @@ func (c *calleeCall) accept(reply any) bool {
 	return true
 }
 
-func (c *calleeCall) end() (reply any) {
+// finalReply follows the release of the call's handle.
+func (c *calleeCall) finalReply() any {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.over = true; c.ended != nil {
-		close(c.ended)
-	}
 	return c.reply
 }
 

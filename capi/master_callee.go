@@ -101,7 +101,7 @@ func (c *callee) ask(ctx context.Context, callback *[0]byte, read replyReader, d
 		}
 		return c.dispatcher.Do(ctx, func() error { return c.run(callback, handle, request) })
 	})
-	if reply = call.end(); err != nil {
+	if reply = call.finalReply(); err != nil {
 		dropReply(reply)
 		return nil, err
 	}

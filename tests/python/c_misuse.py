@@ -5,13 +5,17 @@ declared. A live handle comes from whichever function gives one out, or else fro
 """
 
 import concurrent.futures
+import contextlib
 import ctypes
 import faulthandler
 import itertools
 import mmap
 import os
+import queue
 import sys
+import threading
 import time
+import types
 
 from c_headers import FUNCTIONS, HANDLE_KINDS, SIZED_STRUCTS, sizes
 
@@ -31,8 +35,30 @@ SERVER = podlink.Node()
 THREADS = concurrent.futures.ThreadPoolExecutor(2)
 NAMES = (f"name{i}".encode() for i in itertools.count())
 
+
+def running_call():
+    """A call whose function goes on until the handle is released."""
+    calls = queue.SimpleQueue()
+
+    def function():
+        calls.put(call := podlink.current_call())
+        call.wait()
+
+    def step():
+        client = podlink.Master({"f": function}).client()
+        with contextlib.suppress(podlink.Error):  # at exit
+            client.run_step(client.create_session("n: f()"), targets="n")
+
+    threading.Thread(target=step, daemon=True).start()
+    return types.SimpleNamespace(_handle=WORD(calls.get()._value))
+
+
 # Kinds that made-up arguments cannot produce. Each returns an object that has a _handle.
-RECIPES = {"PodlinkReader": lambda: SERVER.read("name", SERVER.address)}
+RECIPES = {
+    "PodlinkCall": running_call,
+    "PodlinkExposure": lambda: SERVER.expose(next(NAMES).decode(), print),
+    "PodlinkReader": lambda: SERVER.read("name", SERVER.address),
+}
 
 
 def cache_entry():

@@ -1,10 +1,15 @@
 """podlink links the processes of an ML job and moves tensors between them."""
 
 from podlink import pod_state
+from podlink._callee import Call, current_call
+from podlink._cancellation import Cancellation
 from podlink._dlpack import Tensor
 from podlink.compilation_cache import CompilationCache
 from podlink.errors import Code, Error
+from podlink.executor import Device, Devices, Executor, Step
 from podlink.feeds import Feed, Reader, WorkerLostWarning
+from podlink.local_master import LocalMaster
+from podlink.master import Exposure, Master
 from podlink.node import Node, Peer
 from podlink.pod import Pod
 from podlink.response_cache import RecentRequestIds, ResponseCache, unique_request_id
@@ -20,12 +25,20 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CachingTaskRunner",
+    "Call",
+    "Cancellation",
     "Code",
     "CompilationCache",
+    "Device",
+    "Devices",
     "Error",
+    "Executor",
+    "Exposure",
     "Feed",
     "FirstComeFirstServedTaskRunner",
     "GetElementResult",
+    "LocalMaster",
+    "Master",
     "Node",
     "Peer",
     "Pod",
@@ -33,9 +46,11 @@ __all__ = [
     "RecentRequestIds",
     "ResponseCache",
     "RoundRobinTaskRunner",
+    "Step",
     "TaskRunner",
     "Tensor",
     "WorkerLostWarning",
+    "current_call",
     "pod_state",
     "unique_request_id",
 ]

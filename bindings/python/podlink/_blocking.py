@@ -40,14 +40,14 @@ def cancellation() -> Handle:
     return Handle.create(_create_cancellation)
 
 
-def _on_main_thread() -> bool:
+def on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
 def wait(attempt: Callable[[int], _T], timeout: float | None = None) -> _T:
     """Runs a wait that can be taken up again after a time-out, as attempt(timeout_us)."""
     left = micros(timeout)
-    if not _on_main_thread():
+    if not on_main_thread():
         return attempt(left)
     while True:
         start = time.monotonic_ns()
@@ -69,7 +69,7 @@ def interruptible(call: Callable[[int], _T]) -> _T:
     On the main thread this costs a hand-over to another thread. An interrupted call's result is
     dropped, so `call` should itself give what it receives an owner.
     """
-    if not _on_main_thread():
+    if not on_main_thread():
         return call(0)
     try:
         deputy = _idle_deputies.pop() if _idle_deputies else _Deputy()

@@ -107,13 +107,13 @@ class CBytes(ctypes.Structure):
     def take(self) -> bytes:
         """Copies the bytes and releases them."""
         try:
-            return _copy_bytes(self.data, self.size)  # type: ignore[no-any-return]
+            return copy_bytes(self.data, self.size)  # type: ignore[no-any-return]
         finally:
             _release(self.owner)
 
 
 # ctypes.string_at takes a C int, and so stops at 2 GiB.
-_copy_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+copy_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
 )
 

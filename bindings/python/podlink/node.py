@@ -11,7 +11,7 @@ from podlink._log import shared_log
 from podlink._native import HANDLE, Sized, function, integer, invalid, raw_function, text
 from podlink.feeds import NodeFeeds
 from podlink.kv import NodeCaches, PeerCaches
-from podlink.master import NodeMaster
+from podlink.master import NodeMaster, PeerFunctions
 from podlink.pod import NodePod
 
 _File = str | os.PathLike[str]
@@ -187,7 +187,7 @@ class Node(NodeFeeds, NodeCaches, NodeMaster, NodePod):
         return f"<podlink.Node {self.address or 'not listening'}{', closed' * self.closed}>"
 
 
-class Peer(PeerCaches):
+class Peer(PeerCaches, PeerFunctions):
     """The node at the other end of a link, from Node.link.
 
     While it is open, the link comes back by itself after any break. Closing it leaves the link up
