@@ -1,0 +1,28 @@
+import importlib.util
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from podlink._native import library_path
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.timeout(900)
+def test_cpp_classes_share_a_program_with_tensorflow(tmp_path):
+    tensorflow = Path(importlib.util.find_spec("tensorflow").origin).parent
+    program = tmp_path / "host"
+    compile_ = [
+        os.environ.get("CXX", "c++"),
+        "-std=c++17",
+        "-DNDEBUG",
+        "-DEIGEN_MAX_ALIGN_BYTES=64",
+    ]
+    compile_ += [f"-I{ROOT}/include", f"-I{ROOT}/bindings/cpp/include"]
+    compile_ += ["-isystem", tensorflow / "include", ROOT / "bindings/cpp/tests/tensorflow_host.cc"]
+    for library in (library_path(), tensorflow / "libtensorflow_framework.so.2"):
+        compile_ += [library, f"-Wl,-rpath,{library.parent}"]
+    subprocess.run([*compile_, "-o", program], check=True)
+    assert subprocess.check_output([program], timeout=120) == b"OK\n2.5 shared\n"
