@@ -196,12 +196,37 @@ def test_consumers_read_in_rounds_until_the_source_ends():
     assert results == [(list(range(i, 90, 3)), Code.FAILED_PRECONDITION) for i in range(3)]
 
 
+def test_rounds_stop_reading_at_the_first_exception():
+    values = iter(["1", "two", "3"])
+    with RoundRobinTaskRunner(map(int, values), 1) as runner:
+        assert runner.get_next().element == 1
+        assert [code_of(runner.get_next, round_index=r) for r in (1, 2)] == [Code.UNKNOWN] * 2
+    assert list(values) == ["3"]
+
+
 def test_a_round_without_data_is_skipped(gate):
     with RoundRobinTaskRunner(gate.items, 1) as runner:
         assert runner.get_next(allow_skip=True).skip
         gate.put(5)
         assert runner.get_next().skip
         assert runner.get_next(round_index=1).element == 5
+        gate.put("end")
+
+
+@pytest.mark.parametrize("options", [{}, {"use_cross_trainer_cache": True}])
+def test_an_element_that_races_with_ctrl_c_is_not_lost(gate, options):
+    def interrupt():
+        eventually(lambda: runner.stats()["waiting"] == 1)
+        os.kill(os.getpid(), signal.SIGINT)
+        gate.put(7)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with TaskRunner.create(gate.items, **options) as runner:
+        threading.Thread(target=interrupt).start()
+        with pytest.raises(KeyboardInterrupt):
+            runner.get_next(trainer_id="a", timeout=60)
+        signal.signal(signal.SIGINT, previous)
+        assert runner.get_next(trainer_id="a", timeout=30).element == 7
         gate.put("end")
 
 

@@ -1,5 +1,7 @@
 """The task runners of tf.data service: three ways to share one iterable among consumers."""
 
+import collections
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -103,8 +105,6 @@ class TaskRunner(Resource):
     `prefetch_bytes` (16 MiB). Closing it cancels it; elements already returned stay valid.
     """
 
-    _shares_elements = True
-
     def __init__(
         self,
         source: Iterable[Any],
@@ -123,8 +123,14 @@ class TaskRunner(Resource):
         task = _TaskDef(use_cross_trainer_cache=cache_bytes is not None)
         if consumers is not None:
             task.has_num_consumers, task.num_consumers = True, integer(consumers, "num_consumers")
+        self._cancelled = False
+        self._unclaimed: dict[bytes, collections.deque[GetElementResult]] = {}
         self._pump = Pump(
-            source, cardinality, prefetch_elements=prefetch_elements, prefetch_bytes=prefetch_bytes
+            source,
+            cardinality,
+            stop_at_error=consumers is not None,
+            prefetch_elements=prefetch_elements,
+            prefetch_bytes=prefetch_bytes,
         )
         self._handle = Handle.create(_create, config, task, self._pump.source)
         self._handle.on_close(functools.partial(_stop, self._handle.value, self._pump))
@@ -193,20 +199,32 @@ class TaskRunner(Resource):
             raise
 
     def _wait(self, request: _Request, timeout: float | None) -> GetElementResult:
-        return wait(lambda timeout_us: self._ask(request, timeout_us, 0), timeout)
-
-    def _ask(self, request: _Request, timeout_us: int, cancellation: int) -> GetElementResult:
+        reader = request.trainer_id if isinstance(self, CachingTaskRunner) else b""
+        if self._unclaimed and not self._cancelled and not self.closed:
+            with contextlib.suppress(KeyError, IndexError):
+                return self._unclaimed[reader].popleft()
         result = _Result()
-        _get_next(self._handle, request, timeout_us, cancellation, result)
+        try:
+            wait(lambda us: _get_next(self._handle, request, us, 0, result), timeout)
+        except BaseException:
+            # Python sees Ctrl-C only after the call, which may have taken an element by then.
+            if result.components.owner:
+                held = self._unclaimed.setdefault(reader, collections.deque())
+                held.append(self._receive(result))
+            raise
+        return self._receive(result)
+
+    def _receive(self, result: _Result) -> GetElementResult:
         element = None
         if not (result.end_of_sequence or result.skip):
             element = decode(result.components)
-            if self._shares_elements:
+            if not isinstance(self, FirstComeFirstServedTaskRunner):
                 _make_read_only(element)
         return GetElementResult(element, result.element_index, result.end_of_sequence, result.skip)
 
     def cancel(self) -> None:
         """Gives CANCELLED to waiting and later calls. It does not wait, and may be repeated."""
+        self._cancelled = True
         _cancel(self._handle)
 
     def stats(self) -> dict[str, Any]:
@@ -216,8 +234,6 @@ class TaskRunner(Resource):
 
 class FirstComeFirstServedTaskRunner(TaskRunner):
     """Gives each element of the source to exactly one call, in order."""
-
-    _shares_elements = False
 
     def __init__(
         self,
@@ -273,5 +289,10 @@ class RoundRobinTaskRunner(TaskRunner):
         )
 
     def _wait(self, request: _Request, timeout: float | None) -> GetElementResult:
+        def ask(cancellation: int) -> GetElementResult:
+            result = _Result()
+            _get_next(self._handle, request, micros(timeout), cancellation, result)
+            return self._receive(result)
+
         # Waiting in slices would leave the round and join it again, as the last to arrive.
-        return interruptible(functools.partial(self._ask, request, micros(timeout)))
+        return interruptible(ask)
