@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"podlink/engine/datadist"
 	"podlink/engine/feed"
 	"podlink/engine/kvcache"
 	"podlink/engine/link"
@@ -25,10 +26,11 @@ type Node struct {
 	start     time.Time
 	closing   sync.Once
 
-	feeds  *feed.Service
-	caches *kvcache.Service
-	master *master.Service
-	pod    *pod.Service
+	feeds    *feed.Service
+	caches   *kvcache.Service
+	master   *master.Service
+	pod      *pod.Service
+	datadist *datadist.Service
 }
 
 // NewNode starts a node.
@@ -41,7 +43,7 @@ func NewNode(options Options) (*Node, error) {
 	n := &Node{
 		hub: hub, fabric: options.fabricName(), clusterID: config.ClusterID, start: time.Now(),
 		feeds: feed.NewService(hub), caches: kvcache.NewService(hub),
-		master: master.NewService(hub), pod: pod.NewService(hub),
+		master: master.NewService(hub), pod: pod.NewService(hub), datadist: datadist.NewService(hub),
 	}
 	hub.Handle(statsMethod, rpc.Handler{Serve: rpc.Blocking(n.serveStats), Repeatable: true})
 	if options.Listen != "" {
@@ -94,7 +96,7 @@ func (n *Node) Close() {
 	n.closing.Do(func() {
 		// Side by side, because each may wait a moment for its peers.
 		var services sync.WaitGroup
-		for _, closeService := range []func(){n.feeds.Close, n.caches.Close, n.master.Close, n.pod.Close} {
+		for _, closeService := range []func(){n.feeds.Close, n.caches.Close, n.master.Close, n.pod.Close, n.datadist.Close} {
 			services.Go(func() {
 				defer status.Recover(func(err error) { n.hub.Log().Error("could not close a service", "error", err) })
 				closeService()

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"time"
 
+	"podlink/engine/datadist"
 	"podlink/engine/feed"
 	"podlink/engine/kvcache"
 	"podlink/engine/link"
@@ -32,6 +33,7 @@ type Stats struct {
 	Caches      kvcache.Stats    `json:"caches"`
 	Master      master.Stats     `json:"master"`
 	Pod         pod.Stats        `json:"pod"`
+	DataDist    datadist.Stats   `json:"datadist"`
 	// Memory covers the whole process.
 	Memory  memory.Usage     `json:"memory"`
 	Metrics metrics.Snapshot `json:"metrics"`
@@ -62,7 +64,8 @@ func (n *Node) Stats() Stats {
 		Links:       []LinkStats{},
 		LinkHandler: LinkHandlerStats{handler.Requests, handler.Linked, handler.Unlinked, handler.Reconnections, handler.PeersLost},
 		Feeds:       n.feeds.Stats(), Caches: n.caches.Stats(), Master: n.master.Stats(), Pod: n.pod.Stats(),
-		Memory: memory.CurrentUsage(), Metrics: n.hub.Metrics().Snapshot(), HCCL: n.HCCLStats(),
+		DataDist: n.datadist.Stats(),
+		Memory:   memory.CurrentUsage(), Metrics: n.hub.Metrics().Snapshot(), HCCL: n.HCCLStats(),
 	}
 	for _, l := range n.Links().Links() {
 		described := LinkStats{PeerStats: l.Stats()}

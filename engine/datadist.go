@@ -1,0 +1,6 @@
+package engine
+
+import "podlink/engine/datadist"
+
+// DataDist takes LLM-DataDist's packed requests, and holds the caches that they make.
+func (n *Node) DataDist() *datadist.Service { return n.datadist }

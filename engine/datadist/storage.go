@@ -1,0 +1,86 @@
+package datadist
+
+import (
+	"podlink/engine/kvcache"
+	"podlink/engine/memory"
+	"podlink/engine/status"
+	"podlink/engine/tensor"
+)
+
+// A prompt node makes a cache for each request. Up to this size such caches reuse
+// one another's memory, which costs less than fresh pages and takes no descriptor.
+const pooledBytes = 64 << 20
+
+// registrar is a fabric that moves memory faster once it has been told of it.
+type registrar interface {
+	Register(data []byte) (unregister func() error, err error)
+}
+
+// storage is the memory of a cache.
+type storage struct {
+	// tensors holds references of its own, to plain bytes.
+	tensors    []tensor.Tensor
+	cache      *kvcache.Cache
+	unregister []func() error
+}
+
+func (s *Service) newStorage(count int, layout Layout, allocator Allocator) (stored storage, err error) {
+	// Scalars, items below a byte and any number of rows all fit one block of bytes.
+	plain := kvcache.Layout{Tensors: count, DType: tensor.Uint8, Shape: []int64{1, int64(layout.Bytes)}}
+	switch {
+	case allocator != nil:
+		stored.cache, err = wrap(plain, func() (memory.Buffer, error) { return allocator(layout) })
+	case layout.Bytes <= pooledBytes/count:
+		stored.cache, err = wrap(plain, func() (memory.Buffer, error) { return allocateZeros(layout.Bytes) })
+	default:
+		stored.cache, err = kvcache.Allocate(plain)
+	}
+	if err == nil {
+		stored.tensors, err = stored.cache.Tensors()
+	}
+	if fabric, ok := s.hub.Links().Fabric().(registrar); ok && err == nil {
+		for _, t := range stored.tensors {
+			unregister, err := fabric.Register(t.Data.Bytes())
+			if err != nil {
+				s.log.Warn("could not register a cache's memory, so its transfers will be slower", "error", err)
+				break
+			}
+			stored.unregister = append(stored.unregister, unregister)
+		}
+	}
+	return stored, err
+}
+
+func allocateZeros(size int) (memory.Buffer, error) {
+	room, err := memory.Alloc(size + Alignment - memory.Alignment)
+	if err != nil {
+		return room, err
+	}
+	aligned := room.Slice(int(-addressOf(room.Bytes())%Alignment), size)
+	clear(aligned.Bytes())
+	return aligned, nil
+}
+
+func wrap(layout kvcache.Layout, allocate func() (memory.Buffer, error)) (*kvcache.Cache, error) {
+	var made tensor.Batch
+	defer func() { made.Release() }()
+	for range layout.Tensors {
+		data, err := allocate()
+		if err != nil {
+			return nil, err
+		}
+		made.Tensors = append(made.Tensors, tensor.Tensor{DType: layout.DType, Shape: layout.Shape, Data: data})
+		if address := addressOf(data.Bytes()); address%Alignment != 0 {
+			return nil, status.Errorf(status.InvalidArgument, "the allocator gave address %#x, which is not aligned to %d bytes", address, Alignment)
+		}
+	}
+	return kvcache.Wrap(made.Tensors)
+}
+
+func (s storage) close() {
+	for _, unregister := range s.unregister {
+		_ = unregister() // the memory goes either way
+	}
+	tensor.Batch{Tensors: s.tensors}.Release()
+	s.cache.Close()
+}
