@@ -82,7 +82,7 @@ func guardPacked(body func() link.Code) C.int32_t {
 func goHandleLinkReq(node C.PodlinkNode, request unsafe.Pointer, requestBytes C.size_t, results *C.int32_t, deviceIndex C.int64_t) C.int32_t {
 	return guardPacked(func() link.Code {
 		slots := (*[link.MaxEntries]int32)(unsafe.Pointer(required(results, "results")))
-		return nodes.get(node).Links().HandleRequest(hostBytes(request, requestBytes, "req"), slots, int64(deviceIndex))
+		return nodes.get(node).DataDist().HandleLinkRequest(hostBytes(request, requestBytes, "req"), slots, int64(deviceIndex))
 	})
 }
 
