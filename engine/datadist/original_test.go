@@ -23,7 +23,7 @@ type original struct {
 }
 
 type hcclAddress struct {
-	kind int32
+	_    int32
 	ip   [4]byte
 	port uint16
 	_    [22]byte

@@ -83,6 +83,7 @@ func control(data []byte) []fabric.Scatter { return []fabric.Scatter{{Pieces: []
 // readControl reads an answer. Any other size means that the peer is out of step.
 func readControl(in fabric.Incoming, size int) (*wire.Reader, error) {
 	if in.ScatterLen() != size {
+		_ = read(in, fabric.Scatter{}) // lets its sender go on, and fail in the same way
 		return nil, status.Errorf(status.Unavailable,
 			"the answer has %d bytes, but should have %d; a pull and a push must not cross on one link", in.ScatterLen(), size)
 	}

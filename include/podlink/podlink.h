@@ -4,8 +4,8 @@
 
 #include "podlink/compilation_cache.h"
 #include "podlink/core.h"
-#include "podlink/feed.h"
 #include "podlink/datadist.h"
+#include "podlink/feed.h"
 #include "podlink/link.h"
 #include "podlink/log.h"
 #include "podlink/master.h"
