@@ -1,0 +1,122 @@
+"""The demo's data set, and the small model that is fitted to it."""
+
+import dataclasses
+import re
+
+import numpy as np
+from numpy.lib import recfunctions
+
+from podlink._dlpack import NDArray
+from podlink._files import load_arrays
+from podlink._native import invalid
+
+_MAX_CLASSES = 1000
+_MAX_INPUTS = 4096
+_HIDDEN = 384
+_SAMPLE_FOR_SCALE = 2048
+
+
+@dataclasses.dataclass
+class Dataset:
+    description: str
+    samples: NDArray
+    classes: NDArray
+    task: str = "held-out samples"
+
+
+def default_dataset() -> Dataset:
+    try:
+        from sklearn.datasets import load_digits
+    except ImportError:
+        random = np.random.default_rng(0)
+        classes = random.integers(10, size=2000)
+        samples = random.normal(size=(10, 64))[classes] + 2 * random.normal(size=(2000, 64))
+        return Dataset("GENERATED clusters, since scikit-learn is not installed", samples, classes)
+    digits = load_digits()
+    return Dataset("scikit-learn's handwritten digits", digits.images, digits.target)
+
+
+def dataset_from(path: str) -> Dataset:
+    """The largest array of numbers is the samples, and one with a value for each the labels."""
+    arrays = {key: _plain(array) for key, array in load_arrays(path).items() if array.ndim}
+    numeric = [key for key, array in arrays.items() if array.dtype.kind in "biufc" and array.size]
+    if not numeric:
+        types = {key: str(array.dtype) for key, array in arrays.items()}
+        raise invalid(f"the demo needs an array of numbers, but {path!r} has {types}")
+    key = max(numeric, key=lambda key: (arrays[key].size, not _sounds_like_labels(key)))
+    samples = arrays.pop(key)
+    if len(samples) < 2:
+        raise invalid(f"the demo needs at least 2 samples, but {path!r} has shape {samples.shape}")
+
+    fitting = [k for k, a in arrays.items() if len(a) == len(samples) and _holds_labels(k, a)]
+    if not fitting:
+        task = "held-out samples (no labels, so the task is: is a sample's mean above the median?)"
+        return Dataset(path, samples, _above_median(_inputs(samples).mean(axis=1)), task)
+    name = max(fitting, key=_sounds_like_labels)
+    description, labels = f"{path}, {key!r} with the labels {name!r}", arrays[name]
+    labels = labels.reshape(-1) if labels.size == len(labels) else labels.argmax(axis=1)
+    values, classes = np.unique(labels, return_inverse=True)
+    if len(values) <= min(_MAX_CLASSES, max(10, len(samples) // 2)):
+        return Dataset(description, samples, classes)
+    task = "held-out samples (labels are not classes, so the task is: is one above the median?)"
+    return Dataset(description, samples, _above_median(classes), task)
+
+
+def _plain(array: NDArray) -> NDArray:
+    """Turns a record's numeric fields into an axis."""
+    fields = [name for name in array.dtype.names or () if array[name].dtype.kind in "biuf"]
+    return np.asarray(recfunctions.structured_to_unstructured(array[fields])) if fields else array
+
+
+def _sounds_like_labels(key: str) -> bool:
+    return re.search(r"(^|_)y($|_)|label|target|class", key.lower()) is not None
+
+
+def _holds_labels(key: str, array: NDArray) -> bool:
+    one_hot = array.ndim == 2 and array.size > 0 and array.dtype.kind in "biuf"
+    return array.size == len(array) or (one_hot and _sounds_like_labels(key))
+
+
+def _above_median(values: NDArray) -> NDArray:
+    return np.asarray(values > np.median(values), np.int64)
+
+
+def _inputs(samples: NDArray) -> NDArray:
+    flat = samples.reshape(len(samples), -1)
+    flat = flat[:, :: -(-flat.shape[1] // _MAX_INPUTS)].real.astype(np.float64)
+    return np.asarray(np.nan_to_num(flat).clip(-1e100, 1e100))
+
+
+class Model:
+    """Ridge regression on random ReLU features.
+
+    One pass fits it, and two models that saw different samples add up to one that saw them all.
+    """
+
+    def __init__(self, data: Dataset) -> None:
+        some = _inputs(data.samples[:: -(-len(data.samples) // _SAMPLE_FOR_SCALE)])
+        self._mean = some.mean(axis=0)
+        scale = (some - self._mean).std() * some.shape[1] ** 0.5 or 1.0
+        random = np.random.default_rng(0)
+        self._projection = random.normal(size=(some.shape[1], _HIDDEN)) / scale
+        self._bias = random.normal(size=_HIDDEN)
+        self._gram = np.zeros((_HIDDEN, _HIDDEN))
+        self._moments = np.zeros((_HIDDEN, data.classes.max() + 1))
+
+    def _features(self, samples: NDArray) -> NDArray:
+        hidden = (_inputs(samples) - self._mean) @ self._projection + self._bias
+        return np.asarray(hidden.clip(0, 1e6))
+
+    def learn(self, samples: NDArray, classes: NDArray) -> None:
+        if len(samples):
+            features = self._features(samples)
+            self._gram += features.T @ features
+            np.add.at(self._moments.T, classes, features)
+
+    def absorb(self, other: "Model") -> None:
+        self._gram += other._gram
+        self._moments += other._moments
+
+    def predict(self, samples: NDArray) -> NDArray:
+        weights = np.linalg.solve(self._gram + np.eye(_HIDDEN), self._moments)
+        return np.asarray((self._features(samples) @ weights).argmax(axis=1))
