@@ -32,11 +32,11 @@ type work struct {
 }
 
 var cases = []work{
-	{"4 KiB messages", 1, 4 << 10, 1, 32 << 10},
-	{"32 KiB messages", 1, 32 << 10, 1, 8 << 10},
-	{"64 pieces of 4 KiB", 1, 256 << 10, 64, 1 << 10},
-	{"1 MiB messages", 1, 1 << 20, 1, 256},
-	{"one 4 KiB pull at a time", 2000, 4 << 10, 1, 1},
+	{"4 KiB messages", 1, 4 << 10, 1, 4 << 10},
+	{"32 KiB messages", 1, 32 << 10, 1, 2 << 10},
+	{"64 pieces of 4 KiB", 1, 256 << 10, 64, 256},
+	{"1 MiB messages", 1, 1 << 20, 1, 64},
+	{"one 4 KiB pull at a time", 200, 4 << 10, 1, 1},
 }
 
 type row struct {
@@ -49,6 +49,8 @@ type row struct {
 	Ratio              float64 `json:"ratio"`
 	RatioQuartile1     float64 `json:"ratio_p25"`
 	RatioQuartile3     float64 `json:"ratio_p75"`
+	// RatioOfBest compares the fastest turns, which other work on the machine has disturbed least.
+	RatioOfBest float64 `json:"ratio_of_best"`
 }
 
 func must[T any](value T, err error) T {
@@ -64,7 +66,7 @@ func check(err error) {
 
 func main() {
 	loop := flag.String("loop", "out/hccl/loop", "the C program")
-	turns := flag.Int("turns", 15, "turns for each case")
+	turns := flag.Int("turns", 41, "turns for each case")
 	idle := flag.Bool("idle", true, "measure the cost of idle links too")
 	flag.Parse()
 	switch part := flag.Arg(0); part {
@@ -106,7 +108,7 @@ func compare(loop string, turns int) {
 		report(row{
 			"hccl", w, gigabytes / quartile(ours, 2), gigabytes / quartile(theirs, 2),
 			1e6 * quartile(ours, 2) / messages, 1e6 * quartile(theirs, 2) / messages,
-			quartile(ratios, 2), quartile(ratios, 1), quartile(ratios, 3),
+			quartile(ratios, 2), quartile(ratios, 1), quartile(ratios, 3), slices.Min(theirs) / slices.Min(ours),
 		})
 	}
 }

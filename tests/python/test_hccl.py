@@ -1,0 +1,143 @@
+"""The hccl fabric between real processes, on the stand-in for the vendor's library."""
+
+import contextlib
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import podlink
+from podlink import Code
+
+ROOT = Path(__file__).resolve().parents[2]
+STANDIN = ROOT / "out" / "hccl" / "libhccd.so"
+PATIENCE = 60
+UNLINK, LINK = 0, 1
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _standin():
+    subprocess.run(["make", "-s", "standin"], cwd=ROOT, check=True)
+
+
+@pytest.fixture(autouse=True)
+def _private_network(monkeypatch, capfd):
+    monkeypatch.setenv("PODLINK_HCCL_LIBRARY", str(STANDIN))
+    monkeypatch.setenv("HCCD_STANDIN_NETWORK", uuid.uuid4().hex)
+    yield
+    assert "misuse" not in capfd.readouterr().err
+
+
+@contextlib.contextmanager
+def peer_process(address, protocol="podlink", work=""):
+    script = f"""
+import sys, numpy as np, podlink
+with podlink.Node({address!r}, "hccl", hccl_protocol={protocol!r}) as node:
+    {work}
+    print(flush=True)
+    sys.stdin.read()
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
+        assert process.stdout.readline()
+        yield process
+
+
+def open_node(**options):
+    return podlink.Node("127.0.0.2:0", "hccl", hccl_protocol="podlink", **options)
+
+
+def test_feed_from_two_workers_delivers_each_batch_once_across_cuts():
+    addresses = ["127.0.0.3:7000", "127.0.0.4:7000"]
+    serve = "node.serve('f', (np.full(1 + i * 997, i) for i in range({}, 400, 2)))"
+    with (
+        peer_process(addresses[0], work=serve.format(0)),
+        peer_process(addresses[1], work=serve.format(1)),
+        open_node() as node,
+    ):
+        peers = [node.link(address, PATIENCE) for address in addresses]
+        seen = []
+        for batch in node.read("f", addresses, timeout=PATIENCE):
+            seen.append(int(batch[0]))
+            assert np.array_equal(batch, np.full(1 + seen[-1] * 997, seen[-1]))
+            if len(seen) % 90 == 0:
+                peers[len(seen) // 90 % 2].reconnect()
+        assert sorted(seen) == list(range(400))
+        assert [peer.fabric for peer in peers] == ["hccl", "hccl"]
+        assert sum(peer.stats()["reconnections"] for peer in peers) > 0
+
+
+def test_killed_peer_is_named_and_its_successor_is_linked():
+    address = "127.0.0.3:7000"
+    with open_node(peer_timeout=2) as node:
+        with peer_process(address) as old:
+            peer = node.link(address, PATIENCE)
+            first_id = node.remote_stats(address, PATIENCE)["cluster_id"]
+            old.send_signal(signal.SIGKILL)
+        with pytest.raises(podlink.Error, match=address):
+            peer.check(PATIENCE)
+        with peer_process(address):
+            stats = None
+            while stats is None:
+                # A call made before the restart is known fails, since it may have run.
+                with contextlib.suppress(podlink.Error):
+                    stats = node.remote_stats(address, PATIENCE)
+            assert stats["cluster_id"] != first_id
+
+
+def link_request(operation, count, force=False):
+    request = struct.pack("<IIQI", operation, count, PATIENCE * 10**6, force)
+    for i in range(count):
+        local, remote = socket.inet_aton("127.0.0.2"), socket.inet_aton(f"127.0.1.{i}")
+        request += struct.pack("<QQI4sH4sH", 7, 100 + i, 1, local, 0, remote, 7000)
+    return request
+
+
+def test_packed_requests_link_sixteen_peers_with_bare_messages():
+    others = (
+        "others = [podlink.Node(f'127.0.1.{i}:7000', 'hccl') for i in range(1, 16)]"  # kept open
+    )
+    with (
+        peer_process("127.0.1.0:7000", "datadist", others),
+        podlink.Node(None, "hccl") as node,
+    ):
+        for force in (True, False):
+            assert node.handle_link_request(link_request(LINK, 16)) == (0, [0] * 16)
+            assert node.handle_check_link_request(struct.pack("<QQ", 115, PATIENCE * 10**6)) == 0
+            assert [link["traffic"]["sends"] for link in node.stats()["links"]].count(1) == 15
+            assert node.handle_link_request(link_request(UNLINK, 16, force)) == (0, [0] * 16)
+        with pytest.raises(podlink.Error, match='protocol to "podlink"'):
+            node.link("127.0.1.0:7000", PATIENCE)
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "text"),
+    [
+        ({"hccl_library": "/absent/libhccd.so"}, Code.FAILED_PRECONDITION, "/absent/libhccd.so"),
+        ({"hccl_library": "libm.so.6"}, Code.FAILED_PRECONDITION, "no symbol HcclRawOpen"),
+        ({"hccl_protocol": "hixl"}, Code.INVALID_ARGUMENT, "unknown HCCL protocol"),
+        ({"secret": "s"}, Code.INVALID_ARGUMENT, "no secret"),
+        ({"listen": "192.0.2.1:7000"}, Code.FAILED_PRECONDITION, "no authentication"),
+    ],
+)
+def test_node_that_cannot_work_does_not_open(options, code, text):
+    with pytest.raises(podlink.Error, match=text) as refusal:
+        podlink.Node(fabric="hccl", **options)
+    assert refusal.value.code == code
+
+
+def test_other_fabrics_never_load_the_library():
+    script = """
+import podlink
+with podlink.Node() as a, podlink.Node(fabric="tcp") as b:
+    b.link(a.address, 60)
+    assert "libhccd" not in open("/proc/self/maps").read()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
