@@ -11,6 +11,15 @@ typedef struct {
   PodlinkError error;
 } Pull;
 
+// ThreadSanitizer counts malloc and free as writes, so they too must be ordered with the host.
+static inline Pull *newPull(void) {
+  Pull *pull;
+  CALL_HOST(pull = malloc(sizeof *pull));
+  return pull;
+}
+
+static inline void freePull(Pull *pull) { CALL_HOST(free(pull)); }
+
 static inline PodlinkCode callGetNext(PodlinkCode (*get_next)(void *, PodlinkBatch *, bool *, PodlinkError *), uintptr_t context, Pull *pull) {
   PodlinkCode code;
   pull->element = (PodlinkBatch){0};
@@ -61,7 +70,10 @@ func importIterator(table *C.PodlinkIterator, pool *atomic.Pointer[memory.Pool])
 
 func (it *hostIterator) Next(ctx context.Context) (element tensor.Batch, err error) {
 	if it.pull == nil {
-		it.start(ctx)
+		if it.pull = C.newPull(); it.pull == nil {
+			return element, status.Errorf(status.ResourceExhausted, "call the source's get_next: out of memory")
+		}
+		it.forwardCancellation(ctx)
 	}
 	switch {
 	case C.callGetNext(it.getNext, it.context, it.pull) != C.PODLINK_OK:
@@ -79,8 +91,8 @@ func (it *hostIterator) Next(ctx context.Context) (element tensor.Batch, err err
 	return element, nil
 }
 
-func (it *hostIterator) start(ctx context.Context) {
-	it.pull, it.cancelled = (*C.Pull)(C.malloc(C.sizeof_Pull)), make(chan struct{})
+func (it *hostIterator) forwardCancellation(ctx context.Context) {
+	it.cancelled = make(chan struct{})
 	it.stopCancel = context.AfterFunc(ctx, func() {
 		defer close(it.cancelled)
 		callWithContext(it.cancel, it.context)
@@ -92,7 +104,7 @@ func (it *hostIterator) Close() {
 		if !it.stopCancel() {
 			<-it.cancelled
 		}
-		C.free(unsafe.Pointer(it.pull))
+		C.freePull(it.pull)
 	}
 	callWithContext(it.destroy, it.context)
 }
