@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"podlink/engine/memory"
@@ -23,6 +24,7 @@ type Cache struct {
 	whole   memory.Buffer
 	gate    memory.Gate
 	closing sync.Once
+	entry   atomic.Pointer[entry]
 }
 
 // Allocate makes a cache of zeros, which peers on this host can map. Its tensors
@@ -113,6 +115,9 @@ func (c *Cache) Tensors() ([]tensor.Tensor, error) {
 func (c *Cache) Close() {
 	c.closing.Do(func() {
 		c.gate.Close()
+		if e := c.entry.Load(); e != nil {
+			e.service.remove(e)
+		}
 		memory.ReleaseAll(c.tensors)
 	})
 }

@@ -1,0 +1,125 @@
+package kvcache
+
+import (
+	"cmp"
+	"context"
+
+	"podlink/engine/rpc"
+	"podlink/engine/status"
+	"podlink/engine/wire"
+)
+
+// claim is a peer's hold, as its owner describes it.
+type claim struct {
+	key   string
+	cache uint64
+	grant ticket
+	part  side
+}
+
+func readClaim(r *wire.Reader, key string) (claim, error) {
+	c := claim{key: key, cache: r.U64(), grant: readTicket(r), part: readSide(r)}
+	return c, r.Finish()
+}
+
+func (p *partner) claim(ctx context.Context, key string) (claim, error) {
+	r, err := p.call(ctx, claimMethod, wire.Writer(key))
+	if err != nil {
+		return claim{}, err
+	}
+	return readClaim(r, key)
+}
+
+// settle succeeds only if the hold still stands, and ends it unless it is kept.
+func (p *partner) settle(ctx context.Context, c claim, keep bool, tag string) error {
+	var w wire.Writer
+	w.Text(c.key)
+	w.U64(c.grant.id)
+	w.Bool(keep)
+	w.Text(tag)
+	_, err := p.call(ctx, settleMethod, w)
+	return err
+}
+
+// Claim returns the number of blocks in a peer's hold. From now on the hold also
+// ends if this node dies.
+func (s *Service) Claim(ctx context.Context, peer *rpc.Peer, key string) (blocks int, err error) {
+	err = s.withHold(ctx, peer, key, func(p *partner) error {
+		c, err := p.claim(ctx, key)
+		blocks = len(c.part.blocks)
+		return err
+	})
+	return blocks, explainHold("claim", peer, key, err)
+}
+
+// Decline ends a peer's hold without pulling it.
+func (s *Service) Decline(ctx context.Context, peer *rpc.Peer, key string) error {
+	return explainHold("decline", peer, key, s.withHold(ctx, peer, key, func(p *partner) error {
+		_, err := p.call(ctx, declineMethod, wire.Writer(key))
+		return err
+	}))
+}
+
+func (s *Service) withHold(ctx context.Context, peer *rpc.Peer, key string, work func(*partner) error) error {
+	if err := checkText("key", key); err != nil {
+		return err
+	}
+	p, err := s.reach(ctx, peer)
+	if err != nil {
+		return err
+	}
+	return work(p)
+}
+
+func explainHold(verb string, peer *rpc.Peer, key string, err error) error {
+	return status.Annotate(err, "%s hold %.100q of peer %q", verb, key, peer.Address())
+}
+
+// PullHeld starts copying the blocks of a peer's hold, which stand in for the
+// request's RemoteBlocks. Success ends the hold unless it is kept, as for a pull
+// of some layers. A pull that fails leaves it to be tried again.
+func (s *Service) PullHeld(peer *rpc.Peer, key string, request Request, keep bool) (*Transfer, error) {
+	explain := func(err error) error { return explainHold("pull", peer, key, err) }
+	if err := checkText("key", key); err != nil {
+		return nil, explain(err)
+	}
+	if len(request.RemoteBlocks) > 0 {
+		return nil, explain(status.Errorf(status.InvalidArgument, "the request lists %d remote blocks, but the hold says which they are", len(request.RemoteBlocks)))
+	}
+	t, err := s.newTransfer(pulling, request, explain)
+	if err == nil {
+		err = t.admit()
+	}
+	if err != nil {
+		return nil, explain(err)
+	}
+	tag := request.Tag
+	t.runWith(peer, func(ctx context.Context, p *partner) error {
+		c, err := p.claim(ctx, key)
+		if err != nil {
+			return err
+		}
+		switch err := t.readClaimed(ctx, p, c); {
+		case err == nil:
+			return p.settle(ctx, c, keep, tag)
+		case isRevoked(err):
+			return cmp.Or(p.settle(ctx, c, true, ""), err) // the owner knows why
+		default:
+			return err
+		}
+	})
+	t.abortAfter(request.Timeout)
+	return t, nil
+}
+
+func (t *Transfer) readClaimed(ctx context.Context, p *partner, c claim) error {
+	src, err := p.open(ctx, c.cache, c.grant.id)
+	if err != nil {
+		return err
+	}
+	t.plan.from.blocks, t.plan.from.highest = c.part.blocks, c.part.highest
+	if err := t.fit(src.Layout); err != nil {
+		return err
+	}
+	return t.read(ctx, src, c.grant)
+}

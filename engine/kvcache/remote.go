@@ -1,0 +1,148 @@
+package kvcache
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+
+	"podlink/engine/rpc"
+	"podlink/engine/status"
+)
+
+// Remote is one cache of a peer. Its first use binds it to the cache that then
+// has the name. Once that cache is closed, or the peer restarts, the Remote is
+// stale for good, and a new one is the way to go on.
+type Remote struct {
+	service *Service
+	peer    *rpc.Peer
+	name    string
+	bound   atomic.Pointer[binding]
+	// latest saves looking the source up while its session lasts.
+	latest atomic.Pointer[source]
+}
+
+type binding struct{ cache, life uint64 }
+
+// Remote names a peer's cache. It makes no call.
+func (s *Service) Remote(peer *rpc.Peer, name string) (*Remote, error) {
+	if name == "" {
+		return nil, status.Errorf(status.InvalidArgument, "the name of the remote cache is empty")
+	}
+	if err := checkText("name", name); err != nil {
+		return nil, err
+	}
+	return &Remote{service: s, peer: peer, name: name}, nil
+}
+
+// Describe returns the cache's layout.
+func (r *Remote) Describe(ctx context.Context) (Description, error) {
+	p, err := r.service.reach(ctx, r.peer)
+	if err == nil {
+		var src *source
+		if src, err = r.open(ctx, p); err == nil {
+			return src.Description, nil
+		}
+	}
+	return Description{}, r.explain("open", "of", err)
+}
+
+// ready returns the source if it is open on a live session.
+func (r *Remote) ready() *source {
+	if src := r.latest.Load(); src != nil && src.gate.Enter() {
+		src.gate.Leave()
+		if src.partner.session.Err() == nil {
+			return src
+		}
+	}
+	return nil
+}
+
+func (r *Remote) open(ctx context.Context, p *partner) (*source, error) {
+	life := p.session.Info().Life
+	if r.bound.Load() == nil {
+		id, err := p.find(ctx, r.name)
+		if err != nil {
+			return nil, err
+		}
+		r.bound.CompareAndSwap(nil, &binding{id, life})
+	}
+	bound := r.bound.Load()
+	if bound.life != life {
+		return nil, errRestarted
+	}
+	src, err := p.open(ctx, bound.cache, bound.cache)
+	if err == nil {
+		r.latest.Store(src)
+	}
+	return src, err
+}
+
+var errRestarted = errors.New("the peer has restarted")
+
+// explain says which operation failed, and turns a lost grant into staleness.
+func (r *Remote) explain(verb, preposition string, err error) error {
+	const advice = "open the cache anew to use the one that has the name now"
+	switch {
+	case isRevoked(err):
+		err = status.Errorf(status.FailedPrecondition, "the cache is stale: the peer has closed it; %s", advice)
+	case errors.Is(err, errRestarted):
+		err = status.Errorf(status.FailedPrecondition, "the cache is stale: %w; %s", err, advice)
+	}
+	return status.Annotate(err, "%s cache %q %s peer %q", verb, r.name, preposition, r.peer.Address())
+}
+
+// begin checks a transfer, against the remote cache too if that is open, and
+// admits it. The source is nil if the cache is not open.
+func (r *Remote) begin(d direction, request Request, explain func(error) error) (*Transfer, *source, error) {
+	t, err := r.service.newTransfer(d, request, explain)
+	if err == nil {
+		err = t.plan.checkLengths()
+	}
+	src := r.ready()
+	if err == nil && src != nil {
+		err = t.fitRemote(src)
+	}
+	if err == nil {
+		err = t.admit()
+	}
+	if err != nil {
+		return nil, nil, explain(err)
+	}
+	return t, src, nil
+}
+
+func (t *Transfer) fitRemote(src *source) error {
+	if t.direction == pushing && src.ReadOnly {
+		return errReadOnly
+	}
+	return t.fit(src.Layout)
+}
+
+// run runs work once the remote cache is open and the transfer has its turn.
+func (r *Remote) run(t *Transfer, work func(ctx context.Context, src *source) error) {
+	t.runWith(r.peer, func(ctx context.Context, p *partner) error {
+		src, err := r.open(ctx, p)
+		if err == nil {
+			err = t.fitRemote(src)
+		}
+		if err != nil {
+			return err
+		}
+		return work(ctx, src)
+	})
+}
+
+// runWith runs work once the transfer has its turn with a peer.
+func (t *Transfer) runWith(peer *rpc.Peer, work func(ctx context.Context, p *partner) error) {
+	t.run(func(ctx context.Context) error {
+		p, err := t.entry.service.reach(ctx, peer)
+		if err == nil {
+			err = p.running.acquire(ctx)
+		}
+		if err != nil {
+			return err
+		}
+		defer p.running.release()
+		return work(ctx, p)
+	})
+}

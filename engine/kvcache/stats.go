@@ -1,0 +1,83 @@
+package kvcache
+
+import (
+	"cmp"
+	"slices"
+
+	"podlink/engine/metrics"
+)
+
+// Stats describes a service at one moment.
+type Stats struct {
+	Caches []CacheStats `json:"caches"`
+	// Transfers counts those in flight, the pushes of peers included.
+	Transfers    int `json:"transfers"`
+	Holds        int `json:"holds"`
+	UnreadEvents int `json:"unread_events"`
+}
+
+// CacheStats describes a cache.
+type CacheStats struct {
+	Name       string  `json:"name"`
+	Tensors    int     `json:"tensors"`
+	DType      string  `json:"dtype"`
+	Shape      []int64 `json:"shape"`
+	Bytes      int     `json:"bytes"`
+	Registered bool    `json:"registered"`
+	ReadOnly   bool    `json:"read_only"`
+}
+
+// Stats returns the current figures.
+func (s *Service) Stats() Stats {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	stats := Stats{Caches: []CacheStats{}, Transfers: s.transfers, Holds: len(s.holds), UnreadEvents: s.events.Len()}
+	for e := range s.entries {
+		layout := e.cache.layout
+		stats.Caches = append(stats.Caches, CacheStats{
+			Name: e.name, Tensors: layout.Tensors, DType: layout.DType.String(), Shape: layout.Shape,
+			Bytes: layout.Tensors * layout.TensorBytes(), Registered: e.cache.whole.Len() == 0, ReadOnly: e.access != ReadWrite,
+		})
+	}
+	slices.SortFunc(stats.Caches, func(a, b CacheStats) int { return cmp.Compare(a.Name, b.Name) })
+	return stats
+}
+
+type meters struct {
+	transfers [len(directionNames)]transferMeters
+	// written counts the bytes that came into this node's caches, by path.
+	written             [len(pathNames)]*metrics.Counter
+	released            [len(reasonNames)]*metrics.Counter
+	fallbacks, unfenced *metrics.Counter
+	notifications       *metrics.Counter
+	held                *metrics.Histogram
+}
+
+type transferMeters struct {
+	succeeded, failed, bytes *metrics.Counter
+	latency                  *metrics.Histogram
+}
+
+func newMeters(registry *metrics.Registry) meters {
+	m := meters{
+		fallbacks:     registry.Counter("kv_fallbacks_total"),
+		unfenced:      registry.Counter("kv_unconfirmed_fences_total"),
+		notifications: registry.Counter("kv_notifications_total"),
+		held:          registry.Histogram("kv_hold_seconds"),
+	}
+	for i, name := range directionNames {
+		m.transfers[i] = transferMeters{
+			succeeded: registry.Counter("kv_" + name + "_succeeded_total"),
+			failed:    registry.Counter("kv_" + name + "_failed_total"),
+			bytes:     registry.Counter("kv_" + name + "_bytes_total"),
+			latency:   registry.Histogram("kv_" + name + "_seconds"),
+		}
+	}
+	for i, name := range pathNames {
+		m.written[i] = registry.Counter("kv_" + name + "_bytes_total")
+	}
+	for reason := Pulled; reason <= Withdrawn; reason++ {
+		m.released[reason] = registry.Counter("kv_holds_" + reason.String() + "_total")
+	}
+	return m
+}

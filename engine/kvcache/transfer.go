@@ -1,0 +1,286 @@
+package kvcache
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"podlink/engine/memory"
+	"podlink/engine/status"
+)
+
+// Request describes a pull or a push. Its lists are copied before the call returns.
+type Request struct {
+	// Local must have been added to the service.
+	Local *Cache
+	// Block i of one list goes to block i of the other.
+	LocalBlocks, RemoteBlocks []int64
+	// Layers applies to both caches, which then have equally many tensors, unless
+	// RemoteLayers gives the remote one a range of its own.
+	Layers, RemoteLayers Layers
+	// Tag, if not empty, reaches the peer as an Event once all bytes have arrived.
+	Tag string
+	// Timeout ends the transfer as Cancel would. With 0 there is none.
+	Timeout time.Duration
+}
+
+type direction uint8
+
+const (
+	pulling direction = iota
+	pushing
+	// receiving is the destination's part in a peer's push.
+	receiving
+)
+
+var directionNames = [...]string{"pull", "push", "receive"}
+
+var errCancelled = status.Errorf(status.Cancelled, "cancelled")
+
+// Transfer is a pull or push in flight. Once it is done, for whatever reason, this
+// process no longer touches its blocks. Its methods may be called from any goroutine.
+type Transfer struct {
+	entry     *entry
+	direction direction
+	// explain adds to a failure what the transfer was.
+	explain func(error) error
+	plan    plan
+	gate    memory.Gate
+	start   time.Time
+	// bytes is the size of the plan, once that is known.
+	bytes    atomic.Int64
+	unfenced atomic.Bool
+
+	ending sync.Once
+	done   chan struct{}
+	err    error // set before done is closed
+
+	mu       sync.Mutex
+	cause    error // of the first abort
+	cancel   context.CancelCauseFunc
+	timer    *time.Timer
+	watchers []func()
+}
+
+// newTransfer checks all that can be checked without the peer.
+func (s *Service) newTransfer(d direction, request Request, explain func(error) error) (*Transfer, error) {
+	e, err := s.entryOf(request.Local)
+	if err != nil {
+		return nil, err
+	}
+	t := &Transfer{entry: e, direction: d, explain: explain}
+	t.plan.anyDepth = !request.RemoteLayers.all()
+	if !t.plan.anyDepth {
+		request.RemoteLayers = request.Layers
+	}
+	local, localRole, remote, remoteRole := &t.plan.to, "destination", &t.plan.from, "source"
+	if d == pushing {
+		local, localRole, remote, remoteRole = remote, remoteRole, local, localRole
+	} else if e.access == Immutable {
+		return nil, status.Errorf(status.FailedPrecondition, "the memory of the local cache cannot be written to")
+	}
+	if *local, err = newSide(localRole, request.LocalBlocks, request.Layers); err != nil {
+		return nil, err
+	}
+	if *remote, err = newSide(remoteRole, request.RemoteBlocks, request.RemoteLayers); err != nil {
+		return nil, err
+	}
+	if err := local.checkFits(localRole, e.cache.layout); err != nil {
+		return nil, err
+	}
+	if err := t.plan.to.checkNoRepeats(); err != nil {
+		return nil, err
+	}
+	return t, checkText("tag", request.Tag)
+}
+
+// fit checks the plan against the remote cache.
+func (t *Transfer) fit(remote Layout) error {
+	source, destination := remote, t.entry.cache.layout
+	if t.direction == pushing {
+		source, destination = destination, source
+	}
+	err := t.plan.fit(source, destination)
+	if err == nil {
+		t.bytes.Store(int64(t.plan.bytes()))
+	}
+	return err
+}
+
+// admit starts the transfer's life, which only finish ends.
+func (t *Transfer) admit() error {
+	t.gate.Parent, t.done, t.start = &t.entry.cache.gate, make(chan struct{}), time.Now()
+	s := t.entry.service
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case s.closed:
+		return errServiceClosed
+	case t.entry.transfers == nil:
+		return errCacheClosed
+	case s.transfers >= MaxTransfers:
+		return status.Errorf(status.ResourceExhausted, "%d transfers are in flight, which is the limit; wait for some", MaxTransfers)
+	}
+	s.transfers++
+	t.entry.transfers[t] = struct{}{}
+	return nil
+}
+
+func (t *Transfer) abortAfter(timeout time.Duration) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if timeout != 0 && !t.IsDone() {
+		t.timer = time.AfterFunc(timeout, func() {
+			defer status.Recover(t.finish)
+			t.abort(status.Errorf(status.DeadlineExceeded, "not finished within %v", timeout))
+		})
+	}
+}
+
+// run finishes the transfer with the outcome of work, on a goroutine of its own.
+func (t *Transfer) run(work func(ctx context.Context) error) {
+	t.entry.service.spawn(func() {
+		ctx, cancel := context.WithCancelCause(context.Background())
+		defer cancel(nil)
+		t.mu.Lock()
+		if t.cancel = cancel; t.cause != nil {
+			cancel(t.cause)
+		}
+		t.mu.Unlock()
+		t.finish(work(ctx))
+	}, t.finish)
+}
+
+// abort ends the transfer early: at once, unless it is a push, which first asks
+// for the peer's word.
+func (t *Transfer) abort(cause error) {
+	t.mu.Lock()
+	if t.cause == nil {
+		t.cause = cause
+	}
+	cause, cancel := t.cause, t.cancel
+	t.mu.Unlock()
+	if t.direction != pushing {
+		t.finish(cause)
+	}
+	if cancel != nil {
+		cancel(cause)
+	}
+}
+
+func (t *Transfer) finish(err error) {
+	var watchers []func()
+	t.ending.Do(func() {
+		t.gate.Close()
+		s := t.entry.service
+		s.mu.Lock()
+		s.transfers--
+		delete(t.entry.transfers, t)
+		s.mu.Unlock()
+		t.record(err)
+
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		if err != nil {
+			t.err = t.explain(err)
+		}
+		if t.timer != nil {
+			t.timer.Stop()
+		}
+		watchers, t.watchers = t.watchers, nil
+		close(t.done)
+	})
+	for _, watcher := range watchers {
+		watcher()
+	}
+}
+
+func (t *Transfer) record(err error) {
+	m := t.entry.service.meters.transfers[t.direction]
+	if err != nil {
+		m.failed.Add(1)
+		return
+	}
+	m.succeeded.Add(1)
+	m.bytes.Add(int(t.bytes.Load()))
+	m.latency.Since(t.start)
+}
+
+// read copies the plan's bytes from a source, under a grant.
+func (t *Transfer) read(ctx context.Context, src *source, grant ticket) error {
+	if way := src.path(); way != streamed {
+		err := src.partner.checkAlive()
+		if err == nil {
+			err = t.newReading(src, grant, stepBytes).copyAll(way)
+		}
+		if err != nil && !isRevoked(err) {
+			// A peer that dies in mid-copy looks like one that cannot be read.
+			if gone := src.partner.checkAlive(); gone != nil {
+				return gone
+			}
+		}
+		if !errors.Is(err, errNoAccess) {
+			return t.arrived(way, err)
+		}
+		src.fallBack(err)
+	}
+	return t.arrived(streamed, t.newReading(src, grant, chunkBytes).streamAll(ctx))
+}
+
+func (t *Transfer) newReading(src *source, grant ticket, maxBytes int) *reading {
+	return &reading{steps: t.plan.steps(maxBytes), transfer: t, source: src, grant: grant}
+}
+
+// arrived counts the plan's bytes if err is nil, and returns err.
+func (t *Transfer) arrived(way path, err error) error {
+	if err == nil {
+		t.entry.service.meters.written[way].Add(t.plan.bytes())
+	}
+	return err
+}
+
+// IsDone reports whether the transfer has ended.
+func (t *Transfer) IsDone() bool {
+	select {
+	case <-t.done:
+		return true
+	default:
+		return false
+	}
+}
+
+// Done is closed when the transfer has ended.
+func (t *Transfer) Done() <-chan struct{} { return t.done }
+
+// Err waits for the end. nil means that all bytes are in the destination.
+func (t *Transfer) Err() error {
+	<-t.done
+	return t.err
+}
+
+// OnDone calls watcher, which must not block, once the transfer has ended.
+func (t *Transfer) OnDone(watcher func()) {
+	t.mu.Lock()
+	done := t.IsDone()
+	if !done {
+		t.watchers = append(t.watchers, watcher)
+	}
+	t.mu.Unlock()
+	if done {
+		watcher()
+	}
+}
+
+// Cancel ends a pull before it returns. A push ends once the peer has confirmed
+// that it writes no more, or has been silent for FencePatience.
+func (t *Transfer) Cancel() { t.abort(errCancelled) }
+
+// Fenced waits for the end, and reports whether the destination's blocks are
+// certain not to be written again. It is false only for a push whose peer gave
+// no answer, and which may still store bytes that it had begun to fetch.
+func (t *Transfer) Fenced() bool {
+	<-t.done
+	return !t.unfenced.Load()
+}
