@@ -6,6 +6,7 @@
 #include "podlink/core.h"
 #include "podlink/datadist.h"
 #include "podlink/feed.h"
+#include "podlink/kv.h"
 #include "podlink/link.h"
 #include "podlink/log.h"
 #include "podlink/master.h"

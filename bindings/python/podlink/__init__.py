@@ -8,6 +8,8 @@ from podlink.compilation_cache import CompilationCache
 from podlink.errors import Code, Error
 from podlink.executor import Device, Devices, Executor, Step
 from podlink.feeds import Feed, Reader, WorkerLostWarning
+from podlink.kv_cache import Cache, CacheEvent, CacheInfo
+from podlink.kv_transfer import Transfer
 from podlink.local_master import LocalMaster
 from podlink.master import Exposure, Master
 from podlink.node import Node, Peer
@@ -24,6 +26,9 @@ from podlink.task_runners import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "Cache",
+    "CacheEvent",
+    "CacheInfo",
     "CachingTaskRunner",
     "Call",
     "Cancellation",
@@ -49,6 +54,7 @@ __all__ = [
     "Step",
     "TaskRunner",
     "Tensor",
+    "Transfer",
     "WorkerLostWarning",
     "current_call",
     "pod_state",

@@ -1,11 +1,307 @@
-"""Paged KV caches, and transfers of their blocks."""
+"""The methods of Node and Peer for paged KV caches."""
 
-from podlink._handle import Resource
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_uint16, c_void_p
+from typing import Any
+
+from podlink import _dtypes
+from podlink._batch import CTensor
+from podlink._blocking import interruptible, micros, wait
+from podlink._handle import Handle, Resource
+from podlink._kv_arguments import (
+    Blocks,
+    CTransferOptions,
+    block_list,
+    block_lists,
+    nonempty,
+    transfer_options,
+    usual_options,
+)
+from podlink._native import HANDLE, Sized, function, integer, invalid, text
+from podlink.errors import Code, Error
+from podlink.kv_cache import Cache, CacheEvent, CacheInfo, CCacheEvent, describe_own
+from podlink.kv_transfer import SUCCEEDED, Transfer
+
+_MAX_RANK = 64
+_READ_WRITE, _READ_ONLY, _IMMUTABLE = range(3)
+
+
+class _CacheOptions(Sized):
+    _fields_ = [("access", c_int32)]
+
+
+class _CacheInfo(Sized):
+    _fields_ = [
+        ("tensors", c_size_t),
+        ("shape", c_int64 * _MAX_RANK),
+        ("rank", c_int32),
+        ("dtype", c_uint16),
+        ("read_only", c_bool),
+    ]
+
+
+class _HoldOptions(Sized):
+    _fields_ = [("peer", HANDLE)]
+
+
+_NEW_CACHE = (POINTER(_CacheOptions), POINTER(HANDLE))
+_NEW_TRANSFER = (c_size_t, POINTER(CTransferOptions), POINTER(HANDLE))
+_BLOCKING = (c_int64, HANDLE)
+_NAMED = (HANDLE, c_char_p)  # a node, and a name or a key
+
+_allocate = function(
+    "PodlinkCacheAllocate", *_NAMED, c_size_t, c_uint16, POINTER(c_int64), c_int32, *_NEW_CACHE
+)
+_register = function("PodlinkCacheRegister", *_NAMED, POINTER(CTensor), c_size_t, *_NEW_CACHE)
+_next_event = function("PodlinkCacheNextEvent", HANDLE, *_BLOCKING, POINTER(CCacheEvent))
+_remote = function("PodlinkRemoteCacheCreate", HANDLE, *_NAMED, POINTER(HANDLE))
+_describe = function("PodlinkRemoteCacheDescribe", HANDLE, *_BLOCKING, POINTER(_CacheInfo))
+_pull = function("PodlinkPull", HANDLE, c_void_p, HANDLE, c_void_p, *_NEW_TRANSFER)
+_push = function("PodlinkPush", HANDLE, c_void_p, HANDLE, c_void_p, *_NEW_TRANSFER)
+_pull_held = function("PodlinkPullHeld", HANDLE, *_NAMED, HANDLE, c_void_p, *_NEW_TRANSFER)
+_publish = function(
+    "PodlinkHoldPublish", *_NAMED, HANDLE, c_void_p, c_size_t, c_int64, POINTER(_HoldOptions)
+)
+_withdraw = function("PodlinkHoldWithdraw", *_NAMED, POINTER(c_bool))
+_claim = function("PodlinkHoldClaim", HANDLE, *_NAMED, *_BLOCKING, POINTER(c_size_t))
+_decline = function("PodlinkHoldDecline", HANDLE, *_NAMED, *_BLOCKING)
+
+
+def _handle_of(cache: Cache) -> Handle:
+    if not isinstance(cache, Cache):
+        raise invalid(f"cache must be a podlink.Cache, not a {type(cache).__name__}")
+    return cache._handle
 
 
 class NodeCaches(Resource):
     """The methods of Node for KV caches."""
 
+    def allocate_cache(
+        self,
+        name: str | None,
+        tensors: int,
+        shape: Sequence[int],
+        dtype: object,
+        *,
+        read_only: bool = False,
+    ) -> Cache:
+        """Makes a cache of zeros, which peers on this host read fastest.
+
+        Args:
+            name: What peers call it. With None they reach only blocks that are pushed or held.
+            tensors: How many arrays of this shape and dtype it has.
+            shape: The first axis counts blocks.
+            read_only: Refuse pushes from peers.
+        """
+        if not isinstance(shape, Iterable):
+            raise invalid(f"shape must be a tuple of integers, not {shape!r}")
+        sizes = [integer(size, "a size in shape") for size in shape]
+        count, axes = integer(tensors, "tensors", 0), (c_int64 * len(sizes))(*sizes)
+        arguments = (count, _dtypes.parse(dtype), axes, len(axes))
+        return self._add_cache(_allocate, name, arguments, int(bool(read_only)), [])
+
+    def register_cache(
+        self, name: str | None, arrays: Iterable[object], *, read_only: bool = False
+    ) -> Cache:
+        """Makes a cache of the caller's own dense arrays or CPU DLPack tensors, with no copy.
+
+        If one of them cannot be written to, the cache is only a source.
+        """
+        described, own, writable = describe_own(arrays)
+        access = (_READ_ONLY if read_only else _READ_WRITE) if writable else _IMMUTABLE
+        return self._add_cache(_register, name, (described, len(described)), access, own)
+
+    def _add_cache(
+        self,
+        create: Callable[..., None],
+        name: str | None,
+        arguments: tuple[object, ...],
+        access: int,
+        own: list[Any],
+    ) -> Cache:
+        encoded = None if name is None else text(name, "name")
+        options = _CacheOptions(access=access)
+        handle = Handle.create(create, self._handle, encoded, *arguments, options)
+        cache = Cache(self, handle, name, own)
+        # The node keeps the cache open. What its handles refer to must not keep the node alive.
+        self._caches[handle.value] = cache
+        node = weakref.ref(self)
+        handle.on_close(functools.partial(_forget_cache, node, handle.value))
+        handle.on_close(self._handle.on_close(functools.partial(_close_cache, weakref.ref(cache))))
+        return cache
+
+    @functools.cached_property
+    def _caches(self) -> dict[int, Cache]:
+        caches: dict[int, Cache] = vars(self).setdefault("_caches", {})  # threads may race here
+        return caches
+
+    def hold(
+        self,
+        key: str,
+        cache: Cache,
+        blocks: Blocks,
+        lease: float = 30.0,
+        *,
+        peer: "PeerCaches | None" = None,
+    ) -> None:
+        """Publishes blocks under a key, for Peer.pull_held.
+
+        Leave them unchanged until the one "released" event for the key. A `peer` counts as having
+        claimed the hold.
+        """
+        if peer is not None and not isinstance(peer, PeerCaches):
+            raise invalid(f"peer must come from Node.link, not be a {type(peer).__name__}")
+        lease_us = micros(lease, "lease")
+        if lease_us <= 0:
+            raise invalid(f"lease must be finite and above 0, not {lease!r}")
+        options = _HoldOptions(peer=0 if peer is None else peer._handle.value)
+        held = (_handle_of(cache), *block_list(blocks, "blocks"))
+        _publish(self._handle, nonempty(key, "key"), *held, lease_us, options)
+
+    def withdraw(self, key: str) -> bool:
+        """Ends a hold of this node early, and returns whether it still stood."""
+        stood = c_bool()
+        _withdraw(self._handle, text(key, "key"), stood)
+        return stood.value
+
+    def next_cache_event(self, timeout: float | None = None) -> CacheEvent | None:
+        """The next tag from a peer or end of a hold, or None if none comes in time."""
+        event = CCacheEvent()
+        try:
+            wait(lambda timeout_us: _next_event(self._handle, timeout_us, 0, event), timeout)
+        except Error as error:
+            if error.code == Code.DEADLINE_EXCEEDED:
+                return None
+            raise
+        return event.take()
+
+
+def _forget_cache(node: "weakref.ref[NodeCaches]", handle: int) -> None:
+    if (alive := node()) is not None:
+        alive._caches.pop(handle, None)
+
+
+def _close_cache(cache: "weakref.ref[Cache]") -> None:
+    if (alive := cache()) is not None:
+        alive.close()
+
 
 class PeerCaches(Resource):
     """The methods of Peer for KV caches."""
+
+    _node: NodeCaches
+
+    @functools.cached_property
+    def _remotes(self) -> dict[str, Handle]:
+        remotes: dict[str, Handle] = vars(self).setdefault("_remotes", {})
+        self._handle.on_close(remotes.clear)
+        return remotes
+
+    def _new_remote(self, name: str) -> Handle:
+        return Handle.create(_remote, self._node._handle, self._handle, text(name, "name"))
+
+    def _remote(self, name: str) -> Handle:
+        if isinstance(name, str) and (remote := self._remotes.get(name)) is not None:
+            return remote
+        return self._remotes.setdefault(name, self._new_remote(name))
+
+    def open_cache(self, name: str, timeout: float | None = 3.0) -> CacheInfo:
+        """Binds `name` to the cache that has it now, and describes that.
+
+        The first transfer does this by itself. If that cache is later closed, or the peer
+        restarts, transfers fail as stale until this is called.
+        """
+        remote, info, timeout_us = self._new_remote(name), _CacheInfo(), micros(timeout)
+        interruptible(lambda cancel: _describe(remote, timeout_us, cancel, info))
+        self._remotes[name] = remote
+        shape = tuple(info.shape[: info.rank])
+        return CacheInfo(info.tensors, shape, _dtypes.name_of(info.dtype), info.read_only)
+
+    def pull(
+        self,
+        name: str,
+        remote_blocks: Blocks,
+        cache: Cache,
+        local_blocks: Blocks,
+        timeout: float | None = 10.0,
+        *,
+        layers: range | None = None,
+        remote_layers: range | None = None,
+        tag: str | None = None,
+    ) -> Transfer:
+        """Starts copying blocks of the peer's cache `name` into `cache`, and returns at once.
+
+        What does not match is refused before a byte moves: here, or by the transfer where that
+        needs the peer's answer.
+
+        Args:
+            timeout: Cancels the transfer.
+            layers: The tensors to copy. The default is all.
+            remote_layers: The peer's tensors, if they are others. The caches may then differ in
+                their number of tensors.
+            tag: Reaches the peer as one event once all bytes have arrived.
+        """
+        options = usual_options(timeout, layers, remote_layers, tag)
+        remote, local, count = block_lists(remote_blocks, local_blocks)
+        out = HANDLE()
+        _pull(self._remote(name), remote, _handle_of(cache), local, count, options, out)
+        return _transfer(out)
+
+    def push(
+        self,
+        cache: Cache,
+        local_blocks: Blocks,
+        name: str,
+        remote_blocks: Blocks,
+        timeout: float | None = 10.0,
+        *,
+        layers: range | None = None,
+        remote_layers: range | None = None,
+        tag: str | None = None,
+    ) -> Transfer:
+        """pull() the other way. The local blocks must not change until the transfer has ended."""
+        options = usual_options(timeout, layers, remote_layers, tag)
+        remote, local, count = block_lists(remote_blocks, local_blocks)
+        out = HANDLE()
+        _push(_handle_of(cache), local, self._remote(name), remote, count, options, out)
+        return _transfer(out)
+
+    def pull_held(
+        self,
+        key: str,
+        cache: Cache,
+        local_blocks: Blocks,
+        timeout: float | None = 10.0,
+        *,
+        layers: range | None = None,
+        remote_layers: range | None = None,
+        tag: str | None = None,
+        keep: bool = False,
+    ) -> Transfer:
+        """pull() for the blocks that the peer holds under a key.
+
+        It succeeds only if the hold stood until the last byte was read, and then ends the hold,
+        unless it is to `keep` it. A hold that has ended gives ABORTED and the reason.
+        """
+        options, out = transfer_options(timeout, layers, remote_layers, tag, keep), HANDLE()
+        local = (_handle_of(cache), *block_list(local_blocks, "local_blocks"))
+        _pull_held(self._node._handle, self._handle, text(key, "key"), *local, options, out)
+        return _transfer(out)
+
+    def claim(self, key: str, timeout: float | None = 3.0) -> int:
+        """The number of blocks in a hold of the peer, which now also ends if this node dies."""
+        arguments = (self._node._handle, self._handle, text(key, "key"), micros(timeout))
+        count = c_size_t()
+        interruptible(lambda cancel: _claim(*arguments, cancel, count))
+        return count.value
+
+    def decline(self, key: str, timeout: float | None = 3.0) -> None:
+        """Ends a hold of the peer without pulling it."""
+        arguments = (self._node._handle, self._handle, text(key, "key"), micros(timeout))
+        interruptible(lambda cancel: _decline(*arguments, cancel))
+
+
+def _transfer(handle: HANDLE) -> Transfer:
+    return Transfer(Handle(handle.value)) if handle.value else SUCCEEDED

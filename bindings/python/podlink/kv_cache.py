@@ -1,0 +1,153 @@
+"""Paged KV caches: their memory, and the news about them."""
+
+import ctypes
+import dataclasses
+import threading
+from collections.abc import Iterable
+from ctypes import POINTER, c_char_p, c_int32
+from typing import Any, Literal
+
+import numpy as np
+
+from podlink import _dlpack, _dtypes
+from podlink._batch import CBatch, CTensor, decode_tensors, describe_tensor
+from podlink._handle import Handle, Resource
+from podlink._native import HANDLE, Sized, function, invalid
+from podlink.errors import Code, Error
+
+_tensors = function("PodlinkCacheTensors", HANDLE, POINTER(CBatch))
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheInfo:
+    """What a peer says about one of its caches."""
+
+    tensors: int
+    shape: tuple[int, ...]
+    dtype: str
+    read_only: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheEvent:
+    """News about a cache of this node, from Node.next_cache_event.
+
+    Attributes:
+        kind: "read" or "written" when a peer's pull or push with a `tag` is complete. "released"
+            when the blocks that were held under `key` are free again, for a `reason`.
+        cache: The cache's name, if it has one.
+        peer: The peer that caused the event, if one did.
+    """
+
+    kind: Literal["read", "written", "released"]
+    cache: str | None
+    peer: str | None = None
+    tag: str | None = None
+    key: str | None = None
+    reason: Literal["pulled", "declined", "expired", "peer_died", "withdrawn"] | None = None
+
+
+_KINDS: Any = (None, "read", "written", "released")
+_REASONS: Any = (None, "pulled", "declined", "expired", "peer_died", "withdrawn")
+
+
+class CCacheEvent(Sized):
+    """PodlinkCacheEvent."""
+
+    _fields_ = [
+        ("kind", c_int32),
+        ("reason", c_int32),
+        ("cache", c_char_p),
+        ("peer", c_char_p),
+        ("tag", c_char_p),
+        ("key", c_char_p),
+        ("owner", HANDLE),
+    ]
+
+    def take(self) -> CacheEvent:
+        """Copies the event and releases it."""
+        texts = [self.cache, self.peer, self.tag, self.key]
+        Handle(self.owner).close()
+        cache, peer, tag, key = (text.decode(errors="surrogateescape") or None for text in texts)
+        return CacheEvent(_KINDS[self.kind], cache, peer, tag, key, _REASONS[self.reason])
+
+
+class Cache(Resource):
+    """Tensors of one type and shape, whose first axis counts blocks.
+
+    It stays open until it or its node is closed, which ends its transfers and holds. From then on
+    nothing writes to its memory. Arrays that were taken from `tensors` stay valid.
+    """
+
+    def __init__(self, node: object, handle: Handle, name: str | None, own: list[Any]) -> None:
+        self._node = node
+        self._handle = handle
+        self._name = name
+        self._closing = threading.RLock()
+        self._tensors = own or _view_tensors(handle)
+        self._shape: tuple[int, ...] = self._tensors[0].shape
+        self._dtype = str(self._tensors[0].dtype)
+
+    @property
+    def name(self) -> str | None:
+        return self._name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> str:
+        return self._dtype
+
+    @property
+    def tensors(self) -> list[Any]:
+        """The memory itself. Each works with np.asarray and torch.from_dlpack."""
+        tensors = list(self._tensors)
+        if self.closed:
+            raise Error(Code.FAILED_PRECONDITION, f"cache {self._name!r} is closed")
+        return tensors
+
+    def close(self) -> None:
+        """Fences the cache off, and lets go of its memory. Closing again does nothing."""
+        with self._closing:  # a second caller must not free the memory before the fence stands
+            self._handle.close()
+            self._tensors = []
+
+    def __repr__(self) -> str:
+        state = ", closed" * self.closed
+        return f"<podlink.Cache {self._name!r} {self._dtype}{list(self._shape)}{state}>"
+
+
+def _view_tensors(cache: Handle) -> list[Any]:
+    batch = CBatch()
+    _tensors(cache, batch)
+    return decode_tensors((CTensor * batch.count).from_address(batch.tensors), batch.owner)
+
+
+def describe_own(values: Iterable[object]) -> tuple["ctypes.Array[CTensor]", list[Any], bool]:
+    """Returns the caller's tensors for C and as arrays, and whether all can be written to."""
+    if hasattr(values, "shape") or not isinstance(values, Iterable):
+        raise invalid(
+            f"arrays must be a list of tensors, not one {type(values).__name__}; pass [x] for one"
+            " tensor, or list(x) for one for each index of x's first axis"
+        )
+    described, arrays, writable = [], [], True
+    for i, value in enumerate(values):
+        try:
+            tensor = describe_tensor(value, in_place=True)
+        except Error as error:
+            raise invalid(f"tensor {i} cannot be registered: {error}") from None
+        described.append(tensor)
+        arrays.append(_typed(tensor.kept, tensor.dtype))
+        # An older NumPy takes every DLPack tensor as read-only.
+        writable &= tensor.kept.flags.writeable or _dlpack.is_torch(value)
+    return (CTensor * len(described))(*described), arrays, writable
+
+
+def _typed(array: _dlpack.NDArray, code: int) -> Any:
+    if code not in _dtypes.EXTENDED:
+        return array
+    if (dtype := _dtypes.ml_dtype(_dtypes.EXTENDED[code])) is None:
+        return _dlpack.Tensor(array, code)
+    return np.ndarray.view(array, dtype, _dlpack.ExtendedArray)

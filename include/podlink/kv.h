@@ -1,0 +1,222 @@
+/* Paged KV caches, and transfers of their blocks between nodes.
+ *
+ * A cache is a list of tensors of one type and shape, whose first axis counts blocks. A transfer
+ * copies block i of one list to block i of another, in every tensor or in a range of them. */
+#ifndef PODLINK_KV_H
+#define PODLINK_KV_H
+
+#include "podlink/link.h"
+#include "podlink/tensor.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Releasing a cache, or its node, ends its transfers and holds. Once that returns nothing writes
+ * to the cache, and no transfer succeeds with bytes that were read from it afterwards. */
+typedef PodlinkHandle PodlinkCache;
+
+/* One cache of a peer. Its first use binds it to the cache that then has the name. Once that is
+ * closed, or the peer restarts, it fails as stale with PODLINK_FAILED_PRECONDITION: make a new one
+ * to go on. Releasing it leaves its transfers running. */
+typedef PodlinkHandle PodlinkRemoteCache;
+
+/* A pull or a push. Releasing it does not cancel it. */
+typedef PodlinkHandle PodlinkTransfer;
+
+/* Collects transfers as they end. Releasing it fails the calls that wait on it. */
+typedef PodlinkHandle PodlinkTransferQueue;
+
+/* Who may write to a cache. */
+enum {
+  PODLINK_CACHE_READ_WRITE = 0,
+  PODLINK_CACHE_READ_ONLY = 1, /* peers cannot push to it */
+  PODLINK_CACHE_IMMUTABLE = 2  /* nor can this node pull into it */
+};
+
+typedef struct PodlinkCacheOptions {
+  size_t struct_size;
+  int32_t access;
+} PodlinkCacheOptions;
+
+/* Makes a cache of zeros, which peers on this host read fastest. With a NULL `name`, peers reach
+ * only the blocks that are pushed or held. `options` may be NULL. */
+PODLINK_API PodlinkCode PodlinkCacheAllocate(PodlinkNode node, const char *name, size_t tensors,
+                                             PodlinkDType dtype, const int64_t *shape, int32_t rank,
+                                             const PodlinkCacheOptions *options,
+                                             PodlinkCache *cache, PodlinkError *error);
+
+/* Makes a cache of the host's own tensors, which are never copied. Owners and release functions
+ * work as tensor.h says, but the host may go on writing. A tensor with neither must stay valid
+ * until the cache or its node is released. */
+PODLINK_API PodlinkCode PodlinkCacheRegister(PodlinkNode node, const char *name,
+                                             const PodlinkTensor *tensors, size_t count,
+                                             const PodlinkCacheOptions *options,
+                                             PodlinkCache *cache, PodlinkError *error);
+
+/* The cache's tensors, to read and write in place. Release tensors->owner. */
+PODLINK_API PodlinkCode PodlinkCacheTensors(PodlinkCache cache, PodlinkBatch *tensors,
+                                            PodlinkError *error);
+
+/* Names a cache of `peer`, which came from `node`. Does not block. */
+PODLINK_API PodlinkCode PodlinkRemoteCacheCreate(PodlinkNode node, PodlinkPeer peer,
+                                                 const char *name, PodlinkRemoteCache *remote,
+                                                 PodlinkError *error);
+
+typedef struct PodlinkCacheInfo {
+  size_t struct_size;
+  size_t tensors;
+  int64_t shape[PODLINK_MAX_RANK];
+  int32_t rank;
+  PodlinkDType dtype;
+  bool read_only;
+} PodlinkCacheInfo;
+
+/* Asks the peer about the cache, which counts as a use. */
+PODLINK_API PodlinkCode PodlinkRemoteCacheDescribe(PodlinkRemoteCache remote, int64_t timeout_us,
+                                                   PodlinkCancellation cancellation,
+                                                   PodlinkCacheInfo *info, PodlinkError *error);
+
+typedef struct PodlinkTransferOptions {
+  size_t struct_size;
+  /* Cancels the transfer with PODLINK_DEADLINE_EXCEEDED. The default is 10 s; PODLINK_FOREVER
+   * leaves it to the node's peer_timeout_us to end a transfer with a peer that is gone. */
+  int64_t timeout_us;
+  /* Reaches the peer as one event once all bytes have arrived. */
+  const char *tag;
+  /* The tensors from first_layer up to, but not including, end_layer. The default is all. */
+  int32_t first_layer, end_layer;
+  /* The same for the remote cache, if it differs. The two may then differ in depth. */
+  int32_t remote_first_layer, remote_end_layer;
+  /* For PodlinkPullHeld: success does not end the hold. */
+  bool keep_hold;
+  /* Gives the handle 0 for a transfer that has succeeded by the time the call returns. */
+  bool no_handle_if_done;
+} PodlinkTransferOptions;
+
+/* Starts copying `count` blocks of `source` into `destination`. It never waits for the peer, but
+ * finishes a small copy itself. The lists are copied, and `options` may be NULL.
+ *
+ * Caches that do not match, and blocks that are out of range or written twice, are refused before
+ * a byte moves: by this call, or by the transfer where that needs the peer's answer. */
+PODLINK_API PodlinkCode PodlinkPull(PodlinkRemoteCache source, const int64_t *source_blocks,
+                                    PodlinkCache destination, const int64_t *destination_blocks,
+                                    size_t count, const PodlinkTransferOptions *options,
+                                    PodlinkTransfer *transfer, PodlinkError *error);
+
+/* PodlinkPull the other way. The source blocks must not change until the transfer has ended. */
+PODLINK_API PodlinkCode PodlinkPush(PodlinkCache source, const int64_t *source_blocks,
+                                    PodlinkRemoteCache destination,
+                                    const int64_t *destination_blocks, size_t count,
+                                    const PodlinkTransferOptions *options,
+                                    PodlinkTransfer *transfer, PodlinkError *error);
+
+/* The states of a transfer. */
+enum {
+  PODLINK_TRANSFER_RUNNING = 0,
+  PODLINK_TRANSFER_SUCCEEDED = 1, /* all bytes are in the destination */
+  PODLINK_TRANSFER_FAILED = 2,    /* nothing writes to the destination's blocks any more */
+  /* A push failed and its peer gave no answer within a second. The source blocks are free, but
+   * the peer may still store the bytes that it had begun to fetch. */
+  PODLINK_TRANSFER_UNFENCED = 3
+};
+
+/* Waits for the end of a transfer, and returns its outcome. */
+PODLINK_API PodlinkCode PodlinkTransferWait(PodlinkTransfer transfer, PodlinkError *error);
+
+/* Gives the state once the transfer has ended or the time-out has passed, which is no failure. */
+PODLINK_API PodlinkCode PodlinkTransferPoll(PodlinkTransfer transfer, int64_t timeout_us,
+                                            PodlinkCancellation cancellation, int32_t *state,
+                                            PodlinkError *error);
+
+/* Cancels a transfer, unless it has ended, and then polls it. A pull ends at once. A push ends
+ * when the peer has confirmed, or after a second. */
+PODLINK_API PodlinkCode PodlinkTransferCancel(PodlinkTransfer transfer, int64_t timeout_us,
+                                              PodlinkCancellation cancellation, int32_t *state,
+                                              PodlinkError *error);
+
+PODLINK_API PodlinkCode PodlinkTransferQueueCreate(PodlinkTransferQueue *queue,
+                                                   PodlinkError *error);
+
+/* Puts the transfer's handle in the queue when the transfer ends, or now if it has. */
+PODLINK_API PodlinkCode PodlinkTransferQueueWatch(PodlinkTransferQueue queue,
+                                                  PodlinkTransfer transfer, PodlinkError *error);
+
+/* Waits for a handle in the queue, and takes up to `capacity` of them. */
+PODLINK_API PodlinkCode PodlinkTransferQueueTake(PodlinkTransferQueue queue, int64_t timeout_us,
+                                                 PodlinkCancellation cancellation,
+                                                 PodlinkTransfer *ended, size_t capacity,
+                                                 size_t *count, PodlinkError *error);
+
+typedef struct PodlinkHoldOptions {
+  size_t struct_size;
+  /* Counts as having claimed the hold. */
+  PodlinkPeer peer;
+} PodlinkHoldOptions;
+
+/* Publishes blocks under a key that no other hold of the node has. Leave them unchanged until the
+ * one PODLINK_CACHE_RELEASED event for the key. `options` may be NULL. */
+PODLINK_API PodlinkCode PodlinkHoldPublish(PodlinkNode node, const char *key, PodlinkCache cache,
+                                           const int64_t *blocks, size_t count, int64_t lease_us,
+                                           const PodlinkHoldOptions *options, PodlinkError *error);
+
+/* Ends a hold of this node early, and tells whether it still stood. */
+PODLINK_API PodlinkCode PodlinkHoldWithdraw(PodlinkNode node, const char *key, bool *stood,
+                                            PodlinkError *error);
+
+/* Gives the number of blocks in a peer's hold. From now on it also ends if this node dies. A hold
+ * that has ended gives PODLINK_ABORTED and the reason, here and in the next two. */
+PODLINK_API PodlinkCode PodlinkHoldClaim(PodlinkNode node, PodlinkPeer peer, const char *key,
+                                         int64_t timeout_us, PodlinkCancellation cancellation,
+                                         size_t *count, PodlinkError *error);
+
+/* Ends a peer's hold without pulling it. */
+PODLINK_API PodlinkCode PodlinkHoldDecline(PodlinkNode node, PodlinkPeer peer, const char *key,
+                                           int64_t timeout_us, PodlinkCancellation cancellation,
+                                           PodlinkError *error);
+
+/* PodlinkPull for the blocks of a peer's hold, which it claims. It succeeds only if the hold
+ * stood until the last byte was read, and then ends it. */
+PODLINK_API PodlinkCode PodlinkPullHeld(PodlinkNode node, PodlinkPeer peer, const char *key,
+                                        PodlinkCache destination, const int64_t *destination_blocks,
+                                        size_t count, const PodlinkTransferOptions *options,
+                                        PodlinkTransfer *transfer, PodlinkError *error);
+
+/* The kinds of event. */
+enum {
+  PODLINK_CACHE_READ = 1,    /* a peer's pull with a tag is complete */
+  PODLINK_CACHE_WRITTEN = 2, /* a peer's push with a tag is complete */
+  PODLINK_CACHE_RELEASED = 3 /* the blocks of a hold are free again */
+};
+
+/* Why a hold ended. */
+enum {
+  PODLINK_HOLD_PULLED = 1,
+  PODLINK_HOLD_DECLINED = 2,
+  PODLINK_HOLD_EXPIRED = 3,
+  PODLINK_HOLD_PEER_DIED = 4, /* every peer that had claimed it is gone */
+  PODLINK_HOLD_WITHDRAWN = 5  /* by PodlinkHoldWithdraw, or with its cache */
+};
+
+/* Text that does not apply is empty. All of it is valid until `owner` is released. */
+typedef struct PodlinkCacheEvent {
+  size_t struct_size;
+  int32_t kind;
+  int32_t reason; /* for PODLINK_CACHE_RELEASED */
+  const char *cache;
+  const char *peer;
+  const char *tag;
+  const char *key;
+  PodlinkHandle owner;
+} PodlinkCacheEvent;
+
+/* Waits for the next event about the node's caches. Each goes to one caller, once. */
+PODLINK_API PodlinkCode PodlinkCacheNextEvent(PodlinkNode node, int64_t timeout_us,
+                                              PodlinkCancellation cancellation,
+                                              PodlinkCacheEvent *event, PodlinkError *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
