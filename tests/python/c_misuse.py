@@ -68,7 +68,19 @@ def cache_entry():
     return entry
 
 
-RECIPES["PodlinkEntryRef"] = cache_entry
+def kv_cache():
+    cache = SERVER.allocate_cache(next(NAMES).decode(), 1, (1,), "uint8")
+    cache._handle._finalizer.detach()
+    return cache
+
+
+def transfer():
+    made = SERVER.link(SERVER.address).pull("absent", [], kv_cache(), [])
+    made._handle._finalizer.detach()
+    return made
+
+
+RECIPES.update(PodlinkEntryRef=cache_entry, PodlinkCache=kv_cache, PodlinkTransfer=transfer)
 
 
 def release(handle):

@@ -129,6 +129,13 @@ BLOCKED_CALLS = {
     "rpc_lookup": ("", "podlink.pod_state.RpcLookup(silent_address(), 0).lookup('key:0')"),
     "close": ("peer = frozen_peer(node)", "node.close()"),
     "read": ("reader = node.read('absent', other.address, connect_timeout=None)", "next(reader)"),
+    "transfer_wait": (
+        "peer = frozen_peer(node); cache = node.allocate_cache(None, 1, (1,), 'int8')",
+        "peer.pull('kv', [0], cache, [0], None).wait()",
+    ),
+    "open_cache": ("peer = frozen_peer(node)", "peer.open_cache('kv', None)"),
+    "claim": ("peer = frozen_peer(node)", "peer.claim('key', None)"),
+    "next_cache_event": ("", "node.next_cache_event()"),
     "feed_wait": ("", "node.serve(f'unread{attempt}', [1]).wait()"),
 }
 
