@@ -29,13 +29,6 @@ func (s *Service) Allocate(request []byte, allocator Allocator) (addresses []uin
 	return addresses, status.Annotate(err, "allocate cache %d", a.id)
 }
 
-// TensorCount returns the number of addresses that Allocate would return. It is
-// false for a request of the wrong length, or one with more than MaxTensors.
-func TensorCount(request []byte) (n int, ok bool) {
-	a, err := parseAllocate(request)
-	return int(a.tensors), err == nil && a.tensors <= MaxTensors
-}
-
 func (s *Service) allocate(a allocateRequest, allocator Allocator) ([]uint64, error) {
 	if a.tensors == 0 || a.tensors > MaxTensors {
 		return nil, invalid("a cache has 1 to %d tensors, not %d", MaxTensors, a.tensors)

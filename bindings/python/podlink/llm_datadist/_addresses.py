@@ -1,0 +1,59 @@
+"""Finds a place for the IPs of devices, which no host has."""
+
+import socket
+from ipaddress import IPv4Address
+
+from podlink.llm_datadist._status import require
+
+_ANY = IPv4Address(0)
+
+
+def _on_this_host(ip: IPv4Address) -> bool:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.bind((str(ip), 0))
+        except OSError:
+            return False
+    return True
+
+
+def _on_loopback(ip: IPv4Address) -> IPv4Address:
+    return IPv4Address(b"\x7f" + ip.packed[1:])
+
+
+class DeviceHosts:
+    """Turns the IPs in a script into those that the fabric uses.
+
+    On hccl they are the same. Elsewhere an IP stays if it is a host's, and `table`, which is
+    "device=host,...", says where the others are. A node whose own IP is neither takes its peers
+    to be devices of this host too: a.b.c.d then becomes 127.b.c.d, and no traffic leaves the host.
+    """
+
+    def __init__(self, fabric: str, table: str) -> None:
+        self._on_devices = fabric == "hccl"
+        self._hosts: dict[IPv4Address, IPv4Address] = {}
+        for item in filter(str.strip, table.split(",")):
+            try:
+                device, host = (IPv4Address(ip.strip()) for ip in item.split("="))
+            except ValueError:
+                require(False, f"device_hosts has {item!r}, but needs 'device IP=host IP'")
+            self._hosts[device] = host
+
+    def _known(self, ip: IPv4Address) -> IPv4Address | None:
+        if self._on_devices:
+            return ip
+        return self._hosts.get(ip, ip if _on_this_host(ip) else None)
+
+    def own(self, ip: IPv4Address) -> IPv4Address:
+        """Where a node listens."""
+        known = self._known(ip)
+        return _on_loopback(ip) if known is None else known
+
+    def pair(self, local: IPv4Address, remote: IPv4Address) -> tuple[IPv4Address, IPv4Address]:
+        """The two ends of a link."""
+        near, far = self._known(local), self._known(remote)
+        if near is not None:
+            return near, remote if far is None else far
+        if far is None:
+            return _on_loopback(local), _on_loopback(remote)
+        return _on_loopback(local) if _on_this_host(far) else _ANY, far

@@ -1,0 +1,502 @@
+"""podlink.llm_datadist, used as scripts for the original use it."""
+
+import ctypes
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from ipaddress import IPv4Address
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import podlink
+from podlink.llm_datadist import (
+    BlocksCacheKey,
+    CacheDesc,
+    CacheKey,
+    CacheKeyByIdAndIndex,
+    DataType,
+    KvCache,
+    LayerSynchronizer,
+    LLMClusterInfo,
+    LLMConfig,
+    LLMDataDist,
+    LLMException,
+    LLMRole,
+    Placement,
+    TransferConfig,
+    _addresses,
+)
+from podlink.llm_datadist import LLMStatusCode as Status
+
+ROOT = Path(__file__).resolve().parents[2]
+STANDIN = ROOT / "out" / "hccl" / "libhccd.so"
+AMPLE = 60_000
+OK = Status.LLM_SUCCESS
+# Device IPs that no host has. They become 127.0.113.x, or go to the stand-in library.
+PROMPT_IP, DECODER_IP = "203.0.113.1", "203.0.113.2"
+PAGED = CacheDesc(4, (200, 3), DataType.DT_INT32)
+
+
+def free_port():
+    with socket.create_server(("127.0.113.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def open_node(role, cluster_id, listen=None, **options):
+    config = LLMConfig(0, listen, AMPLE, enable_switch_role=True)
+    node = LLMDataDist(role, cluster_id)
+    node.init(config.generate_options() | options)
+    return node
+
+
+def cluster(remote_id, *ends):
+    info = LLMClusterInfo()
+    info.remote_cluster_id = remote_id
+    for local, remote, port in ends:
+        info.append_local_ip_info(local, 0)
+        info.append_remote_ip_info(remote, port)
+    return info
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def fill(cache, seed=0, device=0):
+    arrays = cache.arrays(device)
+    for array in arrays:
+        array[...] = np.random.default_rng([seed, array.ctypes.data]).integers(1, 99, array.shape)
+    return np.array(arrays)
+
+
+def fails(status, text=None):
+    return pytest.raises(LLMException, match=text, check=lambda e: e.status_code == status)
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch):
+    for name in ("SECRET", "INSECURE", "FABRIC", "HCCL_LIBRARY", "DEVICE_HOSTS"):
+        monkeypatch.delenv(f"PODLINK_{name}", raising=False)
+
+
+@pytest.fixture
+def start():
+    nodes = []
+    yield lambda *args, **options: nodes.append(open_node(*args, **options)) or nodes[-1]
+    for node in nodes:
+        node.finalize()
+
+
+@pytest.fixture
+def pair(start):
+    """A prompt node, a decoder that has linked to it, and how it did."""
+    port = free_port()
+    prompt, decoder = start(LLMRole.PROMPT, 1, f"{PROMPT_IP}:{port}"), start(LLMRole.DECODER, 2)
+    info = cluster(1, (DECODER_IP, PROMPT_IP, port))
+    assert decoder.link_clusters([info], AMPLE) == (OK, [OK])
+    wait_until(lambda: prompt.stats()[0]["links"])
+    return prompt, decoder, info
+
+
+@pytest.fixture
+def managers(pair):
+    return pair[0].kv_cache_manager, pair[1].kv_cache_manager
+
+
+@pytest.fixture(params=["shm", "tcp", "hccl"])
+def fabric(request, monkeypatch):
+    """Chooses a fabric for this process and its children, as a user does for a script."""
+    if request.param == "hccl":
+        monkeypatch.setenv("PODLINK_HCCL_LIBRARY", str(STANDIN))
+        monkeypatch.setenv("HCCD_STANDIN_NETWORK", f"llm-datadist-{os.getpid()}")
+    elif request.param == "tcp":
+        monkeypatch.setenv("PODLINK_FABRIC", "tcp")
+    return request.param
+
+
+def test_example(fabric):
+    example = ROOT / "bindings" / "python" / "examples" / "llm_datadist_port.py"
+    output = subprocess.check_output([sys.executable, example, str(free_port())], text=True)
+    assert output.splitlines() == [
+        "link: LLM_SUCCESS",
+        f"pulled: {[float(index) for index in range(8)]}",
+        f"pushed: {[100.0 + index // 2 for index in range(8)]}",
+    ]
+
+
+def serve_tensors(port, pipe):
+    """Offers each array that it is sent under a key, as a pipe between vLLM instances does."""
+    node = LLMDataDist(LLMRole.PROMPT, 0)
+    node.init({"ge.exec.deviceId": "0", "llm.listenIpInfo": f"{PROMPT_IP}:{port}"})
+    caches = node.kv_cache_manager
+    for request, array in iter(pipe.recv, None):
+        desc = CacheDesc(1, (1, *array.shape), DataType.DT_FLOAT16, seq_len_dim_index=1)
+        cache = caches.allocate_cache(desc, [CacheKey(0, request, 1)])
+        ctypes.memmove(cache.per_device_tensor_addrs[0][0], array.ctypes.data, array.nbytes)
+        caches.deallocate_cache(cache)
+        pipe.send("ready")
+    wait_until(lambda: node.stats()[0]["datadist"]["caches"] == 0)
+    pipe.send(node.unlink_clusters([cluster(0, (DECODER_IP, PROMPT_IP, port))], 5000))
+
+
+@pytest.fixture
+def remote_prompt():
+    started = []
+
+    def run():
+        port, (here, there) = free_port(), multiprocessing.Pipe()
+        spawn = multiprocessing.get_context("spawn")
+        started.append(spawn.Process(target=serve_tensors, args=(port, there)))
+        started[-1].start()
+        there.close()
+        return started[-1], here, cluster(0, (DECODER_IP, PROMPT_IP, port))
+
+    yield run
+    for process in started:
+        process.kill()
+        process.join()
+
+
+def test_pulls_from_another_process_free_its_caches(fabric, start, remote_prompt):
+    process, pipe, info = remote_prompt()
+    node = start(LLMRole.DECODER, 0)
+    assert node.link_clusters([info], AMPLE) == (OK, [OK])  # the peer may not listen yet
+    assert node.stats()[0]["links"][0]["fabric"] == fabric
+    caches = node.kv_cache_manager
+    for request, tokens in enumerate((1, 37, 20_000)):
+        sent = np.random.default_rng(request).random((tokens, 64)).astype("float16")
+        pipe.send((request, sent))
+        pipe.recv()
+        cache = caches.allocate_cache(CacheDesc(1, (1, tokens, 64), DataType.DT_FLOAT16))
+        caches.pull_cache(CacheKey(0, request, 1), cache)
+        np.testing.assert_array_equal(caches.get_cache_tensors(cache)[0].numpy()[0], sent)
+        with fails(Status.LLM_KV_CACHE_NOT_EXIST, "from cluster 0"):
+            caches.pull_cache(CacheKey(0, request, 1), cache)
+    node.check_link_status(0)
+    assert node.unlink_clusters([info], AMPLE) == (OK, [OK])
+    pipe.send(None)
+    assert pipe.recv() == (OK, [OK])
+    process.join()
+    assert process.exitcode == 0
+
+
+def test_a_frozen_peer_times_out_and_is_interruptible(fabric, start, remote_prompt):
+    process, pipe, info = remote_prompt()
+    node = start(LLMRole.DECODER, 0)
+    assert node.link_clusters([info], AMPLE) == (OK, [OK])
+    pipe.send((1, np.ones(4096, "float16")))
+    pipe.recv()
+    caches = node.kv_cache_manager
+    cache = caches.allocate_cache(CacheDesc(1, (2, 4096), DataType.DT_FLOAT16))
+    os.kill(process.pid, signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        caches.pull_cache(CacheKey(0, 1, 1), cache, 0, src_cache_offset=0)
+    wait_until(lambda: node.stats()[0]["datadist"]["pulls"]["failed"] == 1)
+    caches._devices[0].timeout_us = 50_000
+    with fails(Status.LLM_WAIT_PROCESS_TIMEOUT):
+        caches.pull_cache(CacheKey(0, 1, 1), cache, 0)
+
+    os.kill(process.pid, signal.SIGCONT)
+    caches._devices[0].timeout_us = 1000 * AMPLE
+    caches.pull_cache(CacheKey(0, 1, 1), cache, 1)
+    assert cache.arrays()[0].sum(axis=1, dtype=int).tolist() == [0, 4096]
+
+
+def test_pull_blocks(managers):
+    prompt, decoder = managers
+    source = fill(prompt.allocate_blocks_cache(PAGED, BlocksCacheKey(1, model_id=3)))
+    cache = decoder.allocate_blocks_cache(PAGED)
+    key, scattered = BlocksCacheKey(prompt_cluster_id=1, model_id=3), np.arange(0, 200, 2)
+    want = np.zeros_like(source)
+
+    decoder.pull_blocks(key, cache, list(range(50, 150)), scattered)
+    want[:, scattered] = source[:, 50:150]
+    decoder.pull_blocks(key, cache, [7], [1], src_layer_range=range(1, 2), dst_layer_range=range(1))
+    want[:2, 1] = source[2:, 7]
+    layers = {"src_layer_range": range(3), "dst_layer_range": range(1, 4)}
+    decoder.pull_blocks(key, cache, (8,), (3,), tensor_num_per_layer=1, **layers)
+    want[1:, 3] = source[:3, 8]
+
+    for blocks in ([[1, 2], [1]], [[], []], [[200], [0]], [[0], [200]]):
+        with fails(Status.LLM_PARAM_INVALID):
+            decoder.pull_blocks(key, cache, *blocks)
+    for layers in (range(0, 2, 2), range(1, 3), range(1), range(0)):
+        with fails(Status.LLM_PARAM_INVALID):
+            decoder.pull_blocks(key, cache, [0], [0], src_layer_range=layers)
+    np.testing.assert_array_equal(cache.arrays(), want)
+
+
+def test_keys(pair, managers):
+    prompt, decoder = managers
+    prefix, skipped = CacheKey(1, prefix_id=5), CacheKey(1, -1)
+    offered = prompt.allocate_cache(PAGED, [skipped, prefix])
+    source = fill(offered)
+    with fails(Status.LLM_CACHE_KEY_ALREADY_EXIST, "prefix 5 of model 0"):
+        prompt.allocate_cache(PAGED, [prefix])
+    with fails(Status.LLM_PARAM_INVALID, "prefix_id"):
+        prompt.allocate_cache(PAGED, [CacheKey(1, 1), CacheKey(1, prefix_id=6)])
+    prompt.deallocate_cache(offered)
+
+    cache, want = decoder.allocate_cache(PAGED), np.zeros_like(source)
+    decoder.pull_cache(prefix, cache, batch_index=9)
+    want[:, 9] = source[:, 1]
+    decoder.pull_cache(CacheKeyByIdAndIndex(1, offered.cache_id, 4), cache, 2, size=8)
+    want[:, 2, :2] = source[:, 4, :2]
+    decoder.pull_cache(prefix, cache, 3, 4, src_cache_offset=8, dst_cache_offset=4)
+    want[:, 3, 1] = source[:, 1, 2]
+    np.testing.assert_array_equal(cache.arrays(), want)
+
+    prompt.remove_cache_key(prefix)
+    wait_until(lambda: pair[0].stats()[0]["datadist"]["caches"] == 0)
+    prompt.deallocate_cache(offered)
+    with fails(Status.LLM_KV_CACHE_NOT_EXIST):
+        offered.arrays()
+    with fails(Status.LLM_PARAM_INVALID, "not allocated by this"):
+        decoder.pull_cache(prefix, offered)
+    with fails(Status.LLM_PARAM_INVALID, "DECODER"):
+        prompt.pull_cache(prefix, offered)
+    with fails(Status.LLM_NOT_YET_LINK):
+        decoder.pull_cache(CacheKey(9, 1), cache)
+
+
+class Layers(LayerSynchronizer):
+    def __init__(self, ready=lambda layer: True):
+        self.ready, self.asked = ready, []
+
+    def synchronize_layer(self, layer_index, timeout_in_millis):
+        self.asked.append(layer_index)
+        return self.ready(layer_index)
+
+
+def test_push_by_layer(managers):
+    prompt, decoder = managers
+    source, cache = prompt.allocate_blocks_cache(PAGED), decoder.allocate_blocks_cache(PAGED)
+    sent, addresses = fill(source), cache.per_device_tensor_addrs[0]
+    go = threading.Event()
+    layers = Layers(lambda layer: go.wait())
+    configs = [
+        TransferConfig(2, addresses[2:], range(1)),
+        TransferConfig(9, addresses),
+        TransferConfig(2, [8, 8, 8, 8]),
+        TransferConfig(2, addresses[:2], range(1, 2)),
+    ]
+    task = prompt.transfer_cache_async(source, layers, configs, [5, 6], [199, 0], 12)
+    assert task.synchronize(10) == Status.LLM_WAIT_PROCESS_TIMEOUT
+    go.set()
+    assert task.get_results() == [OK, Status.LLM_NOT_YET_LINK, Status.LLM_PARAM_INVALID, OK]
+    assert (task.synchronize(), layers.asked) == (Status.LLM_NOT_YET_LINK, [0, 1])
+    want = np.zeros_like(sent)
+    want[:, [199, 0]] = sent[[2, 3, 0, 1]][:, [5, 6]]
+    np.testing.assert_array_equal(cache.arrays(), want)
+
+    for ready in (lambda layer: layer == 0, lambda layer: 1 / (1 - layer)):
+        task = prompt.transfer_cache_async(source, Layers(ready), configs[::3])
+        assert task.get_results(AMPLE) == [OK, Status.LLM_FAILED]
+    for arguments in (
+        [[TransferConfig(2, addresses[:3])]],
+        [[TransferConfig(2, addresses, src_batch_index=200)]],
+        [configs, [1], None],
+        [configs, [1], [1], 8],
+        [[]],
+    ):
+        with fails(Status.LLM_PARAM_INVALID):
+            prompt.transfer_cache_async(source, layers, *arguments)
+
+
+def test_copy_and_swap(start):
+    caches = start(LLMRole.MIX, 1).kv_cache_manager
+    first, second = caches.allocate_cache(PAGED), caches.allocate_blocks_cache(PAGED)
+    source, want = fill(first), fill(second)
+    caches.copy_cache(second, first, 1, 2)
+    caches.copy_cache(second, first, 3, 4, offset=4, size=4, req_id=1)
+    caches.copy_blocks(second, {1: [5, 6], 3: [7]})
+    want[:, 3, 1] = source[:, 4, 1]
+    want[:, [1, 5, 6]], want[:, 7] = source[:, 2:3], want[:, 3]
+
+    host = np.zeros((4, 2, 3), "int32")
+    desc = CacheDesc(4, (2, 3), DataType.DT_INT32, Placement.HOST)
+    cpu = KvCache.create_cpu_cache(desc, [tensor.ctypes.data for tensor in host])
+    caches.swap_blocks(first, cpu, {10: 1, 11: 0})
+    np.testing.assert_array_equal(host, source[:, [11, 10]])
+    caches.swap_blocks(cpu, second, {0: 20})
+    want[:, 20] = source[:, 11]
+    with fails(Status.LLM_PARAM_INVALID, "block 2 is out of range"):
+        caches.swap_blocks(second, cpu, {0: 2})
+    with fails(Status.LLM_PARAM_INVALID, "size 12 at offset 4"):
+        caches.copy_cache(second, first, offset=4, size=12)
+    np.testing.assert_array_equal(second.arrays(), want)
+
+
+def test_every_data_type_has_arrays_that_outlive_the_node(start):
+    node = start(LLMRole.MIX, 1)
+    arrays = {}
+    for data_type in DataType:
+        desc = CacheDesc(1, (3, 3), data_type)
+        (arrays[data_type],) = node.kv_cache_manager.allocate_cache(desc).arrays()
+        assert arrays[data_type].nbytes == desc.size
+    node.finalize()
+    assert not any(array.any() for array in arrays.values())
+    assert (arrays[DataType.DT_BF16].dtype.name, arrays[DataType.DT_INT4].shape) == (
+        "bfloat16",
+        (5,),
+    )
+
+
+def test_link_results(pair, start):
+    prompt, decoder, info = pair
+    absent = cluster(5, (DECODER_IP, PROMPT_IP, free_port()))
+    assert decoder.link_clusters([info]) == (OK, [Status.LLM_ALREADY_LINK])
+    assert decoder.link_clusters([absent, info], 100) == (
+        Status.LLM_LINK_FAILED,
+        [Status.LLM_WAIT_PROCESS_TIMEOUT, Status.LLM_ALREADY_LINK],
+    )
+    assert decoder.link_clusters([info] * 17)[0] == Status.LLM_CLUSTER_NUM_EXCEED_LIMIT
+    assert decoder.unlink_clusters([absent]) == (OK, [OK])
+    assert decoder.unlink_clusters([cluster(1, (DECODER_IP, "203.0.113.9", 1))]) == (
+        Status.LLM_UNLINK_FAILED,
+        [Status.LLM_PARAM_INVALID],
+    )
+    with fails(Status.LLM_NOT_YET_LINK):
+        decoder.check_link_status(5)
+    with fails(Status.LLM_PARAM_INVALID, "DECODER"):
+        prompt.link_clusters([info])
+
+    as_integer = int.from_bytes(socket.inet_aton(DECODER_IP), "little")
+    assert prompt.unlink_clusters([cluster(2, (PROMPT_IP, as_integer, 0))]) == (OK, [OK])
+    assert prompt.stats()[0]["links"] == []
+    assert decoder.unlink_clusters([info], force=True) == (OK, [OK])
+
+
+def test_switch_role(pair, start):
+    prompt, decoder, info = pair
+    source = fill(decoder.kv_cache_manager.allocate_blocks_cache(PAGED, BlocksCacheKey(2)))
+    with fails(Status.LLM_EXIST_LINK):
+        prompt.switch_role(LLMRole.DECODER)
+    decoder.unlink_clusters([info], AMPLE)
+    with fails(Status.LLM_PARAM_INVALID, "llm.listenIpInfo"):
+        decoder.switch_role(LLMRole.PROMPT)
+
+    port = free_port()
+    prompt.switch_role(LLMRole.DECODER)
+    decoder.switch_role(LLMRole.PROMPT, {"llm.listenIpInfo": f"{DECODER_IP}:{port}"})
+    assert prompt.link_clusters([cluster(2, (PROMPT_IP, DECODER_IP, port))], AMPLE) == (OK, [OK])
+    cache = prompt.kv_cache_manager.allocate_blocks_cache(PAGED)
+    prompt.kv_cache_manager.pull_blocks(BlocksCacheKey(2), cache, range(200), range(200))
+    np.testing.assert_array_equal(cache.arrays(), source)
+
+    with fails(Status.LLM_FEATURE_NOT_ENABLED, "llm.EnableSwitchRole"):
+        start(LLMRole.MIX, 3, **{"llm.EnableSwitchRole": "0"}).switch_role(LLMRole.DECODER)
+
+
+def test_two_devices_share_a_port(start):
+    port, two = free_port(), {"ge.exec.deviceId": "0;1"}
+    prompt = start(LLMRole.PROMPT, 1, f"{PROMPT_IP}:{port};203.0.113.3:{port}", **two)
+    decoder = start(LLMRole.DECODER, 2, **two)
+    first = (DECODER_IP, PROMPT_IP, port)
+    half = cluster(1, first, ("203.0.113.4", "203.0.113.5", port))
+    assert decoder.link_clusters([half], 300)[0] == Status.LLM_LINK_FAILED
+    assert [stats["links"] for stats in decoder.stats()] == [[], []]
+    whole = cluster(1, first, ("203.0.113.4", "203.0.113.3", port))
+    assert decoder.link_clusters([whole], AMPLE) == (OK, [OK])
+
+    source = prompt.kv_cache_manager.allocate_cache(PAGED, [CacheKey(1, 1)])
+    sent = [fill(source, device=device)[3, 0] for device in range(2)]
+    cache = decoder.kv_cache_manager.allocate_cache(PAGED)
+    decoder.kv_cache_manager.pull_cache(CacheKey(1, 1), cache)
+    tensors = decoder.kv_cache_manager.get_cache_tensors(cache, 3)
+    np.testing.assert_array_equal([tensor.numpy(copy=True)[0] for tensor in tensors], sent)
+
+
+@pytest.mark.parametrize(
+    ("fabric_name", "table", "ends", "want"),
+    [
+        ("auto", "", "10.1.2.3 10.1.2.4", "127.1.2.3 127.1.2.4"),
+        ("hccl", "", "10.1.2.3 10.1.2.4", "10.1.2.3 10.1.2.4"),
+        ("auto", "", "10.0.0.1 10.1.2.4", "10.0.0.1 10.1.2.4"),
+        ("auto", "", "10.1.2.3 10.0.0.1", "127.1.2.3 10.0.0.1"),
+        ("tcp", "10.1.2.4=10.0.0.2", "10.1.2.3 10.1.2.4", "0.0.0.0 10.0.0.2"),
+        ("tcp", "10.1.2.4=10.0.0.2, 10.1.2.3=10.0.0.1", "10.1.2.3 10.1.2.4", "10.0.0.1 10.0.0.2"),
+    ],
+)
+def test_device_ips_on_a_host_that_has_10_0_0_1(monkeypatch, fabric_name, table, ends, want):
+    monkeypatch.setattr(_addresses, "_on_this_host", lambda ip: str(ip) == "10.0.0.1")
+    found = _addresses.DeviceHosts(fabric_name, table).pair(*map(IPv4Address, ends.split()))
+    assert list(map(str, found)) == want.split()
+
+
+def test_listening_beyond_loopback_is_refused_by_default():
+    with fails(Status.LLM_FAILED, "PODLINK_SECRET"):
+        open_node(LLMRole.PROMPT, 1, "0.0.0.0:0")
+
+
+@pytest.mark.parametrize("setting", ["PODLINK_SECRET", "PODLINK_INSECURE"])
+def test_listening_beyond_loopback_on_request(setting):
+    alone = ["unshare", "--map-root-user", "--net"]
+    if subprocess.run([*alone, "true"]).returncode:
+        pytest.skip("this user may not make a network namespace")
+    script = (
+        "from podlink.llm_datadist import *; node = LLMDataDist(LLMRole.PROMPT, 1);"
+        "node.init({'llm.listenIpInfo': '0.0.0.0:26000'}); print(node.stats()[0]['address'])"
+    )
+    output = subprocess.check_output([*alone, "env", f"{setting}=1", sys.executable, "-c", script])
+    assert output == b"0.0.0.0:26000\n"
+
+
+def test_cache_manager_mode_is_refused(start):
+    config = LLMConfig()
+    config.enable_cache_manager = True
+    node = LLMDataDist(LLMRole.DECODER, 1)
+    for use in (
+        lambda: node.init(config.generate_options()),
+        lambda: node.cache_manager,
+        lambda: node.link("name", {1: 0}, "{}"),
+        lambda: node.unlink(1),
+        lambda: node.query_register_mem_status(1),
+    ):
+        with fails(Status.LLM_FEATURE_NOT_ENABLED, "cache-manager mode"):
+            use()
+
+
+def test_mistakes(start):
+    for kind, mistake in [
+        (TypeError, lambda: LLMDataDist(1, 1)),
+        (ValueError, lambda: LLMDataDist(LLMRole.MIX, -1)),
+        (TypeError, lambda: CacheDesc(1, (1.5,), DataType.DT_INT8)),
+        (ValueError, lambda: CacheDesc(1, (2, 0), DataType.DT_INT8)),
+        (TypeError, lambda: CacheKey(1, 1, prompt_cluster_id=1)),
+        (ValueError, lambda: LLMClusterInfo().append_local_ip_info("10.0.0", 1)),
+        (TypeError, lambda: start(LLMRole.MIX, 1, **{"ge.exec.deviceId": 0})),
+        (LLMException, lambda: start(LLMRole.MIX, 1, **{"llm.SyncKvCacheWaitTime": "1s"})),
+        (LLMException, lambda: start(LLMRole.MIX, 1, **{"podlink.fabric": "rdma"})),
+        (LLMException, lambda: start(LLMRole.MIX, 1, **{"podlink.device_hosts": "a=b"})),
+        (LLMException, lambda: start(LLMRole.PROMPT, 1, PROMPT_IP)),
+    ]:
+        with pytest.raises(kind):
+            mistake()
+
+    node = start(LLMRole.MIX, 1)
+    caches = node.kv_cache_manager
+    with fails(Status.LLM_DEVICE_OUT_OF_MEMORY) as caught:
+        caches.allocate_cache(CacheDesc(1, (2**50,), DataType.DT_INT8))
+    copied = pickle.loads(pickle.dumps(caught.value))  # as from a worker process
+    assert isinstance(copied, RuntimeError) and isinstance(copied, podlink.Error)
+    assert (copied.status_code, copied.code) == (0x5010B00E, podlink.Code.RESOURCE_EXHAUSTED)
+    node.finalize()
+    assert not caches.is_initialized()
+    for use in (lambda: caches.allocate_cache(PAGED), lambda: node.kv_cache_manager):
+        with fails(Status.LLM_ENGINE_FINALIZED):
+            use()
