@@ -92,13 +92,23 @@ server.serve("endless", itertools.repeat(np.ones(1 << 17)))
 server.serve("stuck", iter(threading.Event().wait, None))
 reader = client.read("endless", server.address)
 held = next(reader)
+server.expose("echo", lambda value: value)
+caches = [node.allocate_cache("kv", 2, (64, 4096), "uint8") for node in (server, client)]
+pods = server.host_pod([1]), client.join_pod(server.address, 60)
 def until_closed(work):
     try:
         while True:
             work()
     except podlink.Error:
         pass
-for work in (peer.reconnect, lambda: client.link(silent_address(), None), lambda: next(reader)):
+for work in (
+    peer.reconnect,
+    lambda: client.link(silent_address(), None),
+    lambda: next(reader),
+    lambda: peer.call("echo", held),
+    lambda: peer.pull("kv", range(64), caches[1], range(64)).wait(),
+    lambda: pods[1].compile_if_absent(os.urandom(8).hex(), lambda: b"program"),
+):
     threading.Thread(target=until_closed, args=(work,), daemon=True).start()
 """
 
@@ -136,6 +146,16 @@ BLOCKED_CALLS = {
     "open_cache": ("peer = frozen_peer(node)", "peer.open_cache('kv', None)"),
     "claim": ("peer = frozen_peer(node)", "peer.claim('key', None)"),
     "next_cache_event": ("", "node.next_cache_event()"),
+    "call": ("other.expose('f', never); peer = node.link(other.address, 60)", "peer.call('f')"),
+    "connect_master": ("", "node.connect_master(silent_address(), None)"),
+    "local_step": (
+        "master = podlink.Master({'f': never}).client(); session = master.create_session('n: f()')",
+        "master.run_step(session, targets='n')",
+    ),
+    "get_next": (
+        "runner = podlink.FirstComeFirstServedTaskRunner(iter(never, 0))",
+        "runner.get_next()",
+    ),
     "feed_wait": ("", "node.serve(f'unread{attempt}', [1]).wait()"),
 }
 

@@ -1,4 +1,4 @@
-"""A collector for prometheus_client, which the extra `podlink[prometheus]` installs."""
+"""A collector for prometheus_client, which the extra `prometheus` installs."""
 
 import contextlib
 from collections import Counter
