@@ -135,8 +135,8 @@ func (s *session) receiveHello(in fabric.Incoming) error {
 		return status.Errorf(status.InvalidArgument, "the first message has %d bytes, but a hello has %d", size, helloBytes)
 	}
 	// Reading confirms the hello, so a refusal has to come first.
-	if err := h.screen(s); err != nil {
-		return err
+	if why := h.screen(s); why != 0 {
+		return s.refuse(why)
 	}
 	var hello [helloBytes]byte
 	if err := readInto(in, hello[:]); err != nil {
@@ -151,31 +151,6 @@ func (s *session) receiveHello(in fabric.Incoming) error {
 	}
 	s.admitted = true
 	return s.awaitReady()
-}
-
-// screen refuses a session that cannot become a link, whatever its hello says.
-func (h *Handler) screen(s *session) error {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	id := s.identity()
-	if s.info.Native && slices.Contains(h.banned, id) {
-		return status.Errorf(status.FailedPrecondition, "the link was dropped by a server unlink")
-	}
-	for _, l := range h.links {
-		if l.dialed || !s.info.Native || l.session.info.Life != id.life {
-			continue
-		}
-		switch known := l.session.identity().token; {
-		case known == id.token:
-			return nil
-		case known.follows(id.token):
-			return errReplaced
-		}
-	}
-	if len(h.links) >= MaxLinks {
-		return errTableFull
-	}
-	return nil
 }
 
 // admit gives a greeted session to its link, which it makes if need be. It returns

@@ -61,14 +61,16 @@ func TestLinkComesBackAfterABreakOnEitherEnd(t *testing.T) {
 }
 
 func TestAcceptorSwapsInAConnectionBeforeItHasSeenTheBreak(t *testing.T) {
-	client, server := newNode(t, nodeOptions{}), newNode(t, nodeOptions{})
+	gate := new(gatedFabric)
+	client, server := newNode(t, nodeOptions{wrap: gate.wrap}), newNode(t, nodeOptions{})
 	dialed, accepted := client.linkTo(t, server)
-	require.True(t, client.enter())
-	defer client.workers.Done()
-	second, err := client.connect(within(t, patience), dialed.route, dialed.helloID)
+	gate.shut.Lock()
+	sameLife := NewHandler(Config{Fabric: gate.Fabric})
+	defer sameLife.Close()
+	second, err := sameLife.connect(within(t, patience), dialed.route, dialed.helloID)
 	require.NoError(t, err)
 	defer second.drop(ErrUnlinked)
-	eventually(t, func() bool { return accepted.Stats().Reconnections > 0 && dialed.Stats().Reconnections > 0 })
+	require.NoError(t, awaitCalls(t, accepted, "connected disconnected connected"))
 	assert.Equal(t, []*Link{accepted}, server.Links())
 }
 
@@ -165,10 +167,8 @@ func TestNewLinkAfterAForcedUnlinkReplacesTheServersHalf(t *testing.T) {
 
 		require.True(t, client.enter())
 		defer client.workers.Done()
-		if late, err := client.connect(within(t, patience), dialed.route, dialed.helloID); err == nil {
-			<-late.ctx.Done()
-			late.drop(ErrUnlinked)
-		}
+		_, err := client.connect(within(t, patience), dialed.route, dialed.helloID)
+		assert.ErrorContains(t, err, "a later link has replaced")
 		assert.Equal(t, []*Link{accepted}, server.Links(), "a late connection of the old link changes nothing")
 	})
 }
@@ -235,12 +235,15 @@ func TestOneConnectionTooManyWithoutAHelloDropsTheOldest(t *testing.T) {
 }
 
 func TestFullTableRefusesALink(t *testing.T) {
-	client, server := newNode(t, nodeOptions{}), newNode(t, nodeOptions{})
-	defer fillTable(server.Handler, MaxLinks)()
-	_, err := client.Link(within(t, 100*time.Millisecond), server.address)
-	assert.Error(t, err)
-	_, err = server.Link(within(t, patience), client.address)
-	assert.Equal(t, status.ResourceExhausted, status.CodeOf(err))
+	onEveryFabric(t, func(t *testing.T, o nodeOptions) {
+		client, server := newNode(t, o), newNode(t, o)
+		defer fillTable(server.Handler, MaxLinks)()
+		_, err := client.Link(within(t, patience), server.address)
+		assert.Equal(t, status.ResourceExhausted, status.CodeOf(err))
+		assert.ErrorContains(t, err, "the listening node has 4096 links")
+		_, err = server.Link(within(t, patience), client.address)
+		assert.ErrorContains(t, err, "this node has 4096 links")
+	})
 }
 
 // fillTable puts in links that nothing runs.

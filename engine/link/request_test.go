@@ -67,6 +67,7 @@ func TestServerUnlinkDropsSixteenClientsForGood(t *testing.T) {
 		eventually(t, func() bool { return server.Stats().Linked.Failed >= 2*MaxEntries })
 		assert.Empty(t, server.Links(), "the clients have redialed in vain")
 
+		assert.Zero(t, clients[0].Stats().Reconnections)
 		assert.Equal(t, Failed, check(clients[0], 1, patience))
 		expect(t, clients[0], GoodbyeFailed, opUnlink, false, dialed[0])
 		expect(t, clients[0], OK, opLink, false, dialed[0])

@@ -52,6 +52,7 @@ type session struct {
 	exchange atomic.Pointer[exchange]
 
 	closing  sync.Once
+	closed   atomic.Bool
 	closeErr error
 }
 
@@ -81,8 +82,11 @@ func (s *session) serve() {
 
 // close closes the connection once, whoever asks first, and returns how that went.
 func (s *session) close(cause error, how func(fabric.Conn) error) error {
-	s.cancel(cause)
-	s.closing.Do(func() { s.closeErr = how(s.conn) })
+	s.closing.Do(func() {
+		s.closed.Store(true)
+		s.cancel(cause)
+		s.closeErr = how(s.conn)
+	})
 	return s.closeErr
 }
 
@@ -155,11 +159,18 @@ func (s *session) await(ctx context.Context, outcome <-chan error) error {
 	return status.FromContext(ctx)
 }
 
-func (s *session) awaitReady() error {
+func (s *session) isReady() bool {
 	select {
 	case <-s.ready:
-		return nil
+		return true
 	default:
+		return false
+	}
+}
+
+func (s *session) awaitReady() error {
+	if s.isReady() {
+		return nil
 	}
 	if s.dialed {
 		// The peer speaks only after the hello, whose confirmation may be queued
@@ -175,7 +186,17 @@ func (s *session) awaitReady() error {
 }
 
 func (s *session) receive(in fabric.Incoming) error {
+	if err := s.dispatch(in); !s.closed.Load() {
+		return err
+	}
+	return nil // an error would cut a graceful close short
+}
+
+func (s *session) dispatch(in fabric.Incoming) error {
 	if !s.heard.Load() {
+		if s.isRefusal(in) && !s.isReady() {
+			return s.receiveRefusal(in)
+		}
 		s.heard.Store(true)
 	}
 	bare := len(in.Header()) == 0
