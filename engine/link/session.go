@@ -186,10 +186,12 @@ func (s *session) awaitReady() error {
 }
 
 func (s *session) receive(in fabric.Incoming) error {
-	if err := s.dispatch(in); !s.closed.Load() {
-		return err
+	err := s.dispatch(in)
+	if err == nil || s.closed.Load() {
+		return nil // an error would cut a graceful close short
 	}
-	return nil // an error would cut a graceful close short
+	s.breakOff(err)
+	return err
 }
 
 func (s *session) dispatch(in fabric.Incoming) error {
