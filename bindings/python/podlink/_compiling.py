@@ -11,7 +11,7 @@ import numpy as np
 from podlink import _dtypes
 from podlink._batch import CTensor, decode_tensors
 from podlink._blocking import interruptible
-from podlink._handle import Resource
+from podlink._handle import Handle, Resource
 from podlink._native import CError, integer, invalid
 from podlink.errors import Code, Error
 
@@ -23,6 +23,31 @@ class Draining(Resource):
         """Releases the object. Closing again does nothing."""
         if not (self.closed or self._handle.inherited):
             interruptible(lambda _: self._handle.close())
+
+
+class Duty:
+    """Holds the handle of a duty to compile, and gives it up when the `with` block ends.
+
+    Leaving that to the collector will not do: after Ctrl-C a traceback can keep the handle for as
+    long as a notebook is open, while the whole pod waits.
+    """
+
+    def __init__(self) -> None:
+        self.handle = Handle(0)
+        self._over = False
+
+    def take(self, value: int) -> None:
+        """May come from another thread, even after the block has ended."""
+        self.handle = Handle(value)
+        if self._over:
+            self.handle.close()
+
+    def __enter__(self) -> "Duty":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._over = True
+        self.handle.close()
 
 
 def key_bytes(key: str | bytes, name: str) -> bytes:

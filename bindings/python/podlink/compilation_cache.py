@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from podlink._blocking import interruptible, micros
 from podlink._compiling import (
+    Duty,
     address_of,
     check_not_nested,
     compiling,
@@ -259,19 +260,20 @@ class CompilationCache(Resource):
         scope = (self._handle.value, key.prefix, key.fingerprint and key.session_handle)
         check_not_nested(scope, compile_fn)
 
-        def begin(cancel: int) -> tuple[Handle, bool]:
+        def begin(cancel: int) -> Handle | None:
             entry, compilation = HANDLE(), HANDLE()
             _begin(self._handle, c_key, timeout_us, cancel, entry, compilation)
-            return Handle(entry.value or compilation.value), bool(entry)
+            duty.take(compilation.value)
+            return Handle(entry.value) if entry else None
 
-        handle, is_entry = interruptible(begin)
-        if is_entry:
-            return handle
-        with contextlib.closing(handle), compiling(scope, lambda status: _fail(handle, status)):
-            result = compile_fn()
-            for core in result if type(result) in (list, tuple) else [result]:
-                _add_core(handle, core)
-            return Handle.create(_complete, handle)
+        with Duty() as duty:
+            if entry := interruptible(begin):
+                return entry
+            with compiling(scope, lambda status: _fail(duty.handle, status)):
+                result = compile_fn()
+                for core in result if type(result) in (list, tuple) else [result]:
+                    _add_core(duty.handle, core)
+            return Handle.create(_complete, duty.handle)
 
     def make_per_step_ref_holder(self) -> RefHolder:
         return RefHolder(Handle.create(_make_holder, self._handle))

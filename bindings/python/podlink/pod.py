@@ -1,6 +1,5 @@
 """Compiling once for the whole pod."""
 
-import contextlib
 from collections.abc import Callable, Iterable
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from podlink._blocking import FOREVER, interruptible, micros
 from podlink._compiling import (
     Draining,
+    Duty,
     address_of,
     check_not_nested,
     compiling,
@@ -133,24 +133,23 @@ class Pod(Draining):
         scope = (self._handle.value, name)
         check_not_nested(scope, compile_fn)
 
-        def begin(cancel: int) -> memoryview | Handle:
+        def begin(cancel: int) -> memoryview | None:
             program, turn = CBytes(), HANDLE()
             _begin(self._handle, name, len(name), timeout_us, cancel, program, turn)
-            return Handle(turn.value) if turn else _view(program)
-
-        turn = interruptible(begin)
-        if isinstance(turn, memoryview):
-            return turn
+            duty.take(turn.value)
+            return None if turn else _view(program)
 
         def fail(status: CError) -> None:
-            interruptible(lambda cancel: _fail(turn, status, timeout_us, cancel))
+            interruptible(lambda cancel: _fail(duty.handle, status, timeout_us, cancel))
 
         def complete(cancel: int) -> memoryview:
-            accepted, winner = c_bool(), CBytes()
-            _complete(turn, address_of(ours), len(ours), timeout_us, cancel, accepted, winner)
+            accepted, winner, data = c_bool(), CBytes(), address_of(ours)
+            _complete(duty.handle, data, len(ours), timeout_us, cancel, accepted, winner)
             return ours if accepted else _view(winner)
 
-        with contextlib.closing(turn):
+        with Duty() as duty:
+            if (program := interruptible(begin)) is not None:
+                return program
             with compiling(scope, fail):
                 ours = flat_bytes(compile_fn(), "the result of compile_fn")
             return interruptible(complete)
