@@ -2,7 +2,11 @@
 #ifndef PODLINK_PODLINK_HPP
 #define PODLINK_PODLINK_HPP
 
+#include "podlink/compilation_cache.hpp"
 #include "podlink/handle.hpp"
+#include "podlink/pod.hpp"
+#include "podlink/pod_state.hpp"
+#include "podlink/resource_mgr.hpp"
 #include "podlink/response_cache.hpp"
 #include "podlink/source.hpp"
 #include "podlink/status.hpp"
