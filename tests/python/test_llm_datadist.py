@@ -119,6 +119,7 @@ def fabric(request, monkeypatch):
     """Chooses a fabric for this process and its children, as a user does for a script."""
     if request.param == "hccl":
         monkeypatch.setenv("PODLINK_HCCL_LIBRARY", str(STANDIN))
+        monkeypatch.setenv("PODLINK_INSECURE", "1")
         monkeypatch.setenv("HCCD_STANDIN_NETWORK", f"llm-datadist-{os.getpid()}")
     elif request.param == "tcp":
         monkeypatch.setenv("PODLINK_FABRIC", "tcp")
@@ -438,9 +439,12 @@ def test_device_ips_on_a_host_that_has_10_0_0_1(monkeypatch, fabric_name, table,
     assert list(map(str, found)) == want.split()
 
 
-def test_listening_beyond_loopback_is_refused_by_default():
+def test_listening_beyond_loopback_is_refused_by_default(monkeypatch):
     with fails(Status.LLM_FAILED, "PODLINK_SECRET"):
         open_node(LLMRole.PROMPT, 1, "0.0.0.0:0")
+    monkeypatch.setenv("PODLINK_HCCL_LIBRARY", str(STANDIN))
+    with fails(Status.LLM_FAILED, "PODLINK_INSECURE"):
+        open_node(LLMRole.PROMPT, 1, f"{PROMPT_IP}:26000")
 
 
 @pytest.mark.parametrize("setting", ["PODLINK_SECRET", "PODLINK_INSECURE"])

@@ -78,10 +78,8 @@ class Device:
 
     def __init__(self, options: Options, cluster_id: int) -> None:
         self.timeout_us = options.timeout_us
-        # LLM-DataDist's messages carry no secret, so to choose hccl is to do without.
-        insecure = options.insecure or options.fabric == "hccl"
         try:
-            self.node = Node(None, options.fabric, insecure=insecure, cluster_id=cluster_id)
+            self.node = Node(None, options.fabric, insecure=options.insecure, cluster_id=cluster_id)
         except Error as error:
             raise LLMException(error.message, LLMStatusCode.LLM_FAILED, error.code) from None
 
@@ -90,12 +88,12 @@ class Device:
         try:
             _switch_role(self.node, struct.pack("<i4sI", role - 1, ip, port))
         except LLMException as error:
-            if (error.status_code, error.code) != (
-                LLMStatusCode.LLM_FAILED,
-                Code.FAILED_PRECONDITION,
+            if (
+                error.status_code == LLMStatusCode.LLM_EXIST_LINK
+                or error.code != Code.FAILED_PRECONDITION
             ):
                 raise
-            hint = "; set PODLINK_SECRET on every node, or PODLINK_INSECURE=1"
+            hint = "; set PODLINK_INSECURE=1 or, except on hccl, PODLINK_SECRET on every node"
             raise LLMException(error.message + hint, error.status_code, error.code) from None
 
     def update_links(
