@@ -73,6 +73,9 @@ func answer[Q, R any](ctx context.Context, s *Service, m method[Q, R], queue tur
 	}
 	response, err := serve(ctx, limit, e.request)
 	if err != nil {
+		if s.ctx.Err() != nil {
+			err = errNodeClosed // whatever the closing interrupted first
+		}
 		return rpc.Message{}, err
 	}
 	if result, holdsValues := any(response).(Result); holdsValues {

@@ -1,0 +1,260 @@
+package master_test
+
+import (
+	"context"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"podlink/engine/master"
+	"podlink/engine/rpc/rpctest"
+	"podlink/engine/status"
+)
+
+type blockingCall struct {
+	name, hook string
+	call       func(f *fixture, ctx context.Context, limit time.Duration, session string) error
+}
+
+var hookTarget = master.Signature{Targets: names("hook")}
+
+var blockingCalls = []blockingCall{
+	{"CreateSession waiting for workers", "devices", create},
+	{"CreateSession", "open", create},
+	{"ExtendSession", "extend", func(f *fixture, ctx context.Context, limit time.Duration, s string) error {
+		return errOf(f.ExtendSession(ctx, limit, master.ExtendSessionRequest{Session: s}))
+	}},
+	{"RunStep", "function", func(f *fixture, ctx context.Context, limit time.Duration, s string) error {
+		return f.target(ctx, limit, s, "hook")
+	}},
+	{"PartialRunSetup", "plan", setUp},
+	{"MakeCallable", "plan", makeCallable},
+	{"RunCallable", "function", func(f *fixture, ctx context.Context, limit time.Duration, s string) error {
+		handle, err := f.MakeCallable(f.ctx, 0, master.PrepareRequest{Session: s, Signature: hookTarget})
+		require.NoError(f.t, err)
+		return errOf(f.RunCallable(ctx, limit, master.RunCallableRequest{Callable: master.Callable{Session: s, Handle: handle}}))
+	}},
+	{"ListDevices", "devices", func(f *fixture, ctx context.Context, limit time.Duration, _ string) error {
+		return errOf(f.ListDevices(ctx, limit, ""))
+	}},
+}
+
+func create(f *fixture, ctx context.Context, limit time.Duration, _ string) error {
+	return errOf(f.CreateSession(ctx, limit, master.CreateSessionRequest{}))
+}
+
+func setUp(f *fixture, ctx context.Context, limit time.Duration, s string) error {
+	return errOf(f.PartialRunSetup(ctx, limit, master.PrepareRequest{Session: s, Signature: hookTarget}))
+}
+
+func makeCallable(f *fixture, ctx context.Context, limit time.Duration, s string) error {
+	return errOf(f.MakeCallable(ctx, limit, master.PrepareRequest{Session: s, Signature: hookTarget}))
+}
+
+func TestEveryBlockingCallCanBeCancelled(t *testing.T) {
+	onEveryPath(t, func(t *testing.T, f *fixture) {
+		for _, tt := range blockingCalls {
+			t.Log(tt.name)
+			s := f.session()
+			f.on(tt.hook, f.block)
+			ctx, cancel := context.WithCancel(f.ctx)
+			done := f.started(func() error { return tt.call(f, ctx, 0, s) })
+			cancel()
+			requireCode(t, status.Cancelled, receive(t, done))
+			requireCode(t, status.Cancelled, receive(t, f.interrupted))
+
+			f.hooks.Clear()
+			requireCode(t, status.Cancelled, tt.call(f, ctx, 0, s)) // a cancellation that came first is not lost
+			f.requireUsable(s)
+		}
+	})
+}
+
+func TestEveryBlockingCallHonoursItsLimit(t *testing.T) {
+	onEveryPath(t, func(t *testing.T, f *fixture) {
+		for _, tt := range blockingCalls {
+			t.Log(tt.name)
+			s := f.session()
+			f.on(tt.hook, f.block)
+			requireCode(t, status.DeadlineExceeded, tt.call(f, f.ctx, brief, s))
+			eventually(t, func() bool { return f.manager.Stats().RunningCalls == 0 }, "the master gives up too")
+			f.hooks.Clear()
+			f.requireUsable(s)
+		}
+	})
+}
+
+func TestTheDeadlineReachesTheStep(t *testing.T) {
+	for _, path := range append(names(local), rpctest.Fabrics...) {
+		t.Run(path, func(t *testing.T) {
+			f := newFixture(t, path, options{defaultLimit: time.Hour})
+			left := make(chan time.Duration, 1)
+			f.on("function", func(ctx context.Context) error {
+				deadline, limited := ctx.Deadline()
+				left <- map[bool]time.Duration{true: time.Until(deadline)}[limited]
+				return nil
+			})
+			s := f.session()
+			for limit, want := range map[time.Duration]time.Duration{0: time.Hour, 5 * time.Hour: 5 * time.Hour, 10 * time.Minute: 10 * time.Minute, -5: 0} {
+				require.NoError(t, f.target(f.ctx, limit, s, "hook"))
+				assert.InDelta(t, want.Seconds(), (<-left).Seconds(), patience.Seconds(), "limit %v", limit)
+			}
+		})
+	}
+}
+
+func TestALocalStepPastItsLimitIsWaitedFor(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t, local, options{defaultLimit: time.Second})
+		f.on("function", func(context.Context) error {
+			time.Sleep(time.Minute)
+			return nil
+		})
+		s, start := f.session(), time.Now()
+		requireCode(t, status.DeadlineExceeded, f.target(f.ctx, 0, s, "hook"))
+		assert.Equal(t, time.Minute, time.Since(start))
+	})
+}
+
+func TestACallThatReportsFailureHasHadNoEffect(t *testing.T) {
+	tests := []struct {
+		blockingCall
+		made func(master.ManagerStats) int
+	}{
+		{blockingCall{"CreateSession", "open", create}, func(s master.ManagerStats) int { return s.Sessions - 1 }},
+		{blockingCall{"PartialRunSetup", "plan", setUp}, func(s master.ManagerStats) int { return s.PartialRuns }},
+		{blockingCall{"MakeCallable", "plan", makeCallable}, func(s master.ManagerStats) int { return s.Callables }},
+	}
+	for _, tt := range tests {
+		t.Run(tt.name, func(t *testing.T) {
+			onEveryPath(t, func(t *testing.T, f *fixture) {
+				s := f.session()
+				f.on(tt.hook, f.stall)
+				ctx, cancel := context.WithCancel(f.ctx)
+				done := f.started(func() error { return tt.call(f, ctx, 0, s) })
+				cancel()
+				want := 0
+				if f.Local() {
+					f.unblock()
+					if receive(t, done) == nil {
+						want = 1
+					}
+				} else {
+					requireCode(t, status.Cancelled, receive(t, done))
+					f.unblock()
+					eventually(t, func() bool { return f.server.Stats().RunningRequests == 0 }, "the call ends")
+				}
+				eventually(t, func() bool { return tt.made(f.manager.Stats()) == want }, "what was made is what was reported")
+			})
+		})
+	}
+}
+
+func TestAnExtensionThatOutlastsItsLimitIsNotHidden(t *testing.T) {
+	onEveryPath(t, func(t *testing.T, f *fixture) {
+		s := f.session()
+		f.on("extend", func(ctx context.Context) error {
+			_ = f.block(ctx)
+			return nil
+		})
+		ctx, cancel := context.WithCancel(f.ctx)
+		var version int64
+		done := f.started(func() (err error) {
+			version, err = f.ExtendSession(ctx, 0, master.ExtendSessionRequest{Session: s})
+			return err
+		})
+		cancel()
+		require.NoError(t, receive(t, done))
+		assert.EqualValues(t, 1, version)
+	})
+}
+
+func TestARemoteExtensionWithoutAVerdictSaysSo(t *testing.T) {
+	f := newFixture(t, "tcp", options{})
+	s := f.session()
+	f.on("extend", f.stall)
+	ctx, cancel := context.WithCancel(f.ctx)
+	done := f.started(func() error { return errOf(f.ExtendSession(ctx, 0, master.ExtendSessionRequest{Session: s})) })
+	cancel()
+	requireCode(t, status.Unknown, receive(t, done), "has not said whether")
+}
+
+func TestACloseOrResetThatTimesOutCompletes(t *testing.T) {
+	for _, resets := range []bool{false, true} {
+		onEveryPath(t, func(t *testing.T, f *fixture) {
+			s := f.session()
+			f.on("function", f.stall)
+			step := f.started(func() error { return f.target(f.ctx, 0, s, "hook") })
+			if resets {
+				requireCode(t, status.DeadlineExceeded, f.Reset(f.ctx, time.Nanosecond, master.ResetRequest{}))
+			} else {
+				requireCode(t, status.DeadlineExceeded, f.CloseSession(f.ctx, brief, s))
+			}
+			eventually(t, func() bool { return f.manager.Stats().Sessions == 0 }, "the handle is forgotten")
+			assert.EqualValues(t, 1, f.openGraphs.Load())
+			f.unblock()
+			requireCode(t, status.Cancelled, receive(t, step))
+			eventually(t, func() bool { return f.openGraphs.Load() == 0 }, "the graph is closed")
+			if resets {
+				receive(t, f.resets)
+			}
+		})
+	}
+}
+
+func TestIdleSessionsAreClosed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t, local, options{idleLimit: time.Minute})
+		unused, extended, stepped, busy := f.session(), f.session(), f.session(), f.session()
+		open := func() (sessions []string) {
+			synctest.Wait()
+			for _, s := range names(unused, extended, stepped, busy) {
+				if errOf(f.ListDevices(f.ctx, 0, s)) == nil {
+					sessions = append(sessions, s)
+				}
+			}
+			return sessions
+		}
+		step := f.started(func() error { return f.target(f.ctx, 0, busy, "block") })
+		time.Sleep(55 * time.Second)
+		require.NoError(t, errOf(f.ExtendSession(f.ctx, 0, master.ExtendSessionRequest{Session: extended})))
+		f.requireUsable(stepped)
+		time.Sleep(14 * time.Second)
+		assert.Len(t, open(), 4, "the sweep comes every 10 s")
+		time.Sleep(time.Second)
+		assert.Equal(t, names(extended, stepped, busy), open())
+
+		time.Sleep(time.Hour)
+		assert.Equal(t, names(busy), open(), "a running step is use")
+		f.unblock()
+		require.NoError(t, <-step)
+		time.Sleep(time.Minute)
+		assert.Equal(t, names(busy), open(), "idle time starts when the step ends")
+		time.Sleep(10 * time.Second)
+		assert.Empty(t, open())
+		assert.EqualValues(t, 4, f.manager.Stats().SessionsExpired)
+	})
+}
+
+func TestShutdownDoesNotWaitForTheNextSweep(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t, local, options{idleLimit: time.Hour})
+		f.session()
+		start := time.Now()
+		require.NoError(t, f.manager.Shutdown(f.ctx))
+		assert.Zero(t, time.Since(start))
+	})
+}
+
+func TestASessionHoldsOnlySoMuch(t *testing.T) {
+	f := newFixture(t, local, options{})
+	s := f.session()
+	for range master.MaxPrepared {
+		require.NoError(t, makeCallable(f, context.Background(), 0, s))
+	}
+	requireCode(t, status.ResourceExhausted, makeCallable(f, f.ctx, 0, s), "65536 callables")
+	requireCode(t, status.ResourceExhausted, errOf(f.step(s, nil, make([]string, master.MaxNames+1)...)), "65537")
+}
