@@ -23,13 +23,14 @@ var masters = newHandles("master", func(m ownedMaster) error {
 	ctx, stop := context.WithTimeout(context.Background(), master.ClosePatience)
 	defer stop()
 	if !managed || manager.Shutdown(ctx) == nil {
-		m.closeCallees(onHostThread)
+		m.closeCallees(context.Background())
 		return nil
 	}
 	go func() {
 		defer status.Recover(func(error) {}) // nobody is left to tell
-		if manager.Shutdown(context.Background()) == nil {
-			m.closeCallees(context.Background())
+		background := master.Detach(context.Background())
+		if manager.Shutdown(background) == nil {
+			m.closeCallees(background)
 		}
 	}()
 	return nil
@@ -180,7 +181,7 @@ func goPodlinkNodeExpose(node C.PodlinkNode, in *C.PodlinkFunction, out *C.Podli
 		if err == nil {
 			*out = exposures.add(func() {
 				withdraw()
-				c.close(onHostThread)
+				c.close(context.Background())
 			})
 		}
 		return err

@@ -6,6 +6,7 @@ import "C"
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 	"unsafe"
 
@@ -13,26 +14,106 @@ import (
 	"podlink/engine/status"
 )
 
-// calleeCall is one run of a callback, as the callback sees it.
+// calleeCall is one run of a callback, as the callback sees it. Like an owner, it
+// keeps its slot in the table, and each use is a new generation of its handle.
 type calleeCall struct {
-	ctx  context.Context
-	read replyReader // nil if the callback has no response
-	room recordRoom
+	handle C.PodlinkCall // the latest
+	ctx    context.Context
+	read   replyReader // nil if the callback has no response
+	room   recordRoom
 
+	// live is the handle while the callback runs. Setting it publishes the fields above.
+	live  atomic.Uint64
 	mu    sync.Mutex
 	reply any
-	over  bool
 	ended chan struct{} // made by the first wait
 }
 
-var calleeCalls = newHandles("call", func(c *calleeCall) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.over = true; c.ended != nil {
-		close(c.ended)
+var (
+	calleeCalls = newHandles[*calleeCall]("call", nil)
+	// spareCalls never has more than once ran together. Its last needs no lock.
+	spareCalls struct {
+		last atomic.Pointer[calleeCall]
+		sync.Mutex
+		others []*calleeCall
 	}
+)
+
+func init() {
+	kinds[calleeCalls.kind].release = func(handle C.PodlinkHandle) error {
+		call := lockCall(handle)
+		defer call.mu.Unlock()
+		call.end()
+		return nil
+	}
+}
+
+func beginCall(ctx context.Context, read replyReader) *calleeCall {
+	call := spareCalls.last.Swap(nil)
+	if call == nil {
+		call = anotherCall()
+	}
+	call.handle, call.ctx, call.read = nextGeneration(call.handle), ctx, read
+	call.live.Store(uint64(call.handle))
+	return call
+}
+
+func anotherCall() *calleeCall {
+	spareCalls.Lock()
+	defer spareCalls.Unlock()
+	if last := len(spareCalls.others) - 1; last >= 0 {
+		call := spareCalls.others[last]
+		spareCalls.others = spareCalls.others[:last]
+		return call
+	}
+	call := new(calleeCall)
+	call.handle = calleeCalls.add(call)
+	return call
+}
+
+// lockCall returns a running call with its lock held, or refuses.
+func lockCall(handle C.PodlinkCall) *calleeCall {
+	if slot := calleeCalls.slot(handle); handle != 0 && slot != nil && slot.Load() != nil {
+		call := slot.Load().value
+		call.mu.Lock()
+		if call.live.Load() == uint64(handle) {
+			return call
+		}
+		call.mu.Unlock()
+	}
+	calleeCalls.refuse(handle)
 	return nil
-})
+}
+
+func viewCall(handle C.PodlinkCall) (context.Context, replyReader) {
+	call := lockCall(handle)
+	defer call.mu.Unlock()
+	return call.ctx, call.read
+}
+
+// end needs the lock.
+func (c *calleeCall) end() {
+	c.live.Store(0)
+	if c.ended != nil {
+		close(c.ended)
+		c.ended = nil
+	}
+}
+
+// finish gives the call up for another use.
+func (c *calleeCall) finish() (reply any) {
+	c.mu.Lock()
+	c.end()
+	reply, c.reply, c.ctx = c.reply, nil, nil
+	c.mu.Unlock()
+	c.room.release()
+	if !spareCalls.last.CompareAndSwap(nil, c) {
+		spareCalls.Lock()
+		defer spareCalls.Unlock()
+		spareCalls.others = append(spareCalls.others, c)
+	}
+	return reply
+}
 
 // replyReader imports one type of response.
 type replyReader func(ctx context.Context, response unsafe.Pointer) any
@@ -57,75 +138,69 @@ func dropReply(reply any) {
 	}
 }
 
-func (c *calleeCall) accept(reply any) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.over || c.reply != nil {
-		return false
-	}
-	c.reply = reply
-	return true
-}
-
-// finalReply follows the release of the call's handle.
-func (c *calleeCall) finalReply() any {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.reply
-}
-
-func (c *calleeCall) whenEnded() <-chan struct{} {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.ended == nil {
-		if c.ended = make(chan struct{}); c.over {
-			close(c.ended)
+func acceptReply(handle C.PodlinkCall, reply any) {
+	accepted := false
+	defer func() {
+		if !accepted {
+			dropReply(reply)
 		}
+	}()
+	call := lockCall(handle)
+	defer call.mu.Unlock()
+	if call.reply != nil {
+		check(status.Errorf(status.FailedPrecondition, "the call has been answered already"))
 	}
-	return c.ended
+	call.reply, accepted = reply, true
+}
+
+func whenCallEnds(handle C.PodlinkCall) <-chan struct{} {
+	call := lockCall(handle)
+	defer call.mu.Unlock()
+	if call.ended == nil {
+		call.ended = make(chan struct{})
+	}
+	return call.ended
 }
 
 //export goPodlinkCallReply
-func goPodlinkCallReply(handle C.PodlinkCall, response unsafe.Pointer, e *C.PodlinkError) C.PodlinkCode {
+func goPodlinkCallReply(call C.PodlinkCall, response unsafe.Pointer, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		call := calleeCalls.get(handle)
-		if call.read == nil {
+		ctx, read := viewCall(call)
+		if read == nil {
 			refuse("this callback has no response")
 		}
-		if reply := call.read(call.ctx, response); !call.accept(reply) {
-			dropReply(reply)
-			check(status.Errorf(status.FailedPrecondition, "the call has been answered already"))
-		}
+		acceptReply(call, read(ctx, response))
 		return nil
 	})
 }
 
 //export goPodlinkCallWait
-func goPodlinkCallWait(handle C.PodlinkCall, timeout C.int64_t, e *C.PodlinkError) C.PodlinkCode {
+func goPodlinkCallWait(call C.PodlinkCall, timeout C.int64_t, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		call := calleeCalls.get(handle)
+		ctx, _ := viewCall(call)
 		if timeout != 0 {
 			waiting, stop := callContext(timeout, 0)
 			defer stop()
 			select {
-			case <-call.ctx.Done():
+			case <-ctx.Done():
 			case <-waiting.Done():
-			case <-call.whenEnded():
+			case <-whenCallEnds(call):
 				return status.Errorf(status.Cancelled, "the callback has returned")
 			}
 		}
-		if call.ctx.Err() != nil {
-			return status.FromContext(call.ctx)
+		if ctx.Err() != nil {
+			return status.FromContext(ctx)
 		}
 		return nil
 	})
 }
 
 //export goPodlinkCallTimeLeft
-func goPodlinkCallTimeLeft(handle C.PodlinkCall, out *C.int64_t, e *C.PodlinkError) C.PodlinkCode {
+func goPodlinkCallTimeLeft(call C.PodlinkCall, out *C.int64_t, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
 		*output(out, "left_us") = -1
-		if deadline, limited := calleeCalls.get(handle).ctx.Deadline(); limited {
+		ctx, _ := viewCall(call)
+		if deadline, limited := ctx.Deadline(); limited {
 			*out = C.int64_t(max(time.Until(deadline), 0).Microseconds())
 		}
 		return nil

@@ -24,11 +24,6 @@ import (
 	"podlink/engine/status"
 )
 
-// hostThreadKey marks the context of a call that runs on the thread which made it.
-type hostThreadKey struct{}
-
-var onHostThread = context.WithValue(context.Background(), hostThreadKey{}, true)
-
 // callee is a PodlinkCallee. It is destroyed once it is closed and its last
 // callback has returned.
 type callee struct {
@@ -75,7 +70,7 @@ func (c *callee) destroyAt(ctx context.Context, state int64) {
 }
 
 func (c *callee) mayCall(ctx context.Context) bool {
-	return c.dispatcher == nil || ctx.Value(hostThreadKey{}) != nil
+	return c.dispatcher == nil || !master.Detached(ctx)
 }
 
 var errCalleeClosed = status.Errorf(status.Unavailable, "the master has shut down, or the function was withdrawn")
@@ -90,18 +85,15 @@ func (c *callee) ask(ctx context.Context, callback *[0]byte, read replyReader, d
 	if callback == nil {
 		return nil, status.Errorf(status.Unimplemented, "the host has no callback for this")
 	}
-	call := &calleeCall{ctx: ctx, read: read}
-	defer call.room.release()
+	call := beginCall(ctx, read)
 	err = attempt(func() error {
-		request := describe(&call.room)
-		handle := calleeCalls.add(call)
-		defer releaseLoaned(calleeCalls, handle)
+		request, handle := describe(&call.room), call.handle
 		if c.mayCall(ctx) {
 			return c.run(callback, handle, request)
 		}
 		return c.dispatcher.Do(ctx, func() error { return c.run(callback, handle, request) })
 	})
-	if reply = call.finalReply(); err != nil {
+	if reply = call.finish(); err != nil {
 		dropReply(reply)
 		return nil, err
 	}
@@ -149,10 +141,14 @@ func importFunction(in *C.PodlinkFunction) (name string, _ master.Function, _ *c
 	run, c := required(in.run, "a function's run"), importCallee(&in.callee)
 	return name, func(ctx context.Context, call master.FunctionCall) ([]master.Value, error) {
 		result, err := replyOrZero[master.Result](c.ask(ctx, run, readStepResult, func(room *recordRoom) unsafe.Pointer {
-			return unsafe.Pointer(&C.PodlinkFunctionRequest{
+			if room.function == nil {
+				room.function = new(C.PodlinkFunctionRequest)
+			}
+			*room.function = C.PodlinkFunctionRequest{
 				struct_size: C.sizeof_PodlinkFunctionRequest, step_id: C.uint64_t(call.StepID),
 				inputs: room.share(call.Inputs), output_count: C.int64_t(call.Outputs), for_peer: C.bool(master.ForPeer(ctx)),
-			})
+			}
+			return unsafe.Pointer(room.function)
 		}))
 		return result.Values, err
 	}, c

@@ -18,11 +18,11 @@ var masterClients = newHandles("local master", func(c *master.Client) error {
 
 // masterCall unpacks the first two arguments of a LocalMaster function.
 func masterCall(client C.PodlinkLocalMaster, options *C.PodlinkCallOptions) (_ *master.Client, ctx context.Context, limit time.Duration) {
-	ctx = onHostThread
+	ctx = context.Background()
 	if options != nil {
 		limit = duration(sizedInput(options, "options").timeout_us)
 		if options.cancellation != 0 {
-			ctx = context.WithValue(cancellations.get(options.cancellation).ctx, hostThreadKey{}, true)
+			ctx = cancellations.get(options.cancellation).ctx
 		}
 	}
 	return masterClients.get(client), ctx, limit
@@ -30,6 +30,9 @@ func masterCall(client C.PodlinkLocalMaster, options *C.PodlinkCallOptions) (_ *
 
 // importFeeds comes before the client is checked, so that loans always end.
 func importFeeds(client C.PodlinkLocalMaster, values *C.PodlinkBatchList) []master.Value {
+	if values.count == 0 {
+		return nil
+	}
 	if c := masterClients.find(client); c != nil {
 		return importBatchList(values, c.value.Pool())
 	}
@@ -83,7 +86,7 @@ func goLocalMasterRunStep(client C.PodlinkLocalMaster, options *C.PodlinkCallOpt
 		sizedOutput(out, "response")
 		c, ctx, limit := masterCall(client, options)
 		result, err := c.RunStep(ctx, limit, master.RunStepRequest{
-			Session: text(in.session_handle, "session_handle"), Signature: importSignature(&in.signature), Values: values,
+			Session: viewText(in.session_handle, "session_handle"), Signature: viewSignature(&in.signature), Values: values,
 			Options: viewSpan(in.options, "options"), PartialRun: C.GoString(in.partial_run_handle), RequestID: int64(in.request_id),
 		})
 		exportStepResult(out, result)
@@ -159,7 +162,7 @@ func goLocalMasterRunCallable(client C.PodlinkLocalMaster, options *C.PodlinkCal
 		sizedOutput(out, "response")
 		c, ctx, limit := masterCall(client, options)
 		result, err := c.RunCallable(ctx, limit, master.RunCallableRequest{
-			Callable: master.Callable{Session: text(in.session_handle, "session_handle"), Handle: int64(in.handle)},
+			Callable: master.Callable{Session: viewText(in.session_handle, "session_handle"), Handle: int64(in.handle)},
 			Values:   values, RequestID: int64(in.request_id),
 		})
 		exportStepResult(out, result)

@@ -6,6 +6,7 @@ import "C"
 import (
 	"bytes"
 	"runtime"
+	"strings"
 	"unsafe"
 
 	"podlink/engine/master"
@@ -16,7 +17,19 @@ import (
 
 func viewSpan(in C.PodlinkSpan, name string) []byte { return hostBytes(in.data, in.size, name) }
 
-func importNames(in C.PodlinkNames, name string) []string {
+// viewText is text without the copy, for the calls that keep none of their names.
+func viewText(p *C.char, name string) string {
+	start, n := unsafe.Pointer(required(p, name)), 0
+	for *(*byte)(unsafe.Add(start, n)) != 0 {
+		n++
+	}
+	return unsafe.String((*byte)(start), n)
+}
+
+func viewNames(in C.PodlinkNames, name string) []string {
+	if in.count == 0 {
+		return nil
+	}
 	if in.count > master.MaxNames {
 		refuse("%s has %d names, but the limit is %d", name, in.count, master.MaxNames)
 	}
@@ -25,21 +38,27 @@ func importNames(in C.PodlinkNames, name string) []string {
 		if p == nil {
 			refuse("name %d of %s is NULL", i, name)
 		}
-		names[i] = C.GoString(p)
+		names[i] = viewText(p, name)
 	}
 	return names
 }
 
-func importSignature(in *C.PodlinkSignature) master.Signature {
-	return master.Signature{
-		Feeds: importNames(in.feeds, "feeds"), Fetches: importNames(in.fetches, "fetches"), Targets: importNames(in.targets, "targets"),
+func importNames(in C.PodlinkNames, name string) []string {
+	names := viewNames(in, name)
+	for i := range names {
+		names[i] = strings.Clone(names[i])
 	}
+	return names
+}
+
+func viewSignature(in *C.PodlinkSignature) master.Signature {
+	return master.Signature{Feeds: viewNames(in.feeds, "feeds"), Fetches: viewNames(in.fetches, "fetches"), Targets: viewNames(in.targets, "targets")}
 }
 
 func importPrepareRequest(in *C.PodlinkPrepareRequest) master.PrepareRequest {
 	sizedInput(in, "request")
 	return master.PrepareRequest{
-		Session: text(in.session_handle, "session_handle"), Signature: importSignature(&in.signature),
+		Session: text(in.session_handle, "session_handle"), Signature: viewSignature(&in.signature),
 		Options: viewSpan(in.options, "options"), RequestID: int64(in.request_id),
 	}
 }
@@ -74,6 +93,8 @@ type recordRoom struct {
 	free    []byte
 	values  C.PodlinkHandle
 	pinner  *runtime.Pinner
+	// function is kept for the next use of the room.
+	function *C.PodlinkFunctionRequest
 }
 
 func roomFor[T any](r *recordRoom, n int) []T {
@@ -93,16 +114,12 @@ func roomFor[T any](r *recordRoom, n int) []T {
 func (r *recordRoom) release() {
 	memory.ReleaseAll(r.buffers)
 	if r.values != 0 {
-		releaseLoaned(owners, r.values)
+		_ = attempt(func() error { return releaseOwner(r.values) }) // a callback may wrongly have done so
 	}
 	if r.pinner != nil {
 		r.pinner.Unpin()
 	}
-}
-
-// releaseLoaned ends a handle that a callback was shown, and may wrongly have released.
-func releaseLoaned[T any](table *handles[T], handle C.PodlinkHandle) {
-	_ = attempt(func() error { return table.release(handle) })
+	r.buffers, r.free, r.values = nil, nil, 0
 }
 
 // giveAway returns one owner for the values and the rest.
@@ -113,8 +130,7 @@ func (r *recordRoom) giveAway() C.PodlinkHandle {
 	case r.values == 0:
 		return own(r.buffers...)
 	}
-	o := owners.get(r.values)
-	o.mu.Lock()
+	o := lockOwner(r.values)
 	defer o.mu.Unlock()
 	o.buffers = append(o.buffers, r.buffers...)
 	return r.values
@@ -156,6 +172,9 @@ func (r *recordRoom) signature(s master.Signature) C.PodlinkSignature {
 
 // take takes the values over. A room holds one list.
 func (r *recordRoom) take(values []master.Value) C.PodlinkBatchList {
+	if len(values) == 0 {
+		return C.PodlinkBatchList{}
+	}
 	list := exportBatchList(values)
 	r.values = list.owner
 	return list

@@ -4,12 +4,14 @@ import (
 	"context"
 	"encoding/binary"
 	"slices"
+	"strings"
 
 	"podlink/engine/status"
 )
 
 // binding ties names in a caller's order to the plan for the same names, sorted.
 type binding struct {
+	key    string
 	plan   Plan
 	sorted Signature
 	// The position in sorted of each of the caller's names; nil if they are the same.
@@ -29,10 +31,14 @@ func (sig Signature) appendKey(key []byte) []byte {
 func (s *session) bind(ctx context.Context, sig Signature) (*binding, error) {
 	var room [256]byte
 	key := sig.appendKey(room[:0])
+	if b := s.latest.Load(); b != nil && b.key == string(key) {
+		return b, nil
+	}
 	s.mu.Lock()
 	b, count := s.bindings[string(key)], len(s.bindings)
 	s.mu.Unlock()
 	if b != nil {
+		s.latest.Store(b)
 		return b, nil
 	}
 	if err := checkRoom(count, "combinations of feeds, fetches and targets"); err != nil {
@@ -47,7 +53,8 @@ func (s *session) bind(ctx context.Context, sig Signature) (*binding, error) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.bindings[string(key)] = b
+	b.key = string(key)
+	s.bindings[b.key] = b
 	return b, nil
 }
 
@@ -91,6 +98,9 @@ func sortNames(sig Signature) (*binding, error) {
 // sortedSet also says where each name went, unless none moved.
 func sortedSet(names []string) (set []string, positions []int) {
 	set = slices.Compact(slices.Sorted(slices.Values(names)))
+	for i := range set {
+		set[i] = strings.Clone(set[i]) // a request's names may lie in the host's memory
+	}
 	if slices.Equal(set, names) {
 		return set, nil
 	}

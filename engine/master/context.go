@@ -21,8 +21,20 @@ func join(caller, owner context.Context) (_ context.Context, stop func()) {
 
 // inherit is owner with the values of a caller that never ends.
 func inherit(owner, caller context.Context) context.Context {
+	if caller == context.Background() {
+		return owner
+	}
 	return &inherited{owner, caller}
 }
+
+type detachedKey struct{}
+
+// Detach marks the context of work on a goroutine that its caller did not bring.
+func Detach(ctx context.Context) context.Context { return context.WithValue(ctx, detachedKey{}, true) }
+
+// Detached reports whether ctx belongs to a peer's request or to background work,
+// and so not to a thread of the host.
+func Detached(ctx context.Context) bool { return ForPeer(ctx) || ctx.Value(detachedKey{}) != nil }
 
 type inherited struct {
 	context.Context

@@ -119,7 +119,7 @@ func (m *Manager) complete(ctx context.Context, work func(context.Context) error
 	done := make(chan error, 1)
 	go func() {
 		defer status.Recover(func(bug error) { done <- bug })
-		done <- work(m.ctx)
+		done <- work(Detach(m.ctx))
 	}()
 	select {
 	case err := <-done:
@@ -286,7 +286,7 @@ func (m *Manager) sweep() {
 		case <-m.ctx.Done():
 			return
 		case <-ticker.C:
-			m.closeAll(m.ctx, m.forgetIdle())
+			m.closeAll(Detach(m.ctx), m.forgetIdle())
 		}
 	}
 }

@@ -166,7 +166,7 @@ func (s *Service) closeOrphan(session ownedSession) {
 	if !s.disown(session) {
 		return
 	}
-	switch err := session.master.CloseSession(context.Background(), session.handle); status.CodeOf(err) {
+	switch err := session.master.CloseSession(Detach(context.Background()), session.handle); status.CodeOf(err) {
 	case status.OK:
 		s.orphans.Add(1)
 	case status.Aborted, status.Unavailable: // it is closed already

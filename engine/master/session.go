@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"podlink/engine/status"
@@ -26,11 +27,14 @@ type session struct {
 	version  int64
 	plans    map[string]Plan // by sorted signature
 
+	// calls counts the running ones, and has interrupted added when closing begins.
+	calls   atomic.Int64
+	timed   bool // whether anyone reads lastUse, which costs a look at the clock
+	created time.Time
+	lastUse atomic.Int64            // since created
+	latest  atomic.Pointer[binding] // spares a repeated step the lock
+
 	mu           sync.Mutex
-	calls        int
-	interrupted  bool
-	timed        bool // whether anyone reads lastUse, which costs a look at the clock
-	lastUse      time.Time
 	bindings     map[string]*binding // by signature, as callers order it
 	callables    map[int64]callable
 	partialRuns  map[string]*partialRun
@@ -45,7 +49,7 @@ type callable struct {
 
 func newSession(graph Graph, devices Devices, timed bool) *session {
 	s := &session{
-		graph: graph, devices: devices, timed: timed, lastUse: time.Now(),
+		graph: graph, devices: devices, timed: timed, created: time.Now(),
 		unused: make(chan struct{}), closed: make(chan struct{}), changing: make(turns, 1),
 		plans: map[string]Plan{}, bindings: map[string]*binding{},
 		callables: map[int64]callable{}, partialRuns: map[string]*partialRun{},
@@ -54,39 +58,30 @@ func newSession(graph Graph, devices Devices, timed bool) *session {
 	return s
 }
 
+const interrupted = 1 << 62
+
 // enter needs the manager's lock, so it never follows interrupt.
-func (s *session) enter() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.calls++
-}
+func (s *session) enter() { s.calls.Add(1) }
 
 func (s *session) leave() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	if s.timed {
-		s.lastUse = time.Now()
+		s.lastUse.Store(int64(time.Since(s.created)))
 	}
-	if s.calls--; s.calls == 0 && s.interrupted {
+	if s.calls.Add(-1) == interrupted {
 		close(s.unused)
 	}
 }
 
 func (s *session) idleTime() time.Duration {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.calls > 0 {
+	if s.calls.Load() > 0 {
 		return 0
 	}
-	return time.Since(s.lastUse)
+	return time.Since(s.created) - time.Duration(s.lastUse.Load())
 }
 
 func (s *session) interrupt() {
 	s.cancel(errSessionClosed)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.interrupted = true
-	if s.calls == 0 {
+	if s.calls.Add(interrupted) == interrupted {
 		close(s.unused)
 	}
 }
@@ -104,7 +99,7 @@ func (s *session) close(ctx context.Context) {
 func (s *session) addTo(stats *ManagerStats) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	stats.RunningCalls += s.calls
+	stats.RunningCalls += int(s.calls.Load())
 	stats.Callables += len(s.callables)
 	stats.PartialRuns += len(s.partialRuns)
 }
