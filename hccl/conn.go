@@ -94,7 +94,7 @@ func (c *conn) poll(now time.Duration) time.Duration {
 		return backstopPause
 	}
 	defer c.unlock()
-	if c.advanceSends(now); len(c.out.finished) > 0 {
+	if c.advanceSends(now); c.out.justDrained() {
 		c.poller.woke.Store(true)
 	}
 	if receiver == parked && c.probe() {

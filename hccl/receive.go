@@ -109,8 +109,8 @@ func (c *conn) waitForMessage() {
 		}
 		if in.lively && c.pause(now, true) == 0 {
 			c.receiver.Store(driving)
-			// A goroutine that a message or a finished send woke is next on this processor.
-			woke = woke || len(c.out.finished) > 0
+			// A goroutine that a message or the last send woke is next on this processor.
+			woke = woke || c.out.justDrained()
 			if c.unlock(); woke {
 				runtime.Gosched()
 			} else {

@@ -61,6 +61,9 @@ func (s *sender) queued() bool { return s.queueHead < len(s.queue) }
 
 func (s *sender) idle() bool { return s.live == 0 && !s.queued() }
 
+// justDrained reports whether the last awaited send is about to be reported.
+func (s *sender) justDrained() bool { return s.awaited == 0 && len(s.finished) > 0 }
+
 func (s *sender) hasRoom() bool { return s.next-s.first < window }
 
 // slack is how long the peer is sure to be busy with what is outstanding. Resting
