@@ -74,6 +74,22 @@ def test_feed_from_two_workers_delivers_each_batch_once_across_cuts():
         assert sum(peer.stats()["reconnections"] for peer in peers) > 0
 
 
+def test_scattered_blocks_are_pulled_and_pushed_back():
+    address, shape = "127.0.0.3:7000", (300, 1024)
+    source = np.arange(300 * 1024, dtype=np.int32).reshape(shape)
+    work = f"c = node.register_cache('kv', [np.arange(300 * 1024, dtype='i4').reshape({shape})])"
+    theirs, ours = np.random.default_rng(0).permutation(300), np.arange(300)
+    with peer_process(address, work=work), open_node() as node:
+        local = np.zeros(shape, np.int32)
+        cache, peer = node.register_cache("kv", [local]), node.link(address, PATIENCE)
+        peer.pull("kv", theirs, cache, ours, timeout=PATIENCE).wait()
+        assert np.array_equal(local, source[theirs])
+        local *= -1
+        peer.push(cache, ours, "kv", theirs, timeout=PATIENCE).wait()
+        peer.pull("kv", ours, cache, ours, timeout=PATIENCE).wait()
+        assert np.array_equal(local, -source)
+
+
 def test_killed_peer_is_named_and_its_successor_is_linked():
     address = "127.0.0.3:7000"
     with open_node(peer_timeout=2) as node:
