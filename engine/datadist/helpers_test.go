@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
 
 	"podlink/engine/link"
 	"podlink/engine/rpc"
@@ -26,6 +27,8 @@ const (
 
 	uint8Type = int32(4)
 )
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 var promptIP, decoderIP = [4]byte{127, 0, 0, 1}, [4]byte{127, 0, 0, 2}
 

@@ -2,7 +2,6 @@ package datadist
 
 import (
 	"context"
-	"errors"
 	"math"
 	"sync"
 	"time"
@@ -55,8 +54,8 @@ func (s *Service) pull(ctx context.Context, p pullRequest, start time.Time) erro
 	asked := time.Now()
 	receiver := &pullReceiver{names: p.source.names, data: data, giveUp: cancel}
 	err = op.Exchange(ctx, control(question), receiver.receive)
+	answered, refusal := receiver.outcome() // first, since closing the gate makes the receiver fail
 	data.gate.Close()
-	answered, refusal := receiver.outcome()
 	if refusal != nil {
 		return refusal
 	}
@@ -111,7 +110,6 @@ type pullReceiver struct {
 	mu       sync.Mutex
 	answered time.Time
 	refusal  error
-	dropping bool
 }
 
 func (r *pullReceiver) receive(in fabric.Incoming) (more bool, err error) {
@@ -119,7 +117,7 @@ func (r *pullReceiver) receive(in fabric.Incoming) (more bool, err error) {
 		return r.receiveAnswer(in)
 	}
 	r.left--
-	if r.isDropping() {
+	if _, refusal := r.outcome(); refusal != nil {
 		return r.left > 0, read(in, fabric.Scatter{})
 	}
 	if err := r.data.take(in); err != nil {
@@ -157,19 +155,10 @@ func (r *pullReceiver) receiveAnswer(in fabric.Incoming) (more bool, err error) 
 func (r *pullReceiver) fail(err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if !r.dropping && !errors.Is(err, fabric.ErrFenced) {
-		r.refusal = err
-	}
-	r.dropping = true
+	r.refusal = err
 	if r.left > 0 {
 		r.giveUp(err)
 	}
-}
-
-func (r *pullReceiver) isDropping() bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.dropping
 }
 
 func (r *pullReceiver) outcome() (answered time.Time, refusal error) {

@@ -294,3 +294,23 @@ func TestRandomTransfersMatchAReference(t *testing.T) {
 		}
 	})
 }
+
+func BenchmarkPullScatteredBlocks(b *testing.B) {
+	const tensors, blocks, blockBytes = 16, 512, 32 << 10
+	for _, name := range []string{"hccl", "shm", "tcp"} {
+		b.Run(name, func(b *testing.B) {
+			prompt, decoder := linkedPair(b, name)
+			paged := allocation{id: 1, tensors: tensors, shape: []int64{blocks, blockBytes}, blocks: true, ids: list(none)}
+			prompt.make(paged)
+			decoder.make(paged)
+			p := pulling{blocks: steps(0, 1, blocks)}
+			for _, block := range rand.Perm(blocks) {
+				p.sourceBlocks = append(p.sourceBlocks, uint64(block))
+			}
+			b.SetBytes(tensors * blocks * blockBytes)
+			for b.Loop() {
+				require.NoError(b, decoder.pull(p))
+			}
+		})
+	}
+}
