@@ -4,6 +4,7 @@
 
 #include "podlink/compilation_cache.hpp"
 #include "podlink/handle.hpp"
+#include "podlink/master.hpp"
 #include "podlink/pod.hpp"
 #include "podlink/pod_state.hpp"
 #include "podlink/resource_mgr.hpp"
