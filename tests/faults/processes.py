@@ -1,0 +1,103 @@
+"""Objects in processes of their own, which can be frozen and killed."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import time
+import traceback
+
+import podlink
+
+PATIENCE = 90
+
+# Importing podlink loads no library, so a child can be forked from a process that has done it.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["numpy", "podlink"])
+
+
+def eventually(condition, what="the condition"):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {PATIENCE} s for {what}")
+        time.sleep(0.005)
+    return result
+
+
+class Process:
+    """Makes `kind(*arguments, **options)` in a new process, and calls its methods."""
+
+    def __init__(self, kind, *arguments, **options):
+        self._pipe, far_end = CONTEXT.Pipe()
+        self._process = CONTEXT.Process(
+            target=_obey, args=(far_end, kind, arguments, options), daemon=True
+        )
+        self._process.start()
+        far_end.close()
+        self.pid = self._process.pid
+        try:
+            self.result()
+        except BaseException:
+            self.kill()
+            raise
+
+    def start(self, method, *arguments, **options):
+        self._pipe.send((method, arguments, options))
+
+    def result(self):
+        if not self._pipe.poll(PATIENCE):
+            raise TimeoutError(f"process {self.pid} has not answered for {PATIENCE} s")
+        value, failure = self._pipe.recv()
+        if failure:
+            raise failure
+        return value
+
+    def call(self, method, *arguments, **options):
+        self.start(method, *arguments, **options)
+        return self.result()
+
+    def signal(self, number):
+        if self._process.is_alive():
+            os.kill(self.pid, number)
+
+    def freeze(self):
+        self.signal(signal.SIGSTOP)
+        eventually(lambda: status_of(self.pid)["State"].startswith("T"), "SIGSTOP")
+
+    def thaw(self):
+        self.signal(signal.SIGCONT)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        self._process.join()
+        self._pipe.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+
+
+def status_of(pid):
+    with open(f"/proc/{pid}/status") as lines:
+        return {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def _attempt(function, *arguments, **options):
+    try:
+        return function(*arguments, **options), None
+    except (podlink.Error, OSError) as error:
+        return None, error
+    except Exception:
+        return None, RuntimeError(traceback.format_exc())
+
+
+def _obey(pipe, kind, arguments, options):
+    target, failure = _attempt(kind, *arguments, **options)
+    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        pipe.send((None, failure))
+        while True:
+            method, arguments, options = pipe.recv()
+            pipe.send(_attempt(getattr(target, method), *arguments, **options))

@@ -1,0 +1,140 @@
+"""A TCP relay on loopback that cuts, delays, stalls or alters what passes through it."""
+
+import contextlib
+import math
+import socket
+import threading
+import time
+
+UP, DOWN = 0, 1  # from the dialer, and to it
+
+
+class Flow:
+    """One direction of one relayed socket."""
+
+    def __init__(self, source, sink, direction):
+        self.source, self.sink, self.direction = source, sink, direction
+        self.stalled_until = 0.0
+        self.closed = threading.Event()
+
+    def close(self):
+        self.closed.set()
+        for end in (self.source, self.sink):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+
+class Relay:
+    """Forwards `address` to `target`, which may change, or be None while nothing listens.
+
+    Only a link whose fabric is "tcp" stays in the relay. Others just ask who is behind it.
+    """
+
+    def __init__(self, target=None):
+        self.target = target
+        self.flipped = 0
+        self.tap = None  # is called with every chunk that passes
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._lock = threading.Lock()
+        self._flows = []
+        self._flips = ([], [])
+        self._latency = self._slow_until = self._parted_until = 0.0
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
+
+    def flows(self):
+        with self._lock:
+            return list(self._flows)
+
+    def cut(self, flows=None):
+        """Breaks the sockets of some flows, or of all."""
+        for flow in self.flows() if flows is None else flows:
+            flow.close()
+
+    def stall(self, seconds=math.inf, flows=None):
+        """Holds back some flows, or all that there are now. New connections pass."""
+        for flow in self.flows() if flows is None else flows:
+            flow.stalled_until = max(flow.stalled_until, time.monotonic() + seconds)
+
+    def partition(self, seconds=math.inf):
+        """Holds back everything, on new connections too. 0 heals it."""
+        self._parted_until = time.monotonic() + seconds
+
+    def delay(self, latency, seconds):
+        """For a while, each chunk waits before it goes on."""
+        self._latency, self._slow_until = latency, time.monotonic() + seconds
+
+    def flip(self, direction, offset, bit=0):
+        """Changes one bit, `offset` bytes ahead in what goes in a direction."""
+        with self._lock:
+            self._flips[direction].append([offset, bit])
+
+    def flips_to_come(self):
+        return sum(map(len, self._flips))
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._acceptor.join()
+        self._listener.close()
+        self.cut()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                threading.Thread(target=self._join, args=(near,), daemon=True).start()
+
+    def _join(self, near):
+        with near, socket.socket() as far, contextlib.suppress(OSError):
+            if (target := self.target) is None:
+                return
+            far.connect(("127.0.0.1", int(target.rpartition(":")[2])))
+            for end in (near, far):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            up, down = Flow(near, far, UP), Flow(far, near, DOWN)
+            down.closed = up.closed
+            with self._lock:
+                self._flows += [up, down]
+            back = threading.Thread(target=self._forward, args=(down,), daemon=True)
+            back.start()
+            self._forward(up)
+            back.join()
+            with self._lock:
+                self._flows = [flow for flow in self._flows if flow not in (up, down)]
+
+    def _forward(self, flow):
+        room = memoryview(bytearray(256 << 10))
+        with contextlib.suppress(OSError):
+            while size := flow.source.recv_into(room):
+                self._hold_back(flow)
+                self._alter(flow.direction, room[:size])
+                flow.sink.sendall(room[:size])
+        if flow.stalled_until < math.inf:
+            self._hold_back(flow)
+            flow.close()
+
+    def _hold_back(self, flow):
+        if time.monotonic() < self._slow_until:
+            time.sleep(self._latency)
+        while time.monotonic() < max(flow.stalled_until, self._parted_until):
+            if flow.closed.wait(0.005):
+                return
+
+    def _alter(self, direction, chunk):
+        if self.tap:
+            self.tap(bytes(chunk))
+        with self._lock:
+            for flip in (flips := self._flips[direction]):
+                offset, bit = flip
+                if offset < len(chunk):
+                    chunk[offset] ^= 1 << bit
+                    self.flipped += 1
+                flip[0] -= len(chunk)
+            flips[:] = [flip for flip in flips if flip[0] >= 0]
