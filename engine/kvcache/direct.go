@@ -17,6 +17,8 @@ const (
 	// stepBytes bounds how long a fence waits, and is the most that a transfer
 	// copies on its caller's thread.
 	stepBytes = 512 << 10
+	// uncachedBytes is the size of a transfer that would not stay in a core's caches anyway.
+	uncachedBytes = 4 << 20
 	// maxCopiers is about where threads stop adding to the speed of memory.
 	maxCopiers = 8
 )
@@ -42,6 +44,7 @@ type reading struct {
 // scratch is the lists of one step, kept for reuse.
 type scratch struct {
 	extents []extent
+	moves   []memory.Move
 	local   []unix.Iovec
 	remote  []unix.RemoteIovec
 	witness uint64
@@ -115,9 +118,17 @@ func (r *reading) copyStep(way path, step int) (err error) {
 
 func (r *reading) copyMapped(room *scratch) {
 	tensors := r.source.tensors[r.from.layers.First:]
+	room.moves = room.moves[:0]
 	for _, e := range room.extents {
-		memory.Copy(r.destination(r.transfer.entry.cache, e), tensors[e.layer].Bytes()[e.from:])
+		from := tensors[e.layer].Bytes()[e.from : e.from+e.size]
+		room.moves = append(room.moves, memory.Move{To: r.destination(r.transfer.entry.cache, e), From: from})
 	}
+	if r.bytes() >= uncachedBytes {
+		memory.StreamAll(room.moves)
+	} else {
+		memory.CopyAll(room.moves)
+	}
+	clear(room.moves)
 }
 
 // copyAcross has the kernel read the peer's memory. The same call reads the

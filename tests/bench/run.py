@@ -20,6 +20,7 @@ from pathlib import Path
 import harness
 import report
 from harness import HERE, OUT, ROOT, Row, Settings
+from kv.trace import TraceError, request_lengths
 
 _PEER_SETTINGS = {"NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "2"}
 
@@ -95,6 +96,11 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := sorted(set(arguments.suites) - set(suites())):
         parser.error(f"there is no suite {unknown[0]!r}; choose from {', '.join(suites())}")
+    if arguments.trace:
+        try:
+            request_lengths(arguments.trace)
+        except TraceError as error:
+            parser.exit(2, f"{error}\n")
     if not arguments.suites:
         arguments.suites = ["trace"] if arguments.trace else suites()
     return arguments

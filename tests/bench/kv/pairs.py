@@ -1,0 +1,155 @@
+"""Contenders as pairs of processes, and the settings that each runs with."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import signal
+from collections.abc import Iterable, Iterator
+
+from harness import HERE, Process, Sample, Settings, compile_c, cpu_seconds
+
+from kv import ends
+from kv.ends import POOL_BYTES, Job
+
+ALLOCATED, REGISTERED, TCP = "podlink shm", "podlink shm, registered", "podlink tcp"
+MEMCPY, PROCESS_READ, SOCKETS = "memcpy", "process_vm_readv", "raw sockets"
+
+_MOONCAKE = {
+    "MC_FORCE_TCP": "1",
+    "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
+    "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
+    "MC_TCP_ADMISSION_TIMEOUT_MS": "60000",
+    "MC_LOG_LEVEL": "ERROR",
+}
+_UCX = {"UCX_NET_DEVICES": "lo", "NIXL_LOG_LEVEL": "ERROR"}
+_UNWANTED = (
+    "MC_USE_TENT",
+    "MC_USE_TEV1",
+    "MC_TCP_PROTO",
+    "NIXL_ETCD_ENDPOINTS",
+    "NIXL_TELEMETRY_EXPORTER",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    end: type
+    arguments: tuple = ()
+    module: str | None = None  # of a peer
+    environment: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+def mooncake(**settings: object) -> Contender:
+    tuned = {f"MC_TCP_{name}": str(value) for name, value in settings.items()}
+    return Contender(ends.Mooncake, (), "mooncake", _MOONCAKE | tuned)
+
+
+def nixl(threads: int = 0, errors: str = "none", **settings: object) -> Contender:
+    tuned = {f"UCX_{name}": str(value) for name, value in settings.items()}
+    parameters = {"num_threads": str(threads), "ucx_error_handling_mode": errors}
+    return Contender(ends.Nixl, (parameters,), "nixl_cu12", _UCX | tuned)
+
+
+TCP_PEERS = {
+    "Mooncake": mooncake(),
+    "NIXL tcp": nixl(TLS="tcp"),
+}
+PEERS = {
+    "NIXL shm": nixl(TLS="sm,self,tcp"),
+    **TCP_PEERS,
+}
+CONTENDERS = {
+    ALLOCATED: Contender(ends.Podlink, ("shm", True)),
+    REGISTERED: Contender(ends.Podlink, ("shm", False)),
+    TCP: Contender(ends.Podlink, ("tcp", False)),
+    MEMCPY: Contender(ends.Memcpy),
+    PROCESS_READ: Contender(ends.ProcessRead),
+    SOCKETS: Contender(ends.Sockets),
+    **PEERS,
+}
+
+
+class Pair:
+    """A contender's two ends. They are frozen between turns, since some peers spin when idle."""
+
+    def __init__(self, contender: Contender, stack: contextlib.ExitStack) -> None:
+        self.near, self.far = (
+            stack.enter_context(
+                Process(contender.end, *contender.arguments, environment=contender.environment)
+            )
+            for _ in range(2)
+        )
+        self._directed = not issubclass(contender.end, ends.Raw)
+        self._seeds = itertools.count()
+        self._block_bytes, self._push = 0, False
+        self._signal(signal.SIGSTOP)
+
+    def _signal(self, number: int) -> None:
+        os.kill(self.near.pid, number)
+        os.kill(self.far.pid, number)
+
+    @contextlib.contextmanager
+    def awake(self) -> Iterator[None]:
+        self._signal(signal.SIGCONT)
+        try:
+            yield
+        finally:
+            self._signal(signal.SIGSTOP)
+
+    def prepare(self, block_bytes: int, push: bool = False) -> None:
+        """Cuts the pools into blocks, and moves them all once, so that every page is in use."""
+        self._block_bytes, self._push = block_bytes, push and self._directed
+        with self.awake():
+            near, far = (end.call("offer", block_bytes) for end in (self.near, self.far))
+            self.near.call("accept", far, True)
+            self.far.call("accept", near, False)
+            (self.near if self._push else self.far).call("fill")
+        self.move(POOL_BYTES // block_bytes)
+
+    def run(self, method: str, count: int, *arguments: object):
+        """Returns what the near end's method gives, and the CPU seconds that both ends used."""
+        job = Job(self._block_bytes, count, next(self._seeds), self._push)
+        with self.awake():
+            self.far.call("assist", job, method != "move")
+            before = cpu_seconds(self.near.pid, self.far.pid)
+            result = self.near.call(method, job, *arguments)
+            used = cpu_seconds(self.near.pid, self.far.pid) - before
+            (self.far if self._push else self.near).call("check", job)
+        return result, used
+
+    def remarks(self) -> list[str]:
+        """What podlink has to say about the path that it took."""
+        with self.awake():
+            return self.near.call("remarks")
+
+    def move(self, count: int) -> Sample:
+        (_, seconds), used = self.run("move", count)
+        nbytes = count * self._block_bytes
+        return Sample(nbytes / seconds / 1e9, used, nbytes)
+
+
+@contextlib.contextmanager
+def started(
+    settings: Settings, names: Iterable[str]
+) -> Iterator[tuple[dict[str, Pair], list[str]]]:
+    """Starts those contenders that can run here, and gives notes on the others."""
+    compile_c(HERE / "kv" / "raw.c", "-O3", "-shared", "-fPIC")
+    for name in _UNWANTED:
+        os.environ.pop(name, None)
+    pairs, notes = {}, []
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            contender = CONTENDERS[name]
+            reason = contender.module and settings.why_not(contender.module)
+            try:
+                if not reason:
+                    pairs[name] = Pair(contender, stack)
+            except RuntimeError as error:
+                if not contender.module:
+                    raise
+                reason = str(error).strip().splitlines()[-1]
+            if reason:
+                notes.append(f"{name} did not run: {reason}")
+        yield pairs, notes

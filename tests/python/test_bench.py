@@ -1,0 +1,60 @@
+"""The benchmark's arithmetic, and its reading of traces."""
+
+import gzip
+import importlib
+from pathlib import Path
+
+import pytest
+
+LINES = '{"timestamp": 0, "input_length": 6758}\n{"input_length": 12, "hash_ids": [0, 1]}\n'
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).resolve().parents[1] / "bench")
+    return importlib.import_module
+
+
+def test_a_ratio_is_taken_within_each_turn_against_the_best_rival(load):
+    harness = load("harness")
+    turns = {"ours": [4, 8, 12], "slow": [1, 1, 1], "fast": [2, 8, 6]}
+    samples = {name: list(map(harness.Sample, values)) for name, values in turns.items()}
+    targets = [harness.Target("ours", ["slow", "fast", "absent"], at_least=2.5)]
+    row = harness.summarize("work", "GB/s", samples, [*targets, harness.Target("ours", "absent")])
+    assert [(r.against, r.value, r.met) for r in row.ratios] == [("fast", 2, False)]
+    assert "2.00x fast (≥ 2.5: **missed**)" in load("report").line(row)
+    assert harness.summarize("work", "ms", samples, targets).ratios[0].against == "slow"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        LINES.encode(),
+        LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+        LINES.encode("utf-16"),
+        gzip.compress(LINES.encode()),
+        b'[\n {\n  "input_length": 6758.0\n },\n {"inputLength": "12", "note": "\xe9"}\n]',
+        b"# a comment\n" + LINES.encode(),
+    ],
+)
+def test_a_trace_is_read_however_it_was_saved(load, tmp_path, data):
+    (tmp_path / "trace").write_bytes(data)
+    assert load("kv.trace").request_lengths(tmp_path / "trace") == [6758, 12]
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("", "no request"),
+        (LINES + '{"input_length": 5', "line 3: this is not JSON"),
+        (LINES + '{"tokens": 5}', "line 3: the request has no 'input_length'"),
+        ('{"input_length": "6.758"}', "line 1: input_length is '6.758'"),
+        ('{"input_length": -1}', "whole number"),
+        ('{"input_length": true}', "whole number"),
+    ],
+)
+def test_a_bad_trace_is_refused_with_its_line(load, tmp_path, text, complaint):
+    trace = load("kv.trace")
+    (tmp_path / "trace").write_text(text)
+    with pytest.raises(trace.TraceError, match=complaint):
+        trace.request_lengths(tmp_path / "trace")
