@@ -3,7 +3,6 @@ package pod
 import (
 	"context"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"podlink/engine/memory"
@@ -84,22 +83,21 @@ func (p *Pod) Begin(ctx context.Context, key string) (memory.Buffer, *Turn, erro
 	if duty == nil {
 		return program, nil, err
 	}
-	t := &Turn{pod: p, key: name, duty: duty}
-	t.unwatch = context.AfterFunc(p.open, func() {
-		if !t.ended.Swap(true) {
-			duty.abandon()
-		}
-	})
-	return memory.Buffer{}, t, nil
+	// Closing a host ends its members' duties, which may then come here.
+	if p.open.Err() != nil {
+		duty.abandon()
+		return memory.Buffer{}, nil, status.Annotate(context.Cause(p.open), "compile %s", name)
+	}
+	return memory.Buffer{}, &Turn{pod: p, key: name, duty: duty, unwatch: context.AfterFunc(p.open, duty.abandon)}, nil
 }
 
 // Turn is the duty to compile a key for the pod. It ends with the first of
 // Complete, Fail and Abandon.
 type Turn struct {
-	pod     *Pod
-	key     Key
-	duty    duty
-	ended   atomic.Bool
+	pod  *Pod
+	key  Key
+	duty duty
+	// unwatch is true at most once, and not after closing the pod abandoned the duty.
 	unwatch func() bool
 }
 
@@ -111,16 +109,15 @@ type Outcome struct {
 	Program  memory.Buffer
 }
 
+// end gives the duty to the caller, or says why it is gone.
 func (t *Turn) end() error {
-	t.unwatch()
-	switch {
-	case !t.ended.Swap(true):
+	if t.unwatch() {
 		return nil
-	case t.pod.open.Err() != nil:
-		return context.Cause(t.pod.open)
-	default:
-		return errEnded
 	}
+	if t.pod.open.Err() != nil {
+		return context.Cause(t.pod.open)
+	}
+	return errEnded
 }
 
 // Complete gives the pod a copy of program, which it borrows until it returns. If

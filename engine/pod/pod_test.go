@@ -294,8 +294,10 @@ func TestANodeHostsOnePodAtATime(t *testing.T) {
 	assertCode(t, status.AlreadyExists, errOf(host.service.Host([]int32{1}, 0)))
 	turn := member.turn("k")
 	local := host.queue(host, "k", "x")
+	own := host.turn("other")
 	host.Close()
 	assertCode(t, status.Cancelled, errOf(local()))
+	assertCode(t, status.Cancelled, errOf(own.Complete(t.Context(), nil)))
 	assert.Empty(t, host.service.Stats().Pods)
 
 	host.Pod = must(host.service.Host([]int32{2}, 100))
