@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from podlink._handle import Handle
+from podlink._handle import Handle, Resource
 from podlink._native import HANDLE, function, invalid
 from podlink.errors import Code, Error
 
@@ -84,6 +84,15 @@ def interruptible(call: Callable[[int], _T]) -> _T:
         finally:
             del failure  # the traceback refers to this frame
     return result
+
+
+class Draining(Resource):
+    """A resource that may wait for its peers as it closes, which must not block Ctrl-C."""
+
+    def close(self) -> None:
+        """Ends the object's work, and releases it. Closing again does nothing."""
+        if not (self.closed or self._handle.inherited):
+            interruptible(lambda _: self._handle.close())
 
 
 class _Deputy:

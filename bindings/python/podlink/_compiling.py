@@ -10,19 +10,9 @@ import numpy as np
 
 from podlink import _dtypes
 from podlink._batch import CTensor, decode_tensors
-from podlink._blocking import interruptible
-from podlink._handle import Handle, Resource
+from podlink._handle import Handle
 from podlink._native import CError, integer, invalid
 from podlink.errors import Code, Error
-
-
-class Draining(Resource):
-    """A resource that may wait for other hosts as it closes, which must not block Ctrl-C."""
-
-    def close(self) -> None:
-        """Releases the object. Closing again does nothing."""
-        if not (self.closed or self._handle.inherited):
-            interruptible(lambda _: self._handle.close())
 
 
 class Duty:

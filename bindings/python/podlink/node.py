@@ -5,7 +5,7 @@ import os
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_uint64
 from typing import Any
 
-from podlink._blocking import interruptible, micros
+from podlink._blocking import Draining, interruptible, micros
 from podlink._handle import CBytes, Handle, fetch_bytes, fetch_json
 from podlink._log import shared_log
 from podlink._native import HANDLE, Sized, function, integer, invalid, raw_function, text
@@ -77,7 +77,29 @@ def _flag(value: bool, name: str) -> bool:
     return bool(value)
 
 
-class Node(NodeFeeds, NodeCaches, NodeMaster, NodePod):
+def _network_options(
+    listen: str | None,
+    fabric: str,
+    secret: str | bytes | None,
+    tls_files: tuple[_File | None, _File | None, _File | None],
+    insecure: bool,
+) -> _NodeOptions:
+    """The options that say where a node listens, and who may reach it."""
+    secret = _secret(secret)
+    return _NodeOptions(
+        listen=None if listen is None else text(listen, "listen"),
+        fabric=text(fabric, "fabric"),
+        secret=secret,
+        secret_bytes=len(secret or b""),
+        tls_cert_file=_file(tls_files[0], "tls_cert_file"),
+        tls_key_file=_file(tls_files[1], "tls_key_file"),
+        tls_ca_file=_file(tls_files[2], "tls_ca_file"),
+        insecure=_flag(insecure, "insecure"),
+        log=shared_log().value,
+    )
+
+
+class Node(NodeFeeds, NodeCaches, NodeMaster, NodePod, Draining):
     """Listens on one address, holds links to peers, and serves feeds, caches, a master and a pod.
 
     Closing it ends its work and links. Batches and tensors that were received stay valid. A node
@@ -114,22 +136,12 @@ class Node(NodeFeeds, NodeCaches, NodeMaster, NodePod):
         hccl_library: _File | None = None,
         hccl_protocol: str = "datadist",
     ) -> None:
-        secret = _secret(secret)
-        options = _NodeOptions(
-            listen=None if listen is None else text(listen, "listen"),
-            fabric=text(fabric, "fabric"),
-            secret=secret,
-            secret_bytes=len(secret or b""),
-            tls_cert_file=_file(tls_cert_file, "tls_cert_file"),
-            tls_key_file=_file(tls_key_file, "tls_key_file"),
-            tls_ca_file=_file(tls_ca_file, "tls_ca_file"),
-            insecure=_flag(insecure, "insecure"),
-            checksums=_flag(checksums, "checksums"),
-            peer_timeout_us=micros(peer_timeout, "peer_timeout"),
-            hccl_library=_file(hccl_library, "hccl_library"),
-            hccl_protocol=text(hccl_protocol, "hccl_protocol"),
-            log=shared_log().value,
-        )
+        tls_files = (tls_cert_file, tls_key_file, tls_ca_file)
+        options = _network_options(listen, fabric, secret, tls_files, insecure)
+        options.checksums = _flag(checksums, "checksums")
+        options.peer_timeout_us = micros(peer_timeout, "peer_timeout")
+        options.hccl_library = _file(hccl_library, "hccl_library")
+        options.hccl_protocol = text(hccl_protocol, "hccl_protocol")
         if options.peer_timeout_us <= 0:
             raise invalid(f"peer_timeout must be finite and above 0, not {peer_timeout!r}")
         if tcp_streams is not None:
@@ -177,11 +189,6 @@ class Node(NodeFeeds, NodeCaches, NodeMaster, NodePod):
         """Runs a packed check-link request, and returns LLM-DataDist's code."""
         packed = bytes(memoryview(request))
         return int(interruptible(lambda _: _check_request(self._handle, packed, len(packed))))
-
-    def close(self) -> None:
-        """Ends the node's work and links. It waits a moment for peers that do not answer."""
-        if not (self.closed or self._handle.inherited):
-            interruptible(lambda _: self._handle.close())
 
     def __repr__(self) -> str:
         return f"<podlink.Node {self.address or 'not listening'}{', closed' * self.closed}>"

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
-from podlink._blocking import FOREVER, interruptible, micros
+from podlink._blocking import FOREVER, Draining, interruptible, micros
 from podlink._compiling import (
-    Draining,
     Duty,
     address_of,
     check_not_nested,

@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t
 from typing import Any, TypeVar
 
-from podlink._blocking import interruptible, micros
-from podlink._compiling import Draining, device_counts, key_bytes
+from podlink._blocking import Draining, interruptible, micros
+from podlink._compiling import device_counts, key_bytes
 from podlink._handle import CBytes, Handle, Resource, fetch_bytes, fetch_json
-from podlink._log import shared_log
 from podlink._native import HANDLE, function, integer, invalid, raw_function, text
 from podlink.compilation_cache import CompilationCache, FetchTarget, Program, _CProgram, _int32
-from podlink.node import _File, _file, _flag, _NodeOptions, _secret
+from podlink.node import _File, _network_options, _NodeOptions
 
 POD_STATE_RESOURCE_NAME = "tpu_pod_state"
 
@@ -111,19 +110,8 @@ def configure(
 
     The arguments are those of Node. With no `listen`, services take a free port on loopback.
     """
-    secret = _secret(secret)
-    options = _NodeOptions(
-        listen=None if listen is None else text(listen, "listen"),
-        fabric=text(fabric, "fabric"),
-        secret=secret,
-        secret_bytes=len(secret or b""),
-        tls_cert_file=_file(tls_cert_file, "tls_cert_file"),
-        tls_key_file=_file(tls_key_file, "tls_key_file"),
-        tls_ca_file=_file(tls_ca_file, "tls_ca_file"),
-        insecure=_flag(insecure, "insecure"),
-        log=shared_log().value,
-    )
-    _configure(options)
+    tls_files = (tls_cert_file, tls_key_file, tls_ca_file)
+    _configure(_network_options(listen, fabric, secret, tls_files, insecure))
 
 
 def get_server_address_and_port() -> tuple[str, int]:
