@@ -162,4 +162,6 @@ def test_prometheus_reads_counters_and_histograms(node):
     assert registry.get_sample_value("podlink_uptime_seconds", {"node": other.address}) is None
     for name, histogram in node.stats()["metrics"]["histograms"].items():
         labels = {"node": node.address, "le": "+Inf"}
-        assert registry.get_sample_value(f"podlink_{name}_bucket", labels) == histogram["count"]
+        sample = registry.get_sample_value(f"podlink_{name}_bucket", labels)
+        # The node may be counting the end of its link just now.
+        assert histogram["count"] <= sample <= node.stats()["metrics"]["histograms"][name]["count"]
