@@ -17,6 +17,12 @@ import (
 // agreementPatience is how far apart consumers may be in noticing a loss.
 const agreementPatience = 30 * time.Second
 
+// veto is the ballot of a consumer to which a worker said that it had lost another. Every
+// worker may say so at once, so a veto goes to only a few.
+var veto = verdict{received: 0, begun: math.MaxUint64}
+
+const vetoArbiters = 3
+
 // poll gathers the ballots about one lost worker. The feed's lock guards it.
 type poll struct {
 	verdict
@@ -58,6 +64,9 @@ func (r *rounds) vote(ctx context.Context, m *ballot) (verdict, error) {
 		}
 	}()
 	for r.feed.mu.broadcast(); len(p.voted) < len(r.seats); r.feed.mu.wait(ctx) {
+		if r.breach != nil {
+			return verdict{}, r.breach
+		}
 		if ctx.Err() != nil || r.feed.closed {
 			return verdict{}, status.Errorf(status.Unavailable, "only %d of %d consumers have noticed", len(p.voted), len(r.seats))
 		}
@@ -69,57 +78,63 @@ func (r *rounds) vote(ctx context.Context, m *ballot) (verdict, error) {
 // It takes the reader's lock.
 func (l *lockstep) agree(u *upstream, cause error) {
 	r := l.reader
-	ctx, cancel := context.WithTimeout(r.ctx, agreementPatience)
-	defer cancel()
-	result, err := askAny(ctx, l.ballots(u))
-	if err == nil && result.begun > result.received {
-		err = status.Errorf(status.DataLoss, "its last round reached only some of them")
-	}
+	r.mu.Lock()
+	u.undecided = true
+	answers, asked := l.cast(u, verdict{u.received, u.begun}, len(r.workers))
+	r.mu.Unlock()
+	result, err := firstVerdict(r.ctx, answers, asked)
+
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	defer r.mu.broadcast()
-	if err != nil {
-		u.ending = &ending{kind: failed, err: status.Errorf(status.Unavailable, "%w; the consumers cannot go on in step: %v", cause, err)}
-		u.settleFrom(u.begun)
-	} else {
+	u.undecided = false
+	switch {
+	case err != nil:
+	case result == veto:
+		err = status.Errorf(status.Aborted, "the others still reach it, and it has stopped for them too")
+	case result.begun > result.received:
+		err = status.Errorf(status.DataLoss, "its last round reached only some of them")
+	default:
 		u.ending = &ending{kind: withdrawn, err: cause}
 		u.settleFrom(result.received)
 		r.noteLoss(u.worker, cause)
+		return
 	}
-	u.undecided = false
+	u.ending = &ending{kind: failed, err: status.Errorf(status.Unavailable, "%w; the consumers cannot go on in step: %v", cause, err)}
+	u.settleFrom(u.begun)
 }
 
-// ballots stops the use of u's deliveries, and says what to tell each other worker.
-func (l *lockstep) ballots(u *upstream) map[*rpc.Session][]byte {
+type answer struct {
+	body []byte
+	err  error
+}
+
+// cast sends a ballot about u to other workers, at most limit of them. The calls run
+// their course, since another consumer may depend on them.
+func (l *lockstep) cast(u *upstream, own verdict, limit int) (_ <-chan answer, asked int) {
 	r := l.reader
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	u.undecided = true
-	ballots := map[*rpc.Session][]byte{}
+	answers := make(chan answer, limit)
 	for _, w := range r.workers {
-		if other := w.upstream; other != nil && other != u && l.turns != nil {
-			ballots[other.session] = encode(&ballot{r.name, other.feed, u.feed, r.opening.consumer, u.received, u.begun})
+		arbiter := w.upstream
+		if arbiter == nil || arbiter == u || l.turns == nil || asked == limit {
+			continue
 		}
-	}
-	return ballots
-}
-
-func askAny(ctx context.Context, ballots map[*rpc.Session][]byte) (result verdict, err error) {
-	type answer struct {
-		body []byte
-		err  error
-	}
-	answers := make(chan answer, len(ballots))
-	deadline, _ := ctx.Deadline()
-	// The other calls are left to run, since another consumer may depend on them.
-	for session, body := range ballots {
-		session.Start(rpc.Request{Method: methodAgree, Message: rpc.Message{Body: body}, Deadline: deadline}, func(reply rpc.Message, err error) {
-			reply.Release()
-			answers <- answer{reply.Body, err}
+		asked++
+		body := encode(&ballot{r.name, arbiter.feed, u.feed, r.opening.consumer, own})
+		request := rpc.Request{Method: methodAgree, Message: rpc.Message{Body: body}, Deadline: time.Now().Add(agreementPatience)}
+		r.mu.later(func() {
+			arbiter.session.Start(request, func(reply rpc.Message, err error) {
+				reply.Release()
+				answers <- answer{reply.Body, err}
+			})
 		})
 	}
+	return answers, asked
+}
+
+func firstVerdict(ctx context.Context, answers <-chan answer, asked int) (result verdict, err error) {
 	err = status.Errorf(status.Unavailable, "no other worker is left")
-	for range ballots {
+	for range asked {
 		select {
 		case a := <-answers:
 			if err = a.err; err == nil {

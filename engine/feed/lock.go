@@ -50,7 +50,7 @@ func (m *monitor) broadcast() {
 	}
 }
 
-// alarm runs a function, with a monitor held, a fixed time after it is set.
+// alarm runs a function, with a monitor held, a delay after it is set.
 type alarm struct {
 	delay time.Duration
 	fire  func()

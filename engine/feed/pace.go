@@ -4,7 +4,13 @@ import "time"
 
 // deliveryTime is how long one delivery should keep a user busy. It is long enough to
 // hide a call's cost, and short enough that a slow trainer is sent one batch at a time.
-const deliveryTime = 2 * time.Millisecond
+const deliveryTime = 4 * time.Millisecond
+
+// period is deliveryTime for each reader that the node has going. A user who takes from
+// many in turn looks slow to each, and would otherwise pay a call for every batch.
+func (s *Service) period() time.Duration {
+	return deliveryTime * time.Duration(max(1, s.activeReaders.Load()))
+}
 
 // pace works out from a user's speed how many batches to ask for at once.
 type pace struct {
@@ -14,11 +20,12 @@ type pace struct {
 	waited   time.Duration
 }
 
-// measure closes a period. The time that the user waited for batches does not count.
-func (p *pace) measure(now time.Time) {
+// measure fits the appetite to a period. The time that the user waited for batches does not count.
+func (p *pace) measure(now time.Time, period time.Duration) {
 	if busy := max(now.Sub(p.since)-p.waited, 1); !p.since.IsZero() {
-		fits := deliveryTime * time.Duration(p.taken) / busy
-		p.appetite = int(max(1, min(fits, time.Duration(2*p.appetite), maxDeliveryBatches)))
+		fits := period * time.Duration(p.taken) / busy
+		// One burst or one stall changes it only so much.
+		p.appetite = max(1, p.appetite/2, min(int(fits), 2*p.appetite, maxDeliveryBatches))
 	}
 	p.since, p.taken, p.waited = now, 0, 0
 }

@@ -26,7 +26,7 @@ const (
 
 	// A delivery is one batch of any size, or several within both of these.
 	maxDeliveryBatches = 1024
-	maxDeliveryWeight  = 512 << 10
+	maxDeliveryWeight  = 1 << 20
 	// A reader has up to windowDeliveries unsettled. It has more than two only while
 	// they weigh less than windowWeight.
 	windowDeliveries = 4
@@ -201,6 +201,9 @@ const (
 	withdrawn
 	// failed is an error for the user, after the batches that came before it.
 	failed
+	// split is failed because another consumer is out of this worker's reach. That one
+	// may be alive, and waiting for the others' ballots.
+	split
 	// broken is failed at once, since what the reader waits for may never come.
 	broken
 )
@@ -230,10 +233,10 @@ func (m *ending) read(r *wire.Reader) {
 
 // ballot is what one consumer has from a lost worker, counted in deliveries.
 type ballot struct {
-	name            string
-	arbiter, lost   identity
-	consumer        int
-	received, begun uint64
+	name          string
+	arbiter, lost identity
+	consumer      int
+	verdict
 }
 
 func (m *ballot) write(w *wire.Writer) {
@@ -241,15 +244,15 @@ func (m *ballot) write(w *wire.Writer) {
 	m.arbiter.write(w)
 	m.lost.write(w)
 	w.Count(m.consumer)
-	w.U64(m.received)
-	w.U64(m.begun)
+	m.verdict.write(w)
 }
 
 func (m *ballot) read(r *wire.Reader) {
 	m.name = r.Text()
 	m.arbiter.read(r)
 	m.lost.read(r)
-	m.consumer, m.received, m.begun = readBounded(r, "a consumer's index", 0, MaxConsumers-1), r.U64(), r.U64()
+	m.consumer = readBounded(r, "a consumer's index", 0, MaxConsumers-1)
+	m.verdict.read(r)
 }
 
 // verdict is the least that any consumer received, and the most that any has begun.

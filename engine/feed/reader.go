@@ -101,6 +101,8 @@ func (s *Service) Read(name string, addresses []string, options ReadOptions) (*R
 	}
 	s.readers[r] = struct{}{}
 	r.ctx, r.stop = context.WithCancel(context.Background())
+	s.activeReaders.Add(1)
+	context.AfterFunc(r.ctx, func() { s.activeReaders.Add(-1) })
 	for _, w := range r.workers {
 		r.followers.Go(w.follow)
 	}
@@ -135,7 +137,7 @@ func (s *Service) newReader(name string, addresses []string, options ReadOptions
 	if r.opening.mode == coordinated {
 		r.lockstep = &lockstep{reader: r}
 	}
-	r.progress = newAlarm(&r.mu, progressEvery, r.reportProgress, s.logBug)
+	r.progress = newAlarm(&r.mu, deliveryTime, r.reportProgress, s.logBug)
 	r.hunger = newAlarm(&r.mu, hungerAfter, r.checkHunger, s.logBug)
 	return r, nil
 }

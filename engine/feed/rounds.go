@@ -27,7 +27,9 @@ type rounds struct {
 	taken     []int64
 	unsettled int // deliveries
 
-	polls map[identity]*poll
+	// breach is why the latest set of consumers broke up, if it did.
+	breach error
+	polls  map[identity]*poll
 }
 
 func newRounds(f *Feed, consumers int) *rounds {
@@ -51,7 +53,13 @@ func (r *rounds) left(s *subscription, why error) {
 	if r.seats[s.consumer] != s || r.feed.closed {
 		return
 	}
-	r.dismiss(ending{kind: failed, err: status.Errorf(status.Aborted, "consumer %d at %s is gone, so there are no more rounds: %v", s.consumer, s.session, why)})
+	r.breach = status.Errorf(status.Aborted, "consumer %d at %s is gone, so there are no more rounds: %v", s.consumer, s.session, why)
+	r.feed.mu.broadcast()
+	if s.session.Err() != nil {
+		r.dismiss(ending{kind: split, err: r.breach})
+	} else {
+		r.dismiss(ending{kind: failed, err: r.breach})
+	}
 }
 
 // dismiss ends every consumer's subscription. A new set may then join.
@@ -130,7 +138,7 @@ func (r *rounds) start() {
 			"consumers 0 and %d read from different sets of workers; give all of them the same addresses", other)})
 		return
 	}
-	r.started = true
+	r.started, r.breach = true, nil
 }
 
 // appetite is in rounds.

@@ -168,3 +168,16 @@ func TestConsumersThatCannotAgreeOnADeadWorkersLastRoundFail(t *testing.T) {
 		assert.ErrorContains(t, err, "cannot go on in step")
 	}
 }
+
+func TestAConsumerThatAloneLosesAWorkerIsNotKeptWaiting(t *testing.T) {
+	far, near, n := newNode(t, "tcp"), newNode(t, "tcp"), newNode(t, "tcp")
+	far.serve(counting{end: 1 << 40}, ServeOptions{Consumers: 2})
+	near.serve(counting{end: 2}, ServeOptions{Consumers: 2})
+	cutOff, other := n.read(consumer(0), far, near), newNode(t, "tcp").read(consumer(1), far, near)
+	stepTogether(cutOff, other, 5)
+	require.NoError(t, rpctest.Connect(t, n.hub, far.hub).Peer().Link().Unlink(t.Context(), false))
+	_, err := cutOff.readUpTo(-1)
+	assert.ErrorContains(t, err, "the others still reach it")
+	_, err = other.readUpTo(-1)
+	assert.ErrorContains(t, err, "consumer 0 at")
+}

@@ -16,6 +16,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"podlink/engine/metrics"
 	"podlink/engine/rpc"
@@ -24,8 +25,9 @@ import (
 
 // Service is a node's feeds and readers.
 type Service struct {
-	hub    *rpc.Hub
-	meters meters
+	hub           *rpc.Hub
+	meters        meters
+	activeReaders atomic.Int64
 
 	mu            sync.Mutex // never held while taking a feed's or a reader's lock
 	closed        bool

@@ -10,9 +10,10 @@ import (
 )
 
 const (
-	// progressEvery is how often a worker hears of a delivery that is partly taken. It
-	// bounds what a trainer that is killed can have repeated.
-	progressEvery = time.Millisecond
+	// What a worker has not heard of is repeated if the trainer is killed. So every batch
+	// is reported as it is taken, unless the user's appetite says that it is too fast for that.
+	// Then there is one report in a period.
+	reportEachUpTo = 16
 	// hungerAfter is how long a user waits before the workers are told.
 	hungerAfter = 10 * time.Millisecond
 )
@@ -125,11 +126,11 @@ func (r *Reader) takeFirst() {
 	r.service.meters.readBytes.Add(first.batch().PayloadBytes())
 	switch {
 	case a.taken == len(a.batches):
-		r.pace.measure(time.Now())
+		r.pace.measure(time.Now(), r.service.period())
 		a.settle()
 	case a.taken == a.reported+1:
 		r.unreported = append(r.unreported, a)
-		if !r.progress.isSet {
+		if !r.progress.isSet || r.pace.appetite <= reportEachUpTo {
 			r.reportProgress()
 		}
 	}
@@ -137,6 +138,7 @@ func (r *Reader) takeFirst() {
 
 // reportProgress runs at once for the first batch after a pause, and then by its alarm.
 func (r *Reader) reportProgress() {
+	r.progress.delay = r.service.period()
 	for _, a := range r.unreported {
 		if a.request != nil {
 			a.reported = a.taken

@@ -230,6 +230,9 @@ func (u *upstream) serveEnd(request *rpc.Incoming, body *wire.Reader) error {
 		m.deliveries, u.retired = 0, true
 		u.settleFrom(u.received)
 	}
+	if m.kind == split && r.lockstep != nil {
+		r.lockstep.cast(u, veto, vetoArbiters)
+	}
 	u.ending, u.endCalls = m, append(u.endCalls, request)
 	u.checkComplete()
 	r.mu.broadcast()

@@ -6,6 +6,7 @@ import itertools
 import json
 import queue
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -56,12 +57,37 @@ def test_a_source_that_blocks_holds_nothing_back(node):
     reader.close()
 
     reader = node.read("f", node.address, timeout=PATIENCE)
-    for burst in ([1], [2, 3, 4]):
+    for burst in ([1], [2, 3, 4], list(np.arange(999).reshape(-1, 1)), [5]):
         for item in burst:
             inbox.put(item)
         assert list(itertools.islice(reader, len(burst))) == burst
     inbox.put(None)
     assert list(reader) == []
+
+
+def test_runs_of_like_arrays_survive_every_change_of_kind(node):
+    kinds = [((), "f2"), ((3, 5), "i8"), ((5, 3), "i8"), ((5, 3), "f8"), ((7,), ">i2"), ((0,), "?")]
+    batches = [
+        np.full(shape[::-1], i, dtype).T
+        for length in (1, 16, 17, 18, 700)
+        for shape, dtype in kinds
+        for i in range(length)
+    ]
+    node.serve("f", batches)
+    for got, sent in zip(node.read("f", node.address), batches, strict=True):
+        np.testing.assert_array_equal(got, sent, strict=True)
+        assert type(got) is np.ndarray
+
+
+def test_closing_does_not_wait_for_each_blocked_iterator(node):
+    inbox = queue.SimpleQueue()
+    feeds = [node.serve(f"f{i}", iter(inbox.get, None)) for i in range(100)]
+    start = time.monotonic()
+    node.close()
+    assert time.monotonic() - start < 15, "a quarter of a second each would be 25"
+    for feed in feeds:
+        assert feed.closed
+        inbox.put(None)
 
 
 def test_threads_can_share_a_reader(node):

@@ -224,7 +224,16 @@ def _column(code: int, shape: tuple[int, ...], dtype: _dtypes.DType | None) -> _
         return lambda owner, at: [kind(shape, dtype) for _ in at]
     if dtype.itemsize == 0:  # with strides of 0, no shape can make NumPy allocate
         return lambda owner, at: [kind(shape, dtype, bytearray(8), 0, [0] * len(shape)) for _ in at]
-    return lambda owner, at: [kind(shape, dtype, owner, address - _ORIGIN) for address in at]
+    strides = kind(shape, dtype, _everything).strides
+
+    def view(owner: _Owner, at: list[int]) -> list[Any]:
+        # The rows of one array are several times cheaper to make than as many arrays.
+        step = at[1] - at[0] if len(at) > 4 and 0 < len(shape) < 32 else 0
+        if step > 0 and at == list(range(at[0], at[0] + len(at) * step, step)):
+            return list(kind((len(at), *shape), dtype, owner, at[0] - _ORIGIN, (step, *strides)))
+        return [kind(shape, dtype, owner, address - _ORIGIN) for address in at]
+
+    return view
 
 
 # A structure is remembered only up to this size, so that a peer cannot make the caches large.

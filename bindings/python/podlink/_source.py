@@ -10,10 +10,14 @@ import types
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
+import numpy as np
+
 from podlink._batch import CBatchList, Packer
 from podlink._blocking import FOREVER
+from podlink._dlpack import NDArray
 from podlink._handle import Handle
 from podlink._native import HANDLE, CError, function, invalid
+from podlink._stage import Stage, kind_of
 from podlink.errors import Error
 
 INFINITE_CARDINALITY = -1
@@ -27,10 +31,12 @@ _put_error = function(
 _end = function("PodlinkSourceEnd", HANDLE, ctypes.POINTER(CError))
 
 # Elements that come in quick succession cross together, since a call costs as much as making
-# twenty small ones. None is held back for much longer than the linger.
-_GROUP_ELEMENTS = 256
-_GROUP_BYTES = 256 << 10
+# twenty small ones. One that follows a pause goes at once, and none lingers for long.
+_GROUP_ELEMENTS = 512
+_GROUP_BYTES = 512 << 10
 _LINGER_SECONDS = 0.001
+_MAX_LINGER_SECONDS = 0.02
+_STREAK_FOR_A_STAGE = 16
 _STOP_SECONDS = 0.25
 
 
@@ -71,7 +77,9 @@ class Pump:
 
         self._lock = threading.Lock()  # guards the group, and keeps puts in order
         self._group = Packer()
-        self._due = 0.0
+        self._stage: Stage | None = None  # takes the group's place while it is set
+        self._last_put = time.monotonic() - _LINGER_SECONDS
+        self._watched = False  # the sweeper will send what is left
         self._lingering = threading.Event()
         self._sweeper: threading.Thread | None = None
         self._thread = threading.Thread(
@@ -86,9 +94,11 @@ class Pump:
 
         Unless the runner or feed has been cancelled, its readers get ABORTED.
         """
+        # An iterator that has been silent for longer is blocked, and not worth the wait.
+        silence = 0.0 if self._lock.locked() else time.monotonic() - self._last_put
         self._release()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(_STOP_SECONDS)
+            self._thread.join(max(0.0, _STOP_SECONDS - silence))
 
     @property
     def failure(self) -> BaseException | None:
@@ -120,58 +130,116 @@ class Pump:
 
     def _read(self, iterator: Iterator[Any]) -> CError | None:
         """Sends elements until the iterator ends, or fails with what this returns."""
-        lock, now, failure = self._lock, time.monotonic, None
-        most_elements, most_bytes = self._group_elements, self._group_bytes
+        failure = None
+        # Calling iter() again would restart an object that is its own iterator.
+        values = map(next, itertools.repeat(iterator))
         try:
-            # Calling iter() again would restart an object that is its own iterator.
-            for value in map(next, itertools.repeat(iterator)):
-                with lock:
-                    group = self._group
-                    group.add(value)
-                    count = len(group)
-                    full = count >= most_elements or group.nbytes >= most_bytes
-                    if full or group.borrows or now() > self._due:
-                        self._send()
-                    elif count == 1:
-                        self._linger()
+            while (example := self._read_varied(values)) is not None:
+                if not self._read_alike(values, example):
+                    break
         except _Stopped:
             raise
         except BaseException as exception:
             self._failures.append(exception)
             failure = CError.describing(exception)
-        with lock:
+        with self._lock:
             self._send()
+            self._stage = None
         return failure
 
+    def _read_varied(self, values: Iterator[Any]) -> NDArray | None:
+        """Goes on until the end, or until values are so alike that it returns one as an example."""
+        previous, streak = None, 0
+        for value in values:
+            self._add(value)
+            kind = kind_of(value)
+            previous, streak = kind, streak + 1 if kind and kind == previous else 0
+            if streak == _STREAK_FOR_A_STAGE:
+                return np.asarray(value)
+        return None
+
+    def _add(self, value: object) -> None:
+        with self._lock:
+            group = self._group
+            group.add(value)
+            if (
+                group.borrows
+                or len(group) >= self._group_elements
+                or group.nbytes >= self._group_bytes
+            ):
+                self._send()
+            elif not self._watched:
+                self._send_soon()
+
+    def _read_alike(self, values: Iterator[Any], example: NDArray) -> bool:
+        """Goes on until the end, or returns True after a value that is not like the example."""
+        stage = Stage(example, self._group_elements, self._group_bytes)
+        with self._lock:
+            self._send()
+            self._stage = stage
+        array, dtype, shape, capacity = np.ndarray, example.dtype, example.shape, stage.capacity
+        for value in values:
+            if type(value) is not array or value.shape != shape or value.dtype != dtype:
+                with self._lock:
+                    self._send()
+                    self._stage = None
+                self._add(value)
+                return True
+            stage.rows[stage.filled] = value
+            stage.filled += 1
+            if stage.filled == capacity:
+                with self._lock:
+                    self._send()
+                    stage.renew()
+            elif not self._watched:
+                with self._lock:
+                    self._send_soon()
+        return False
+
     def _send(self) -> None:
-        group, self._group = self._group, Packer()
+        if self._stage is not None:
+            batches = self._stage.unsent()
+        else:
+            batches, self._group = self._group.pack(), Packer()
+        if not batches.count:
+            return
         try:
-            if group:
-                _put(self.source, group.pack(), FOREVER, 0)
+            _put(self.source, batches, FOREVER, 0)
         except Error as error:
             # If the runner is still there, say because memory ran out, it must learn of the loss.
             with contextlib.suppress(Error):
                 _end(self.source, CError.describing(error))
             raise _Stopped from None
-        self._due = time.monotonic() + _LINGER_SECONDS
+        finally:
+            self._last_put = time.monotonic()
 
-    def _linger(self) -> None:
+    def _is_due(self) -> bool:
+        return time.monotonic() > self._last_put + _LINGER_SECONDS
+
+    def _send_soon(self) -> None:
+        if self._is_due():
+            self._send()
+            return
         if self._sweeper is None:
             self._sweeper = threading.Thread(target=self._sweep, name="podlink-sweep", daemon=True)
             self._sweeper.start()
-        if not self._lingering.is_set():
-            self._lingering.set()
+        self._watched = True
+        self._lingering.set()
 
     def _sweep(self) -> None:
-        """Sends the elements that were gathered before the iterator blocked."""
+        """Sends the elements that were gathered before the iterator slowed down or blocked."""
         with contextlib.suppress(_Stopped):
             while not self.source.closed:
                 self._lingering.wait()
-                time.sleep(2 * _LINGER_SECONDS)
-                if time.monotonic() > self._due:
-                    with self._lock:
-                        self._lingering.clear()
-                        self._send()
+                # Each look takes the GIL from the pump, so look less often while that sends.
+                pause, seen = _LINGER_SECONDS, None
+                while seen != self._last_put:
+                    seen, pause = self._last_put, min(2 * pause, _MAX_LINGER_SECONDS / 2)
+                    time.sleep(pause)
+                with self._lock:
+                    self._lingering.clear()
+                    self._watched = False
+                    self._send()
 
 
 class _Stopped(Exception):

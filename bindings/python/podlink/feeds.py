@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import functools
+import itertools
+import operator
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t
 from typing import Any
 
@@ -61,6 +63,16 @@ _reader_stats = function("PodlinkReaderStats", HANDLE, POINTER(CBytes))
 def _take() -> Any:
     """PodlinkReaderTake, which runs for every batch: it keeps the GIL and converts nothing."""
     return ctypes.PyDLL("", handle=library()._handle).PodlinkReaderTake
+
+
+def _taking(reader: Handle, shown: list[Any]) -> Iterator[Any]:
+    """Takes each batch as it is asked for, and stops at one that has gone to another reader.
+
+    No bytecode runs in a step, so no other thread and no signal comes between the two halves.
+    """
+    arguments = (HANDLE.from_param(reader.value), None)
+    codes = itertools.starmap(_take(), itertools.repeat(arguments, len(shown)))
+    return map(shown.pop, itertools.takewhile(operator.not_, codes))  # OK is 0, the first index
 
 
 class WorkerLostWarning(RuntimeWarning):
@@ -131,26 +143,28 @@ class Reader(_Counted):
         self._name = name
         self._handle = handle
         self._timeout = timeout
-        self._lock = threading.Lock()
-        self._shown: list[Any] = []  # last first; each is the worker's until it is taken
-        self._take = functools.partial(_take(), HANDLE.from_param(handle.value), None)
+        self._refilling = threading.Lock()
+        self._ready: Iterator[Any] = iter(())
         self._losses = 0
 
     def __iter__(self) -> "Reader":
         return self
 
     def __next__(self) -> Any:
-        with self._lock:
-            while not self._shown or self._take():
+        for batch in self._ready:
+            return batch
+        with self._refilling:
+            while True:
+                for batch in self._ready:
+                    return batch
                 self._refill()
-            return self._shown.pop()
 
     def _refill(self) -> None:
-        self._shown = []
+        self._ready = iter(())
         batches, losses = CBatchList(), c_int64()
         wait(lambda us: _peek(self._handle, us, 0, batches, losses), self._timeout)
         if batches.count:
-            self._shown = decode_list(batches)[::-1]
+            self._ready = _taking(self._handle, decode_list(batches))
         if losses.value > self._losses:
             self._warn_of_losses()
         if not batches.count:
@@ -174,9 +188,7 @@ class Reader(_Counted):
     def close(self) -> None:
         """Gives back the batches that were not returned. Closing again does nothing."""
         super().close()
-        if self._lock.acquire(blocking=False):
-            self._shown = []
-            self._lock.release()
+        self._ready = iter(())
 
     def __repr__(self) -> str:
         return f"<podlink.Reader {self.name!r}{', closed' * self.closed}>"
