@@ -41,7 +41,15 @@ func newNode(t *testing.T, fabricName string, options ...rpctest.Options) *node 
 }
 
 // vanish ends the node's links with no word from its feeds and readers, as a crash would.
-func (n *node) vanish() { n.hub.Close() }
+func (n *node) vanish() {
+	feeds, _ := n.members()
+	for _, f := range feeds {
+		f.mu.Lock()
+		f.closed = true
+		f.mu.Unlock()
+	}
+	n.hub.Close()
+}
 
 // numbered returns a batch whose first and last eight bytes hold a number.
 func numbered(pool *memory.Pool, number, size int) tensor.Batch {
