@@ -11,14 +11,13 @@ import (
 
 // binding ties names in a caller's order to the plan for the same names, sorted.
 type binding struct {
-	key    string
-	plan   Plan
-	sorted Signature
+	plan          Plan
+	given, sorted Signature
 	// The position in sorted of each of the caller's names; nil if they are the same.
 	feedAt, fetchAt []int
 }
 
-func (sig Signature) appendKey(key []byte) []byte {
+func (sig *Signature) appendKey(key []byte) []byte {
 	for _, names := range [...][]string{sig.Feeds, sig.Fetches, sig.Targets} {
 		key = binary.AppendUvarint(key, uint64(len(names)))
 		for _, name := range names {
@@ -28,12 +27,13 @@ func (sig Signature) appendKey(key []byte) []byte {
 	return key
 }
 
-func (s *session) bind(ctx context.Context, sig Signature) (*binding, error) {
-	var room [256]byte
-	key := sig.appendKey(room[:0])
-	if b := s.latest.Load(); b != nil && b.key == string(key) {
+func (s *session) bind(ctx context.Context, sig *Signature) (*binding, error) {
+	if b := s.latest.Load(); b != nil && slices.Equal(b.given.Feeds, sig.Feeds) &&
+		slices.Equal(b.given.Fetches, sig.Fetches) && slices.Equal(b.given.Targets, sig.Targets) {
 		return b, nil
 	}
+	var room [256]byte
+	key := sig.appendKey(room[:0])
 	s.mu.Lock()
 	b, count := s.bindings[string(key)], len(s.bindings)
 	s.mu.Unlock()
@@ -44,7 +44,7 @@ func (s *session) bind(ctx context.Context, sig Signature) (*binding, error) {
 	if err := checkRoom(count, "combinations of feeds, fetches and targets"); err != nil {
 		return nil, err
 	}
-	b, err := sortNames(sig)
+	b, err := sortNames(Signature{cloneNames(sig.Feeds), cloneNames(sig.Fetches), cloneNames(sig.Targets)})
 	if err != nil {
 		return nil, err
 	}
@@ -53,8 +53,7 @@ func (s *session) bind(ctx context.Context, sig Signature) (*binding, error) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	b.key = string(key)
-	s.bindings[b.key] = b
+	s.bindings[string(key)] = b
 	return b, nil
 }
 
@@ -81,7 +80,7 @@ func sortNames(sig Signature) (*binding, error) {
 	case count > MaxNames:
 		return nil, status.Errorf(status.ResourceExhausted, "%d feeds, fetches and targets are named, but the limit is %d", count, MaxNames)
 	}
-	b := new(binding)
+	b := &binding{given: sig}
 	b.sorted.Feeds, b.feedAt = sortedSet(sig.Feeds)
 	b.sorted.Fetches, b.fetchAt = sortedSet(sig.Fetches)
 	b.sorted.Targets, _ = sortedSet(sig.Targets)
@@ -95,12 +94,18 @@ func sortNames(sig Signature) (*binding, error) {
 	return b, nil
 }
 
+// cloneNames copies the bytes too, which may lie in the host's memory.
+func cloneNames(names []string) []string {
+	clones := make([]string, len(names))
+	for i, name := range names {
+		clones[i] = strings.Clone(name)
+	}
+	return clones
+}
+
 // sortedSet also says where each name went, unless none moved.
 func sortedSet(names []string) (set []string, positions []int) {
 	set = slices.Compact(slices.Sorted(slices.Values(names)))
-	for i := range set {
-		set[i] = strings.Clone(set[i]) // a request's names may lie in the host's memory
-	}
 	if slices.Equal(set, names) {
 		return set, nil
 	}
@@ -124,7 +129,7 @@ func (b *binding) run(ctx context.Context, values []Value, options []byte) (Resu
 	}
 	result, err := b.plan.Run(ctx, step)
 	if err == nil {
-		result, err = checkFetched(result, len(b.sorted.Fetches))
+		err = result.checkCount(len(b.sorted.Fetches))
 	}
 	if err == nil && b.fetchAt != nil {
 		sorted := result.Values

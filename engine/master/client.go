@@ -1,6 +1,7 @@
 package master
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -114,23 +115,15 @@ func Settle(ctx context.Context, result Result, err error) (Result, error) {
 	return result, err
 }
 
-func checkFetched(result Result, fetches int) (Result, error) {
-	if len(result.Values) != fetches {
-		ReleaseAll(result.Values)
-		return Result{}, status.Errorf(status.Internal, "%d values were fetched, but %d came back", fetches, len(result.Values))
+// checkCount empties a result that does not fit its request.
+func (r *Result) checkCount(fetches int) error {
+	if len(r.Values) == fetches {
+		return nil
 	}
-	return result, nil
-}
-
-func runStep(m Master, ctx context.Context, request RunStepRequest) (Result, error) {
-	if err := checkFed(request.Values, len(request.Feeds)); err != nil {
-		return Result{}, err
-	}
-	result, err := m.RunStep(ctx, request)
-	if err == nil {
-		result, err = checkFetched(result, len(request.Fetches))
-	}
-	return result, err
+	err := status.Errorf(status.Internal, "%d values were fetched, but %d came back", fetches, len(r.Values))
+	ReleaseAll(r.Values)
+	*r = Result{}
+	return err
 }
 
 func checkFed(values []Value, feeds int) error {
@@ -154,8 +147,16 @@ func (c *Client) ExtendSession(ctx context.Context, limit time.Duration, request
 }
 
 // RunStep is Master.RunStep.
-func (c *Client) RunStep(ctx context.Context, limit time.Duration, request RunStepRequest) (Result, error) {
-	return invoke(ctx, c, limit, "run step", runStep, request)
+func (c *Client) RunStep(ctx context.Context, limit time.Duration, request RunStepRequest) (result Result, err error) {
+	// Not through invoke, whose copies of so large a request would show in a step's cost.
+	ctx, stop := c.limited(ctx, limit)
+	defer stop()
+	if err = cmp.Or(ended(ctx), checkFed(request.Values, len(request.Feeds))); err == nil {
+		if result, err = c.master.RunStep(ctx, request); err == nil {
+			err = result.checkCount(len(request.Fetches))
+		}
+	}
+	return result, c.explain(ctx, "run step", err)
 }
 
 // PartialRunSetup is Master.PartialRunSetup.

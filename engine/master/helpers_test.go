@@ -3,6 +3,7 @@ package master_test
 import (
 	"context"
 	"encoding/binary"
+	"log/slog"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -11,6 +12,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"podlink/engine/fabric"
+	"podlink/engine/fabric/stream"
+	"podlink/engine/link"
 	"podlink/engine/master"
 	"podlink/engine/master/graph"
 	"podlink/engine/memory"
@@ -18,6 +22,8 @@ import (
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
 	"podlink/engine/tensor"
+	"podlink/hccl"
+	hccltest "podlink/tests/hccl"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -63,6 +69,7 @@ type fixture struct {
 func onEveryPath(t *testing.T, test func(*testing.T, *fixture)) {
 	t.Run(local, func(t *testing.T) { test(t, newFixture(t, local, options{})) })
 	onEveryFabric(t, test)
+	t.Run("hccl", func(t *testing.T) { test(t, newFixture(t, "hccl", options{})) })
 }
 
 func onEveryFabric(t *testing.T, test func(*testing.T, *fixture)) {
@@ -91,8 +98,8 @@ func newFixture(t *testing.T, path string, o options) *fixture {
 		require.NoError(t, master.Register(t.Name(), f.manager, o.defaultLimit))
 		f.Client = master.Lookup(t.Name())
 	} else {
-		f.serverHub, f.server = newService(t, path, "")
-		f.callerHub, f.caller = newService(t, path, "")
+		f.serverHub, f.callerHub = newHubs(t, path)
+		f.server, f.caller = newService(t, f.serverHub), newService(t, f.callerHub)
 		require.NoError(t, f.server.Serve(f.manager, o.defaultLimit))
 		f.Client, err = f.caller.Connect(f.ctx, "tcp://"+f.serverHub.Address())
 		require.NoError(t, err)
@@ -102,11 +109,28 @@ func newFixture(t *testing.T, path string, o options) *fixture {
 	return f
 }
 
-func newService(t *testing.T, fabricName, address string) (*rpc.Hub, *master.Service) {
-	hub := rpctest.NewHub(t, fabricName, rpctest.Options{Listen: address})
+func newHubs(t *testing.T, fabricName string) (server, caller *rpc.Hub) {
+	if fabricName != "hccl" {
+		return rpctest.NewHub(t, fabricName, rpctest.Options{}), rpctest.NewHub(t, fabricName, rpctest.Options{})
+	}
+	network := hccltest.NewNetwork()
+	onStandIn := func(id uint64, address string) *rpc.Hub {
+		protocol := stream.Config{Identity: fabric.Identity{Life: id, ClusterID: id}, Silence: patience, Log: slog.New(slog.DiscardHandler)}
+		hub := rpc.NewHub(link.Config{
+			Fabric:    hccl.New(hccl.Config{Library: hccltest.New(t, network).Library, Native: true, Config: protocol}),
+			ClusterID: id, PeerTimeout: 2 * patience,
+		})
+		t.Cleanup(hub.Close)
+		require.NoError(t, hub.Listen(address))
+		return hub
+	}
+	return onStandIn(1, "127.0.0.2:7000"), onStandIn(2, "127.0.0.3:7000")
+}
+
+func newService(t *testing.T, hub *rpc.Hub) *master.Service {
 	service := master.NewService(hub)
 	t.Cleanup(service.Close)
-	return hub, service
+	return service
 }
 
 func (f *fixture) functions() map[string]master.Function {

@@ -24,7 +24,7 @@ type partialRun struct {
 // PartialRunSetup implements Master.
 func (m *Manager) PartialRunSetup(ctx context.Context, request PrepareRequest) (string, error) {
 	return within(ctx, m, request.Session, request.RequestID, "PartialRunSetup", func(ctx context.Context, s *session) (string, error) {
-		b, err := s.bind(ctx, request.Signature)
+		b, err := s.bind(ctx, &request.Signature)
 		if err != nil {
 			return "", err
 		}
@@ -96,7 +96,7 @@ func (m *Manager) abandonPartialRun(ctx context.Context, name partialRunName) (s
 	})
 }
 
-func (s *session) runPart(ctx context.Context, request RunStepRequest) (Result, error) {
+func (s *session) runPart(ctx context.Context, request *RunStepRequest) (Result, error) {
 	run, err := s.takePartialRun(ctx, request.PartialRun)
 	if err != nil {
 		return Result{}, err
@@ -112,7 +112,7 @@ func (s *session) runPart(ctx context.Context, request RunStepRequest) (Result, 
 	run.markUsed(part)
 	result, err := run.Run(ctx, part)
 	if err == nil {
-		result, err = checkFetched(result, len(request.Fetches))
+		err = result.checkCount(len(request.Fetches))
 	}
 	if result, err = Settle(ctx, result, err); err != nil || part.Last {
 		s.endPartialRun(ctx, request.PartialRun, run)
@@ -121,7 +121,7 @@ func (s *session) runPart(ctx context.Context, request RunStepRequest) (Result, 
 }
 
 // admit checks the names of a part, and changes nothing.
-func (run *partialRun) admit(request RunStepRequest) (part Part, err error) {
+func (run *partialRun) admit(request *RunStepRequest) (part Part, err error) {
 	part.Step = Step{ID: run.stepID, Feeds: request.Values, Options: request.Options}
 	if err := checkFed(request.Values, len(request.Feeds)); err != nil {
 		return part, err

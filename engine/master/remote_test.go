@@ -12,6 +12,7 @@ import (
 	"podlink/engine/master"
 	"podlink/engine/memory"
 	"podlink/engine/rpc"
+	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
 	"podlink/engine/tensor"
 )
@@ -97,7 +98,7 @@ func TestTheSessionsOfAClientThatIsGoneAreClosed(t *testing.T) {
 
 		f.callerHub.Close()
 		require.Error(t, receive(t, step))
-		receive(t, f.interrupted)
+		require.Error(t, receive(t, f.interrupted))
 		eventually(t, func() bool { return f.served("master_sessions_orphaned_total") == 1 }, "the session is closed")
 		assert.Equal(t, 1, f.manager.Stats().Sessions)
 		require.NoError(t, f.manager.CloseSession(f.ctx, own.Session))
@@ -113,7 +114,7 @@ func TestARestartedMaster(t *testing.T) {
 		requireCode(t, status.Unavailable, receive(t, step))
 		eventually(t, func() bool { return f.peer().Current() == nil }, "the client notices")
 
-		_, next := newService(t, fabricName, address)
+		next := newService(t, rpctest.NewHub(t, fabricName, rpctest.Options{Listen: address}))
 		require.NoError(t, next.Serve(f.manager, 0))
 		requireCode(t, status.Aborted, f.target(f.ctx, patience, s, "block"), "restarted")
 		assert.EqualValues(t, 1, f.runs.Load(), "the step is not sent to the new life")
@@ -205,7 +206,7 @@ func TestExposedFunctions(t *testing.T) {
 		blocked := f.started(func() error { return errOf(call(ctx, "block")) })
 		cancel()
 		requireCode(t, status.Cancelled, receive(t, blocked))
-		receive(t, f.interrupted)
+		require.Error(t, receive(t, f.interrupted))
 
 		withdraw["add"]()
 		requireCode(t, status.NotFound, errOf(call(f.ctx, "add")), `"add"`, `"identity"`)

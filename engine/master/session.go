@@ -146,9 +146,9 @@ func (m *Manager) ExtendSession(ctx context.Context, request ExtendSessionReques
 func (m *Manager) RunStep(ctx context.Context, request RunStepRequest) (Result, error) {
 	return m.counted(within(ctx, m, request.Session, request.RequestID, "RunStep", func(ctx context.Context, s *session) (Result, error) {
 		if request.PartialRun != "" {
-			return s.runPart(ctx, request)
+			return s.runPart(ctx, &request)
 		}
-		b, err := s.bind(ctx, request.Signature)
+		b, err := s.bind(ctx, &request.Signature)
 		if err != nil {
 			return Result{}, err
 		}
@@ -167,7 +167,7 @@ func (m *Manager) counted(result Result, err error) (Result, error) {
 // MakeCallable implements Master.
 func (m *Manager) MakeCallable(ctx context.Context, request PrepareRequest) (int64, error) {
 	return within(ctx, m, request.Session, request.RequestID, "MakeCallable", func(ctx context.Context, s *session) (int64, error) {
-		b, err := s.bind(ctx, request.Signature)
+		b, err := s.bind(ctx, &request.Signature)
 		if err != nil {
 			return 0, err
 		}

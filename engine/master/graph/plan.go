@@ -149,12 +149,8 @@ func (b *builder) wire(fetches []*symbol) {
 }
 
 func (p *plan) Run(ctx context.Context, step master.Step) (master.Result, error) {
-	var few [8]master.Value
-	slots := few[:]
-	if len(p.producers) > len(few) {
-		slots = make([]master.Value, len(p.producers))
-	}
-	slots = slots[:len(p.producers)]
+	var few [4]master.Value
+	slots := slices.Grow(few[:0], len(p.producers))[:len(p.producers)]
 	defer master.ReleaseAll(slots[copy(slots, step.Feeds):]) // the feeds are only borrowed
 	for i := range p.operations {
 		op := &p.operations[i]
