@@ -120,6 +120,8 @@ func within[R any](ctx context.Context, m *Manager, handle string, requestID int
 	defer stop()
 	if response, err = work(ctx, s); err != nil && ctx.Err() != nil {
 		err = status.FromContext(ctx)
+	} else if result, isStep := any(&response).(*Result); isStep && s.ctx.Err() != nil {
+		*result, err = Settle(s.ctx, *result, err) // ctx hears of the closing a moment later
 	}
 	return response, err
 }
