@@ -1,6 +1,13 @@
 package main
 
-// #include "bridge.h"
+/*
+#include "bridge.h"
+
+// ThreadSanitizer sees this write, to room that other threads' callbacks have written.
+static inline void copyText(char *to, size_t capacity, const char *text, size_t size) {
+  CALL_HOST(podlink_copy_text(to, capacity, text, size));
+}
+*/
 import "C"
 
 import (
@@ -102,7 +109,7 @@ func report(out *C.PodlinkError, err error) C.PodlinkCode {
 
 func writeText(field []C.char, text string) {
 	text = strings.ReplaceAll(text, "\x00", `\x00`)
-	C.podlink_copy_text(&field[0], C.size_t(len(field)), (*C.char)(unsafe.Pointer(unsafe.StringData(text))), C.size_t(len(text)))
+	C.copyText(&field[0], C.size_t(len(field)), (*C.char)(unsafe.Pointer(unsafe.StringData(text))), C.size_t(len(text)))
 }
 
 func readText(field []C.char) string {
