@@ -67,6 +67,12 @@ PodlinkCode PodlinkErrorSet(PodlinkError *error, PodlinkCode code, const char *m
 
 PodlinkCode PodlinkPing(PodlinkError *error) { return CALL_GO(goPodlinkPing()); }
 
+PodlinkCode PodlinkPingCallback(void (*callback)(void *context), void *context,
+                                PodlinkError *error) {
+  if (!callback) return PodlinkErrorSet(error, PODLINK_INVALID_ARGUMENT, "the callback is NULL");
+  return CALL_GO(goPodlinkPingCallback(callback, (uintptr_t)context));
+}
+
 PodlinkCode PodlinkRelease(PodlinkHandle handle, PodlinkError *error) {
   return CALL_GO(goPodlinkRelease(handle, error));
 }

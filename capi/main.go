@@ -9,6 +9,7 @@ package main
 /*
 #cgo CFLAGS: -I${SRCDIR}/../include -fvisibility=hidden
 #include "bridge.h"
+#include "podlink/tensor.h"
 */
 import "C"
 
@@ -16,3 +17,9 @@ func main() {}
 
 //export goPodlinkPing
 func goPodlinkPing() C.PodlinkCode { return C.PODLINK_OK }
+
+//export goPodlinkPingCallback
+func goPodlinkPingCallback(callback C.PodlinkReleaseFn, context C.uintptr_t) C.PodlinkCode {
+	callWithContext(callback, context)
+	return C.PODLINK_OK
+}

@@ -68,9 +68,3 @@ PodlinkCode TrackUnique(PodlinkRecentRequestIds recent, int64_t request_id, cons
 }
 
 int64_t GetUniqueRequestId(void) { return CALL_GO_OR(goGetUniqueRequestId(), 0); }
-
-PodlinkCode PodlinkPingCallback(void (*callback)(void *context), void *context,
-                                PodlinkError *error) {
-  if (!callback) return PodlinkErrorSet(error, PODLINK_INVALID_ARGUMENT, "the callback is NULL");
-  return CALL_GO(goPodlinkPingCallback(callback, (uintptr_t)context));
-}

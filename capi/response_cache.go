@@ -136,9 +136,3 @@ func goTrackUnique(handle C.PodlinkRecentRequestIds, requestID C.int64_t, method
 
 //export goGetUniqueRequestId
 func goGetUniqueRequestId() C.int64_t { return C.int64_t(respcache.UniqueRequestID()) }
-
-//export goPodlinkPingCallback
-func goPodlinkPingCallback(callback C.PodlinkReleaseFn, context C.uintptr_t) C.PodlinkCode {
-	callWithContext(callback, context)
-	return C.PODLINK_OK
-}

@@ -105,6 +105,10 @@ PODLINK_API PodlinkCode PodlinkErrorSet(PodlinkError *error, PodlinkCode code, c
  * a bare call costs. */
 PODLINK_API PodlinkCode PodlinkPing(PodlinkError *error);
 
+/* PodlinkPing that also has the engine call `callback`. It tells what a bare callback costs. */
+PODLINK_API PodlinkCode PodlinkPingCallback(void (*callback)(void *context), void *context,
+                                            PodlinkError *error);
+
 /* Ends a handle of any kind. Each kind says what becomes of its work in flight. Calls that race
  * with the release either complete or fail. Releasing 0 does nothing. */
 PODLINK_API PodlinkCode PodlinkRelease(PodlinkHandle handle, PodlinkError *error);

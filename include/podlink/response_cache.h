@@ -101,10 +101,6 @@ PODLINK_API PodlinkCode TrackUnique(PodlinkRecentRequestIds recent, int64_t requ
 /* Returns an id that this process has not returned before, or 0 in a forked child. */
 PODLINK_API int64_t GetUniqueRequestId(void);
 
-/* PodlinkPing that also has the engine call `callback`. It tells what a bare callback costs. */
-PODLINK_API PodlinkCode PodlinkPingCallback(void (*callback)(void *context), void *context,
-                                            PodlinkError *error);
-
 #ifdef __cplusplus
 }
 #endif
