@@ -4,12 +4,14 @@
 CPP_HEADERS := $(wildcard bindings/cpp/include/podlink/*.hpp)
 CPP_FLAGS := -std=c++17 -pedantic $(WARNINGS) -Iinclude -Ibindings/cpp/include
 CPP_TESTS := $(patsubst bindings/cpp/tests/%_test.cc,%,$(wildcard bindings/cpp/tests/*_test.cc))
+CPP_EXAMPLES := $(patsubst bindings/cpp/examples/%.cc,%,$(wildcard bindings/cpp/examples/*.cc))
 
 .PHONY: test-cpp lint-cpp
 test: test-cpp
 lint: lint-cpp
 
-test-cpp: $(foreach way,plain asan tsan,$(addprefix run-cpp/$(way)/,$(CPP_TESTS)))
+test-cpp: $(foreach way,plain asan tsan,$(addprefix run-cpp/$(way)/,$(CPP_TESTS))) \
+	$(addprefix run-cpp-example/,$(CPP_EXAMPLES))
 
 run-cpp/%: out/tests/cpp/% $(LIBRARY)
 	timeout 300 $(FIXED_ADDRESSES) $< --gtest_brief=1
@@ -19,6 +21,14 @@ run-cpp/%: out/tests/cpp/% $(LIBRARY)
 out/tests/cpp/%: bindings/cpp/tests/$$(notdir $$*)_test.cc $(wildcard bindings/cpp/tests/*.hpp) $(CPP_HEADERS) $(HEADERS) | $(LIBRARY)
 	@mkdir -p $(@D)
 	$(CXX) $(CPP_FLAGS) -g1 $(SANITIZE_$(*D)) -pthread $< -o $@ $(LINK_PODLINK) -lgtest_main -lgtest
+
+run-cpp-example/%: out/examples/% $(LIBRARY)
+	timeout 300 $<
+
+.PRECIOUS: out/examples/%
+out/examples/%: bindings/cpp/examples/%.cc $(CPP_HEADERS) $(HEADERS) | $(LIBRARY)
+	@mkdir -p $(@D)
+	$(CXX) $(CPP_FLAGS) -pthread $< -o $@ $(LINK_PODLINK)
 
 # Each header must stand alone, and serve programs that are built without exceptions.
 lint-cpp:

@@ -3,8 +3,13 @@
 #define PODLINK_PODLINK_HPP
 
 #include "podlink/compilation_cache.hpp"
+#include "podlink/feed.hpp"
 #include "podlink/handle.hpp"
+#include "podlink/kv.hpp"
+#include "podlink/kv_hold.hpp"
+#include "podlink/link.hpp"
 #include "podlink/master.hpp"
+#include "podlink/node.hpp"
 #include "podlink/pod.hpp"
 #include "podlink/pod_state.hpp"
 #include "podlink/resource_mgr.hpp"

@@ -155,4 +155,12 @@ class [[nodiscard]] StatusOr {
       return podlink_status_;                                                    \
   } while (false)
 
+// PODLINK_ASSIGN_OR_RETURN(auto node, Node::Create()); It is several statements, one to a line.
+#define PODLINK_ASSIGN_OR_RETURN(target, ...)                                \
+  auto PODLINK_JOIN(podlink_result_, __LINE__) = (__VA_ARGS__);              \
+  PODLINK_RETURN_IF_ERROR(PODLINK_JOIN(podlink_result_, __LINE__).status()); \
+  target = *std::move(PODLINK_JOIN(podlink_result_, __LINE__))
+#define PODLINK_JOIN(a, b) PODLINK_JOIN_EXPANDED(a, b)
+#define PODLINK_JOIN_EXPANDED(a, b) a##b
+
 #endif

@@ -1,0 +1,191 @@
+// Serving and reading feeds. podlink/feed.h has the rules.
+#ifndef PODLINK_FEED_HPP
+#define PODLINK_FEED_HPP
+
+#include <cstddef>
+#include <iterator>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "podlink/feed.h"
+#include "podlink/node.hpp"
+#include "podlink/source.hpp"
+
+namespace podlink {
+
+// The fields of PodlinkServeOptions. Zero selects the default.
+struct ServeOptions {
+  int64_t consumers = 0;
+  int64_t cache_bytes = 0;
+  int64_t prefetch_elements = 0;
+  int64_t prefetch_bytes = 0;
+};
+
+// A source that a node serves under a name. Destroying it closes it, so Wait first.
+class Feed {
+ public:
+  // Takes the source's stream over. Go on using `source` to Put and End.
+  static StatusOr<Feed> Serve(const Node &node, const std::string &name, const Source &source,
+                              const ServeOptions &options = {}) {
+    PODLINK_RETURN_IF_ERROR(internal::CheckText(name, "the feed's name"));
+    auto in = PODLINK_INIT(PodlinkServeOptions);
+    in.consumers = options.consumers;
+    in.cache_bytes = options.cache_bytes;
+    in.prefetch_elements = options.prefetch_elements;
+    in.prefetch_bytes = options.prefetch_bytes;
+    Feed feed;
+    PODLINK_RETURN_IF_ERROR(internal::Call(PodlinkNodeServe, node.handle(), name.c_str(),
+                                           source.handle(), &in, feed.handle_.out()));
+    return feed;
+  }
+  static StatusOr<Feed> Serve(const Node &node, const std::string &name,
+                              std::unique_ptr<TaskIterator> iterator,
+                              const ServeOptions &options = {}) {
+    StatusOr<Source> source = Source::FromIterator(std::move(iterator));
+    PODLINK_RETURN_IF_ERROR(source.status());
+    return Serve(node, name, *source, options);
+  }
+
+  // Waits until the feed has been read to its end and at least `readers` have been told so. It
+  // gives the source's error, if that failed.
+  Status Wait(int32_t readers = 1, Within within = {}) const {
+    return internal::Call(PodlinkFeedWait, handle(), readers, within.timeout_us(),
+                          within.cancellation());
+  }
+  // Stops the source and frees the name. Readers count the worker as lost unless it had finished.
+  Status Close() const { return internal::Call(PodlinkFeedClose, handle()); }
+  // A JSON object.
+  StatusOr<std::string> Stats() const { return internal::FetchString(PodlinkFeedStats, handle()); }
+
+  PodlinkFeed handle() const { return handle_.get(); }
+
+ private:
+  Feed() = default;
+
+  Handle handle_;
+};
+
+// The fields of PodlinkReadOptions. Empty and unset select the default.
+struct ReadOptions {
+  std::optional<int32_t> consumer;
+  std::string trainer;
+  bool allow_lost_workers = false;
+  OptionalTimeout connect_timeout;
+};
+
+// Reads one feed from any number of workers. Destroying it gives back what it has not taken.
+class Reader {
+ public:
+  class iterator;
+
+  // Does not wait for the workers, so reading reports their faults.
+  static StatusOr<Reader> Open(const Node &node, const std::string &name,
+                               const std::vector<std::string> &addresses,
+                               const ReadOptions &options = {}) {
+    PODLINK_RETURN_IF_ERROR(internal::CheckText(name, "the feed's name"));
+    std::vector<const char *> workers;
+    for (const std::string &address : addresses) {
+      PODLINK_RETURN_IF_ERROR(internal::CheckText(address, "an address"));
+      workers.push_back(address.c_str());
+    }
+    auto in = PODLINK_INIT(PodlinkReadOptions);
+    PODLINK_RETURN_IF_ERROR(internal::OptionText(options.trainer, "trainer", &in.trainer));
+    in.consumer = options.consumer.value_or(0);
+    in.has_consumer = options.consumer.has_value();
+    in.allow_lost_workers = options.allow_lost_workers;
+    in.connect_timeout_us = internal::OptionMicros(options.connect_timeout);
+    Reader reader;
+    PODLINK_RETURN_IF_ERROR(internal::Call(PodlinkNodeRead, node.handle(), name.c_str(),
+                                           workers.data(), workers.size(), &in,
+                                           reader.handle_.out()));
+    return reader;
+  }
+
+  // Takes the next batch, which outlives the reader and the worker, or sets `end_of_sequence`. A
+  // time-out or cancellation takes nothing.
+  Status GetNext(std::vector<Tensor> &batch, bool &end_of_sequence, Within within = {}) const {
+    batch.clear();
+    end_of_sequence = false;
+    PodlinkBatch taken{};
+    PODLINK_RETURN_IF_ERROR(internal::Call(PodlinkReaderNext, handle(), within.timeout_us(),
+                                           within.cancellation(), &taken, &end_of_sequence));
+    if (!end_of_sequence) batch = internal::TakeBatch(taken);
+    return {};
+  }
+
+  // A loop's items are StatusOr<std::vector<Tensor>>, so that a failure cannot pass for the end. A
+  // failure is the last item. A loop that is left early loses no batch.
+  iterator begin() const;
+  iterator end() const;
+
+  // A JSON object.
+  StatusOr<std::string> Stats() const {
+    return internal::FetchString(PodlinkReaderStats, handle());
+  }
+
+  PodlinkReader handle() const { return handle_.get(); }
+
+ private:
+  Reader() = default;
+
+  Handle handle_;
+};
+
+class Reader::iterator {
+ public:
+  using iterator_category = std::input_iterator_tag;
+  using value_type = StatusOr<std::vector<Tensor>>;
+  using difference_type = std::ptrdiff_t;
+  using pointer = value_type *;
+  using reference = value_type &;
+
+  iterator() = default;
+
+  reference operator*() const { return *item_; }
+  pointer operator->() const { return &*item_; }
+  iterator &operator++() {
+    if (item_->ok()) {
+      Fetch();
+    } else {
+      item_.reset();
+    }
+    return *this;
+  }
+  iterator operator++(int) {
+    iterator before = *this;
+    ++*this;
+    return before;
+  }
+
+  friend bool operator==(const iterator &a, const iterator &b) {
+    return a.item_.has_value() == b.item_.has_value();
+  }
+  friend bool operator!=(const iterator &a, const iterator &b) { return !(a == b); }
+
+ private:
+  friend class Reader;
+  explicit iterator(const Reader *reader) : reader_(reader) { Fetch(); }
+
+  void Fetch() {
+    item_.reset();
+    std::vector<Tensor> batch;
+    bool end = false;
+    if (Status status = reader_->GetNext(batch, end); !status.ok()) {
+      item_.emplace(std::move(status));
+    } else if (!end) {
+      item_.emplace(std::move(batch));
+    }
+  }
+
+  const Reader *reader_ = nullptr;
+  mutable std::optional<value_type> item_;
+};
+
+inline Reader::iterator Reader::begin() const { return iterator(this); }
+inline Reader::iterator Reader::end() const { return {}; }
+
+}  // namespace podlink
+
+#endif
