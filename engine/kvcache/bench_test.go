@@ -39,3 +39,19 @@ func BenchmarkPull(b *testing.B) {
 		}
 	}
 }
+
+func BenchmarkPullOneBlock(b *testing.B) {
+	for _, fabric := range []string{"shm", "tcp"} {
+		b.Run(fabric, func(b *testing.B) {
+			near, _, remote := newPair(b, fabric, false).caches(b, bytesLayout(1, 1, 4<<10))
+			request, before := near.everything(), cpuSeconds()
+			b.ReportAllocs()
+			for b.Loop() {
+				if err := outcome(remote.Pull(request)); err != nil {
+					b.Fatal(err)
+				}
+			}
+			b.ReportMetric((cpuSeconds()-before)*1e9/float64(b.N), "CPU-ns/op")
+		})
+	}
+}

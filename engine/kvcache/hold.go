@@ -96,7 +96,10 @@ func (s *Service) newHold(key string, cache *Cache, blocks []int64, lease time.D
 	if err != nil {
 		return nil, err
 	}
-	part, err := newSide("held", blocks, Layers{})
+	if err := checkListLength(blocks); err != nil {
+		return nil, err
+	}
+	part, err := newSide("held", blocks, Layers{}, make([]int32, len(blocks)))
 	if err != nil {
 		return nil, err
 	}

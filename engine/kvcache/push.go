@@ -3,6 +3,7 @@ package kvcache
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"podlink/engine/rpc"
@@ -19,9 +20,12 @@ var errReadOnly = status.Errorf(status.PermissionDenied, "the cache is read-only
 // Push starts copying blocks of a local cache into the remote one. They must not
 // change until the transfer is done. Refusals come as from Pull.
 func (r *Remote) Push(request Request) (*Transfer, error) {
-	t, _, err := r.begin(pushing, request, func(err error) error { return r.explain("push to", "of", err) })
+	t, _, err := r.prepare(pushing, request)
 	if err != nil {
 		return nil, err
+	}
+	if err := t.admit(); err != nil {
+		return nil, t.explain(err)
 	}
 	tag := request.Tag
 	r.run(t, func(ctx context.Context, destination *source) error {
@@ -70,6 +74,7 @@ func (t *Transfer) push(ctx context.Context, destination *source) error {
 		return err
 	}
 	g := &grant{entry: t.entry, part: t.plan.from, sessions: []*rpc.Session{session}}
+	g.part.blocks = slices.Clone(g.part.blocks) // a late read may look at them after the transfer
 	s.mu.Lock()
 	err := s.issue(g)
 	s.mu.Unlock()
@@ -164,8 +169,9 @@ func (s *Service) acceptOffer(o *offer, from *rpc.Session) (*Transfer, *partner,
 		return nil, nil, err
 	}
 	t := &Transfer{entry: g.entry, direction: receiving, plan: o.plan, explain: explainToPusher}
+	t.gate.Parent = &g.entry.cache.gate
 	if err := t.admit(); err != nil {
-		return nil, nil, explainToPusher(err)
+		return nil, nil, t.explain(err)
 	}
 	return t, p, nil
 }

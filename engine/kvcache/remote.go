@@ -18,7 +18,8 @@ type Remote struct {
 	name    string
 	bound   atomic.Pointer[binding]
 	// latest saves looking the source up while its session lasts.
-	latest atomic.Pointer[source]
+	latest     atomic.Pointer[source]
+	explainers [pushing + 1]func(error) error
 }
 
 type binding struct{ cache, life uint64 }
@@ -31,7 +32,10 @@ func (s *Service) Remote(peer *rpc.Peer, name string) (*Remote, error) {
 	if err := checkText("name", name); err != nil {
 		return nil, err
 	}
-	return &Remote{service: s, peer: peer, name: name}, nil
+	r := &Remote{service: s, peer: peer, name: name}
+	r.explainers[pulling] = func(err error) error { return r.explain("pull from", err) }
+	r.explainers[pushing] = func(err error) error { return r.explain("push to", err) }
+	return r, nil
 }
 
 // Describe returns the cache's layout.
@@ -43,7 +47,7 @@ func (r *Remote) Describe(ctx context.Context) (Description, error) {
 			return src.Description, nil
 		}
 	}
-	return Description{}, r.explain("open", "of", err)
+	return Description{}, r.explain("open", err)
 }
 
 // ready returns the source if it is open on a live session.
@@ -80,7 +84,7 @@ func (r *Remote) open(ctx context.Context, p *partner) (*source, error) {
 var errRestarted = errors.New("the peer has restarted")
 
 // explain says which operation failed, and turns a lost grant into staleness.
-func (r *Remote) explain(verb, preposition string, err error) error {
+func (r *Remote) explain(verb string, err error) error {
 	const advice = "open the cache anew to use the one that has the name now"
 	switch {
 	case isRevoked(err):
@@ -88,12 +92,13 @@ func (r *Remote) explain(verb, preposition string, err error) error {
 	case errors.Is(err, errRestarted):
 		err = status.Errorf(status.FailedPrecondition, "the cache is stale: %w; %s", err, advice)
 	}
-	return status.Annotate(err, "%s cache %q %s peer %q", verb, r.name, preposition, r.peer.Address())
+	return status.Annotate(err, "%s cache %q of peer %q", verb, r.name, r.peer.Address())
 }
 
-// begin checks a transfer, against the remote cache too if that is open, and
-// admits it. The source is nil if the cache is not open.
-func (r *Remote) begin(d direction, request Request, explain func(error) error) (*Transfer, *source, error) {
+// prepare checks a transfer, against the remote cache too if that is open. The
+// source is nil if it is not.
+func (r *Remote) prepare(d direction, request Request) (*Transfer, *source, error) {
+	explain := r.explainers[d]
 	t, err := r.service.newTransfer(d, request, explain)
 	if err == nil {
 		err = t.plan.checkLengths()
@@ -101,9 +106,6 @@ func (r *Remote) begin(d direction, request Request, explain func(error) error) 
 	src := r.ready()
 	if err == nil && src != nil {
 		err = t.fitRemote(src)
-	}
-	if err == nil {
-		err = t.admit()
 	}
 	if err != nil {
 		return nil, nil, explain(err)

@@ -2,7 +2,6 @@ package kvcache
 
 import (
 	"context"
-	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -10,21 +9,6 @@ import (
 	"podlink/engine/memory"
 	"podlink/engine/status"
 )
-
-// Request describes a pull or a push. Its lists are copied before the call returns.
-type Request struct {
-	// Local must have been added to the service.
-	Local *Cache
-	// Block i of one list goes to block i of the other.
-	LocalBlocks, RemoteBlocks []int64
-	// Layers applies to both caches, which then have equally many tensors, unless
-	// RemoteLayers gives the remote one a range of its own.
-	Layers, RemoteLayers Layers
-	// Tag, if not empty, reaches the peer as an Event once all bytes have arrived.
-	Tag string
-	// Timeout ends the transfer as Cancel would. With 0 there is none.
-	Timeout time.Duration
-}
 
 type direction uint8
 
@@ -47,6 +31,8 @@ type Transfer struct {
 	// explain adds to a failure what the transfer was.
 	explain func(error) error
 	plan    plan
+	lists   *[]int32 // from longLists, or nil
+	few     [16]int32
 	gate    memory.Gate
 	start   time.Time
 	// bytes is the size of the plan, once that is known.
@@ -64,54 +50,19 @@ type Transfer struct {
 	watchers []func()
 }
 
-// newTransfer checks all that can be checked without the peer.
-func (s *Service) newTransfer(d direction, request Request, explain func(error) error) (*Transfer, error) {
-	e, err := s.entryOf(request.Local)
-	if err != nil {
-		return nil, err
-	}
-	t := &Transfer{entry: e, direction: d, explain: explain}
-	t.plan.anyDepth = !request.RemoteLayers.all()
-	if !t.plan.anyDepth {
-		request.RemoteLayers = request.Layers
-	}
-	local, localRole, remote, remoteRole := &t.plan.to, "destination", &t.plan.from, "source"
-	if d == pushing {
-		local, localRole, remote, remoteRole = remote, remoteRole, local, localRole
-	} else if e.access == Immutable {
-		return nil, status.Errorf(status.FailedPrecondition, "the memory of the local cache cannot be written to")
-	}
-	if *local, err = newSide(localRole, request.LocalBlocks, request.Layers); err != nil {
-		return nil, err
-	}
-	if *remote, err = newSide(remoteRole, request.RemoteBlocks, request.RemoteLayers); err != nil {
-		return nil, err
-	}
-	if err := local.checkFits(localRole, e.cache.layout); err != nil {
-		return nil, err
-	}
-	if err := t.plan.to.checkNoRepeats(); err != nil {
-		return nil, err
-	}
-	return t, checkText("tag", request.Tag)
-}
+// spareTransfers takes back those that ended before anyone had seen them.
+var spareTransfers = sync.Pool{New: func() any { return new(Transfer) }}
 
-// fit checks the plan against the remote cache.
-func (t *Transfer) fit(remote Layout) error {
-	source, destination := remote, t.entry.cache.layout
-	if t.direction == pushing {
-		source, destination = destination, source
-	}
-	err := t.plan.fit(source, destination)
-	if err == nil {
-		t.bytes.Store(int64(t.plan.bytes()))
-	}
-	return err
-}
+// succeeded stands for every transfer that ends within the call that starts it.
+var succeeded = sync.OnceValue(func() *Transfer {
+	t := &Transfer{done: make(chan struct{})}
+	close(t.done)
+	return t
+})
 
 // admit starts the transfer's life, which only finish ends.
 func (t *Transfer) admit() error {
-	t.gate.Parent, t.done, t.start = &t.entry.cache.gate, make(chan struct{}), time.Now()
+	t.done, t.start = make(chan struct{}), time.Now()
 	s := t.entry.service
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -149,7 +100,9 @@ func (t *Transfer) run(work func(ctx context.Context) error) {
 			cancel(t.cause)
 		}
 		t.mu.Unlock()
-		t.finish(work(ctx))
+		err := work(ctx)
+		t.dropLists()
+		t.finish(err)
 	}, t.finish)
 }
 
@@ -208,39 +161,6 @@ func (t *Transfer) record(err error) {
 	m.latency.Since(t.start)
 }
 
-// read copies the plan's bytes from a source, under a grant.
-func (t *Transfer) read(ctx context.Context, src *source, grant ticket) error {
-	if way := src.path(); way != streamed {
-		err := src.partner.checkAlive()
-		if err == nil {
-			err = t.newReading(src, grant, stepBytes).copyAll(way)
-		}
-		if err != nil && !isRevoked(err) {
-			// A peer that dies in mid-copy looks like one that cannot be read.
-			if gone := src.partner.checkAlive(); gone != nil {
-				return gone
-			}
-		}
-		if !errors.Is(err, errNoAccess) {
-			return t.arrived(way, err)
-		}
-		src.fallBack(err)
-	}
-	return t.arrived(streamed, t.newReading(src, grant, chunkBytes).streamAll(ctx))
-}
-
-func (t *Transfer) newReading(src *source, grant ticket, maxBytes int) *reading {
-	return &reading{steps: t.plan.steps(maxBytes), transfer: t, source: src, grant: grant}
-}
-
-// arrived counts the plan's bytes if err is nil, and returns err.
-func (t *Transfer) arrived(way path, err error) error {
-	if err == nil {
-		t.entry.service.meters.written[way].Add(t.plan.bytes())
-	}
-	return err
-}
-
 // IsDone reports whether the transfer has ended.
 func (t *Transfer) IsDone() bool {
 	select {
@@ -275,7 +195,11 @@ func (t *Transfer) OnDone(watcher func()) {
 
 // Cancel ends a pull before it returns. A push ends once the peer has confirmed
 // that it writes no more, or has been silent for FencePatience.
-func (t *Transfer) Cancel() { t.abort(errCancelled) }
+func (t *Transfer) Cancel() {
+	if !t.IsDone() {
+		t.abort(errCancelled)
+	}
+}
 
 // Fenced waits for the end, and reports whether the destination's blocks are
 // certain not to be written again. It is false only for a push whose peer gave

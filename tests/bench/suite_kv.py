@@ -39,4 +39,4 @@ def run(settings):
                 shown = {name: samples[name] for name in (ours, limit, *peers) if name in samples}
                 targets = [Target(ours, limit, at_least=0.9), Target(ours, [*peers], at_least=lead)]
                 remarks = notes + contenders[ours].remarks()
-                yield summarize(work, "GB/s", shown, targets, remarks)
+                yield pairs.with_best_settings(summarize(work, "GB/s", shown, targets, remarks))

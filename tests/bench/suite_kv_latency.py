@@ -26,7 +26,7 @@ def percentile_rows(work, seconds, targets, notes=()):
             contender: [Sample(np.percentile(turn, percent) * 1e6) for turn in turns]
             for contender, turns in seconds.items()
         }
-        yield summarize(f"{work}, {name}", "µs", samples, targets, notes)
+        yield pairs.with_best_settings(summarize(f"{work}, {name}", "µs", samples, targets, notes))
 
 
 def submitting(settings, contenders, notes):
@@ -39,7 +39,8 @@ def submitting(settings, contenders, notes):
     targets = [
         Target(name, against, at_most=1) for name in (ALLOCATED, TCP) for against in ("", [*PEERS])
     ]
-    return summarize(SUBMIT, "ms", take_turns(turns, min(settings.turns, 5)), targets, notes)
+    samples = take_turns(turns, min(settings.turns, 5))
+    return pairs.with_best_settings(summarize(SUBMIT, "ms", samples, targets, notes))
 
 
 def pulling_one(settings, contenders, notes):

@@ -245,8 +245,9 @@ class PeerCaches(Resource):
         """
         options = usual_options(timeout, layers, remote_layers, tag)
         remote, local, count = block_lists(remote_blocks, local_blocks)
-        out = HANDLE()
-        _pull(self._remote(name), remote, _handle_of(cache), local, count, options, out)
+        source, out = self._remote(name), HANDLE()
+        # ctypes takes a number several times faster than a Handle.
+        _pull(source.value, remote, _handle_of(cache).value, local, count, options, out)
         return _transfer(out)
 
     def push(

@@ -112,11 +112,11 @@ class End:
     def pull_each(self, job, sizes):
         """Pulls the job's blocks in lists of these sizes, one after another, and times each."""
         far, near = (np.split(blocks, np.cumsum(sizes)[:-1]) for blocks in job.lists())
-        seconds, clock, pull = [], time.perf_counter, self.pull
-        for far_blocks, near_blocks in zip(far, near, strict=True):
+        seconds, clock, pull = np.ones(len(sizes)), time.perf_counter, self.pull
+        for i, (far_blocks, near_blocks) in enumerate(zip(far, near, strict=True)):
             begun = clock()
             pull(far_blocks, near_blocks)
-            seconds.append(clock() - begun)
+            seconds[i] = clock() - begun
         return seconds
 
 
@@ -309,7 +309,7 @@ class Sockets(Raw):
         return self.timed("raw_receive", work)
 
     def pull_each(self, job, sizes):
-        work, seconds = self.work(job), np.empty(job.count)
+        work, seconds = self.work(job), np.ones(job.count)
         self.sockets[0].send(b"\0")
         self.run("raw_ping", work, c_void_p(seconds.ctypes.data))
         return seconds

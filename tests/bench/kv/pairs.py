@@ -7,7 +7,7 @@ import os
 import signal
 from collections.abc import Iterable, Iterator
 
-from harness import HERE, Process, Sample, Settings, compile_c, cpu_seconds
+from harness import HERE, Process, Row, Sample, Settings, compile_c, cpu_seconds
 
 from kv import ends
 from kv.ends import POOL_BYTES, Job
@@ -46,18 +46,23 @@ def mooncake(**settings: object) -> Contender:
     return Contender(ends.Mooncake, (), "mooncake", _MOONCAKE | tuned)
 
 
-def nixl(threads: int = 0, errors: str = "none", **settings: object) -> Contender:
+def nixl(**settings: object) -> Contender:
     tuned = {f"UCX_{name}": str(value) for name, value in settings.items()}
-    parameters = {"num_threads": str(threads), "ucx_error_handling_mode": errors}
+    # With its default handling of errors, UCX leaves shared memory aside.
+    parameters = {"ucx_error_handling_mode": "none"}
     return Contender(ends.Nixl, (parameters,), "nixl_cu12", _UCX | tuned)
 
 
+# No one setting is the best for all work, so each peer runs with several.
 TCP_PEERS = {
-    "Mooncake": mooncake(),
-    "NIXL tcp": nixl(TLS="tcp"),
+    "Mooncake (4 lanes)": mooncake(SLICE_SIZE=1 << 20),
+    "Mooncake (16 lanes)": mooncake(SLICE_SIZE=1 << 20, LANES_PER_PEER=16),
+    "NIXL tcp (defaults)": nixl(TLS="tcp"),
+    "NIXL tcp (1 MiB segments)": nixl(TLS="tcp", TCP_TX_SEG_SIZE="1m", TCP_RX_SEG_SIZE="1m"),
 }
 PEERS = {
-    "NIXL shm": nixl(TLS="sm,self,tcp"),
+    "NIXL shm (defaults)": nixl(TLS="sm,self,tcp"),
+    "NIXL shm (256 KiB segments)": nixl(TLS="sm,self,tcp", MM_SEG_SIZE="256k", MM_FIFO_SIZE=256),
     **TCP_PEERS,
 }
 CONTENDERS = {
@@ -69,6 +74,18 @@ CONTENDERS = {
     SOCKETS: Contender(ends.Sockets),
     **PEERS,
 }
+
+
+def with_best_settings(row: Row) -> Row:
+    """Leaves each peer in a row once."""
+    best = max if row.unit.endswith("/s") else min
+    peers = sorted(name for name in row.figures if name in PEERS)
+    for _, group in itertools.groupby(peers, lambda name: name.partition(" (")[0]):
+        names = list(group)
+        names.remove(best(names, key=lambda name: row.figures[name].median))
+        for name in names:
+            del row.figures[name]
+    return row
 
 
 class Pair:
@@ -151,5 +168,5 @@ def started(
                     raise
                 reason = str(error).strip().splitlines()[-1]
             if reason:
-                notes.append(f"{name} did not run: {reason}")
-        yield pairs, notes
+                notes.append(f"{name.split()[0]} did not run: {reason}")
+        yield pairs, list(dict.fromkeys(notes))

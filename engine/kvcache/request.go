@@ -1,0 +1,102 @@
+package kvcache
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+	"time"
+
+	"podlink/engine/status"
+)
+
+// Request describes a pull or a push. Its lists are copied before the call returns.
+type Request struct {
+	// Local must have been added to the service.
+	Local *Cache
+	// Block i of one list goes to block i of the other.
+	LocalBlocks, RemoteBlocks []int64
+	// Layers applies to both caches, which then have equally many tensors, unless
+	// RemoteLayers gives the remote one a range of its own.
+	Layers, RemoteLayers Layers
+	// Tag, if not empty, reaches the peer as an Event once all bytes have arrived.
+	Tag string
+	// Timeout ends the transfer as Cancel would. With 0 there is none.
+	Timeout time.Duration
+}
+
+// newTransfer checks all that can be checked without the peer.
+func (s *Service) newTransfer(d direction, request Request, explain func(error) error) (*Transfer, error) {
+	e, err := s.entryOf(request.Local)
+	if err != nil {
+		return nil, err
+	}
+	t := spareTransfers.Get().(*Transfer)
+	t.entry, t.direction, t.explain, t.gate.Parent = e, d, explain, &e.cache.gate
+	t.plan.anyDepth = !request.RemoteLayers.all()
+	if !t.plan.anyDepth {
+		request.RemoteLayers = request.Layers
+	}
+	local, localRole, remote, remoteRole := &t.plan.to, "destination", &t.plan.from, "source"
+	if d == pushing {
+		local, localRole, remote, remoteRole = remote, remoteRole, local, localRole
+	} else if e.access == Immutable {
+		return nil, status.Errorf(status.FailedPrecondition, "the memory of the local cache cannot be written to")
+	}
+	if err := cmp.Or(checkListLength(request.LocalBlocks), checkListLength(request.RemoteBlocks)); err != nil {
+		return nil, err
+	}
+	lists, split := t.roomForLists(len(request.LocalBlocks)+len(request.RemoteBlocks)), len(request.LocalBlocks)
+	if *local, err = newSide(localRole, request.LocalBlocks, request.Layers, lists[:split]); err != nil {
+		return nil, err
+	}
+	if *remote, err = newSide(remoteRole, request.RemoteBlocks, request.RemoteLayers, lists[split:]); err != nil {
+		return nil, err
+	}
+	if err := local.checkFits(localRole, e.cache.layout); err != nil {
+		return nil, err
+	}
+	if err := t.plan.to.checkNoRepeats(); err != nil {
+		return nil, err
+	}
+	return t, checkText("tag", request.Tag)
+}
+
+// longLists saves the page faults of fresh memory, which would be most of the
+// time that it takes to submit one.
+var longLists = sync.Pool{New: func() any { return new([]int32) }}
+
+const longListBlocks = 4096
+
+func (t *Transfer) roomForLists(blocks int) []int32 {
+	if blocks <= len(t.few) {
+		return t.few[:blocks]
+	}
+	if blocks < longListBlocks {
+		return make([]int32, blocks)
+	}
+	t.lists = longLists.Get().(*[]int32)
+	*t.lists = slices.Grow((*t.lists)[:0], blocks)[:blocks]
+	return *t.lists
+}
+
+// dropLists is for whoever reads the plan last.
+func (t *Transfer) dropLists() {
+	t.plan.from.blocks, t.plan.to.blocks = nil, nil
+	if t.lists != nil {
+		longLists.Put(t.lists)
+		t.lists = nil
+	}
+}
+
+// fit checks the plan against the remote cache.
+func (t *Transfer) fit(remote Layout) error {
+	source, destination := remote, t.entry.cache.layout
+	if t.direction == pushing {
+		source, destination = destination, source
+	}
+	err := t.plan.fit(source, destination)
+	if err == nil {
+		t.bytes.Store(int64(t.plan.bytes()))
+	}
+	return err
+}
