@@ -28,6 +28,15 @@ var copiers = sync.OnceValue(func() semaphore {
 	return make(semaphore, min(runtime.NumCPU(), runtime.GOMAXPROCS(0), maxCopiers))
 })
 
+// KeepProcessorFree raises GOMAXPROCS by one if copies could occupy all of it.
+// Without an idle processor the runtime looks at the network only every 10 ms, and
+// a call from the host waits as long. It is for a program whose runtime is podlink's own.
+func KeepProcessorFree() {
+	if wanted := cap(copiers()) + 1; runtime.GOMAXPROCS(0) < wanted {
+		runtime.GOMAXPROCS(wanted)
+	}
+}
+
 // errNoAccess says that the kernel will not read the source for this process.
 var errNoAccess = errors.New("process_vm_readv")
 

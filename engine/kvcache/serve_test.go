@@ -49,7 +49,9 @@ func TestAPeerReachesOnlyWhatWasOffered(t *testing.T) {
 	require.NoError(t, far.Hold("r", hidden.cache, []int64{5, 2, 3, 2}, time.Hour, nil))
 	c, err := p.claim(t.Context(), "r")
 	require.NoError(t, err)
+	far.mu.Lock()
 	claimant := far.holds["r"].sessions[0]
+	far.mu.Unlock()
 
 	tests := []struct {
 		name string

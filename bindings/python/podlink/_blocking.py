@@ -63,6 +63,19 @@ def wait(attempt: Callable[[int], _T], timeout: float | None = None) -> _T:
             left = max(0, left - spent)
 
 
+def watch(attempt: Callable[[int, int], bool], timeout: float | None) -> bool:
+    """Waits until attempt(timeout_us, cancellation) returns True, and returns False on time-out.
+
+    It is for waits that may be long and lose nothing if they are interrupted. Each slice of wait()
+    wakes the Go runtime, which adds up to about 1% of a core; this sleeps through.
+    """
+    left = micros(timeout)
+    if 0 <= left <= _SLICE_MICROS or not on_main_thread():
+        return attempt(left, 0)
+    rest = FOREVER if left == FOREVER else left - _SLICE_MICROS
+    return attempt(_SLICE_MICROS, 0) or interruptible(lambda cancel: attempt(rest, cancel))
+
+
 def interruptible(call: Callable[[int], _T]) -> _T:
     """Runs a call that cannot be taken up again, as call(cancellation). Ctrl-C cancels it.
 
@@ -119,7 +132,7 @@ class _Deputy:
             self._calls.put(call)
             while True:
                 try:
-                    return self._outcomes.get(timeout=_SLICE_MICROS / 1e6)
+                    return self._outcomes.get(timeout=2 * _SLICE_MICROS / 1e6)
                 except queue.Empty:
                     continue  # a signal that went to another thread does not end the wait
         except BaseException:

@@ -1,14 +1,16 @@
 """The methods of Node and Peer for paged KV caches."""
 
+import contextlib
 import functools
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_uint16, c_void_p
 from typing import Any
 
 from podlink import _dtypes
 from podlink._batch import CTensor
-from podlink._blocking import interruptible, micros, wait
+from podlink._blocking import interruptible, micros, watch
 from podlink._handle import Handle, Resource
 from podlink._kv_arguments import (
     Blocks,
@@ -168,14 +170,23 @@ class NodeCaches(Resource):
 
     def next_cache_event(self, timeout: float | None = None) -> CacheEvent | None:
         """The next tag from a peer or end of a hold, or None if none comes in time."""
-        event = CCacheEvent()
-        try:
-            wait(lambda timeout_us: _next_event(self._handle, timeout_us, 0, event), timeout)
-        except Error as error:
-            if error.code == Code.DEADLINE_EXCEEDED:
-                return None
-            raise
-        return event.take()
+        # An event that arrives together with Ctrl-C waits here for the next call.
+        fetched: deque[CacheEvent] = vars(self).setdefault("_cache_events", deque())
+
+        def fetch(timeout_us: int, cancel: int) -> bool:
+            try:
+                _next_event(self._handle, timeout_us, cancel, event := CCacheEvent())
+            except Error as error:
+                if error.code != Code.DEADLINE_EXCEEDED:
+                    raise
+                return False
+            fetched.append(event.take())
+            return True
+
+        while fetched or watch(fetch, timeout):
+            with contextlib.suppress(IndexError):  # another thread took it
+                return fetched.popleft()
+        return None
 
 
 def _forget_cache(node: "weakref.ref[NodeCaches]", handle: int) -> None:
@@ -305,4 +316,4 @@ class PeerCaches(Resource):
 
 
 def _transfer(handle: HANDLE) -> Transfer:
-    return Transfer(Handle(handle.value)) if handle.value else SUCCEEDED
+    return Transfer(handle.value) if handle.value else SUCCEEDED

@@ -4,12 +4,12 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Generator
-from ctypes import POINTER, c_int32, c_int64, c_size_t
-from typing import Any
+from ctypes import POINTER, c_int32, c_int64, c_size_t, c_void_p
+from typing import Any, NoReturn
 
-from podlink._blocking import FOREVER, wait
+from podlink._blocking import FOREVER, watch
 from podlink._handle import Handle
-from podlink._native import HANDLE, function
+from podlink._native import HANDLE, function, invalid, raw_function
 from podlink.errors import Code, Error
 
 _outcome = function("PodlinkTransferWait", HANDLE)
@@ -30,25 +30,28 @@ _take = function(
 _RUNNING, _SUCCEEDED, _FAILED, _UNFENCED = range(4)
 
 
-class _StillRunning(Error):
-    def __init__(self) -> None:
-        super().__init__(Code.DEADLINE_EXCEEDED, "")
-
-
 class Transfer:
     """A pull or a push. It goes on even if this object is dropped, and can be awaited."""
 
     __slots__ = ("_handle", "_state")
 
-    def __init__(self, handle: Handle | None) -> None:
+    # A Handle would cost as much as a small transfer. A forked child's release is refused.
+    _release = raw_function("PodlinkRelease", c_int32, HANDLE, c_void_p)
+
+    def __init__(self, handle: int) -> None:
         self._handle = handle
-        self._state = _SUCCEEDED if handle is None else _RUNNING
+        self._state = _RUNNING if handle else _SUCCEEDED
+
+    def __del__(self) -> None:
+        if self._handle:
+            self._release(self._handle, None)
+
+    def __reduce__(self) -> NoReturn:
+        raise invalid("a transfer cannot be copied or sent to another process")
 
     def done(self, timeout: float | None = 0.0) -> bool:
         """Whether the transfer has ended, well or badly, after waiting up to `timeout` for that."""
-        if self._state == _RUNNING:
-            self._settle(_poll, timeout)
-        return self._state != _RUNNING
+        return self._state != _RUNNING or watch(self._poll, timeout)
 
     def wait(self, timeout: float | None = None) -> None:
         """Returns once all bytes are in the destination, or raises Error.
@@ -72,7 +75,8 @@ class Transfer:
     def cancel(self) -> bool:
         """Ends the transfer, unless it has ended, and returns `fenced`."""
         if self._state == _RUNNING:
-            self._settle(_cancel, None)
+            self._poll(0, 0, _cancel)
+            self.done(None)
         return self.fenced
 
     @property
@@ -83,18 +87,12 @@ class Transfer:
         """
         return self.done() and self._state != _UNFENCED
 
-    def _settle(self, poll: Callable[..., None], timeout: float | None) -> None:
-        def attempt(timeout_us: int) -> None:
-            state = c_int32()
-            poll(self._handle, timeout_us, 0, state)
-            if state.value == _RUNNING:
-                raise _StillRunning
+    def _poll(self, timeout_us: int, cancel: int, poll: Callable[..., None] = _poll) -> bool:
+        state = c_int32()
+        poll(self._handle, timeout_us, cancel, state)
+        if state.value != _RUNNING:  # another thread may have seen the end since
             self._state = state.value
-
-        try:  # noqa: SIM105 - this is on the path of every wait
-            wait(attempt, timeout)
-        except _StillRunning:
-            pass
+        return state.value != _RUNNING
 
     def __await__(self) -> Generator[Any, None, None]:
         """Like wait(). Cancelling the task cancels the transfer, and waits for its fence."""
@@ -103,14 +101,13 @@ class Transfer:
     async def _wait_in_loop(self) -> None:
         import asyncio  # slow to import, and loaded already if this runs
 
-        if self._handle is not None and not self.done():
+        if not self.done():
             loop, ended = asyncio.get_running_loop(), asyncio.Event()
             _watcher.watch(self._handle, lambda: loop.call_soon_threadsafe(ended.set))
             try:
                 await ended.wait()
             except asyncio.CancelledError:
-                self._settle(_cancel, 0)
-                if not self.done():
+                if not self._poll(0, 0, _cancel):
                     await ended.wait()
                 raise
         self.wait()
@@ -121,7 +118,7 @@ class Transfer:
         return f"<podlink.Transfer {state}>"
 
 
-SUCCEEDED = Transfer(None)
+SUCCEEDED = Transfer(0)
 
 
 class _Watcher:
@@ -135,13 +132,13 @@ class _Watcher:
         self._queue: Handle | None = None
         self._callbacks: dict[int, list[Callable[[], object]]] = {}
 
-    def watch(self, transfer: Handle, callback: Callable[[], object]) -> None:
+    def watch(self, transfer: int, callback: Callable[[], object]) -> None:
         with self._lock:
             if self._queue is None:
                 self._queue = Handle.create(_create_queue)
                 threading.Thread(target=self._run, name="podlink-transfers", daemon=True).start()
             _watch(self._queue, transfer)
-            self._callbacks.setdefault(transfer.value, []).append(callback)
+            self._callbacks.setdefault(transfer, []).append(callback)
 
     def _run(self) -> None:
         ended, count = (HANDLE * 256)(), c_size_t()
