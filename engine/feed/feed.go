@@ -70,6 +70,7 @@ type Feed struct {
 	name    string
 	mode    mode
 	id      identity
+	window  int
 	pool    *memory.Pool
 	source  *taskrunner.Source
 	runner  taskrunner.Runner
@@ -106,7 +107,7 @@ func (s *Service) Serve(name string, source *taskrunner.Source, options ServeOpt
 
 func (s *Service) newFeed(name string, source *taskrunner.Source, options ServeOptions) (_ *Feed, err error) {
 	f := &Feed{
-		service: s, name: name, id: identity(rand.Uint64()), pool: options.Pool, source: source,
+		service: s, name: name, id: identity(rand.Uint64()), window: maxWindowWeight, pool: options.Pool, source: source,
 		policies: map[string]policy{}, subscriptions: map[*subscription]struct{}{},
 	}
 	if err := checkName("its name", name); err != nil {
@@ -120,6 +121,8 @@ func (s *Service) newFeed(name string, source *taskrunner.Source, options ServeO
 	}
 	tuning := taskrunner.Options{PrefetchElements: options.PrefetchElements, PrefetchBytes: options.PrefetchBytes, StopAtEnd: true}
 	if f.mode == crossTrainer {
+		// What one trainer fetches ahead must not push out what another is about to.
+		f.window = int(min(options.CacheBytes/4, maxWindowWeight))
 		f.runner, err = taskrunner.NewCaching(source, options.CacheBytes, tuning)
 		return f, err
 	}

@@ -213,3 +213,11 @@ func TestWaitLastsUntilTheLastBatchIsTaken(t *testing.T) {
 	w.serve(counting{end: 2}, ServeOptions{})
 	assert.Equal(t, span(0, 2), n.read(plain, w).rest(), "the name is free for the next epoch")
 }
+
+func TestTrainersThatKeepPaceMissNothingInASmallCache(t *testing.T) {
+	w, n := newNode(t, "shm"), newNode(t, "shm")
+	w.serve(counting{end: 5000}, ServeOptions{CacheBytes: 100 * 50})
+	first, second := stepTogether(n.read(trainer("a"), w), n.read(trainer("b"), w), 5000)
+	assert.Equal(t, span(0, 5000), first)
+	assert.Equal(t, span(0, 5000), second)
+}

@@ -28,9 +28,9 @@ const (
 	maxDeliveryBatches = 1024
 	maxDeliveryWeight  = 1 << 20
 	// A reader has up to windowDeliveries unsettled. It has more than two only while
-	// they weigh less than windowWeight.
+	// they weigh less than the feed's window, which is at most maxWindowWeight.
 	windowDeliveries = 4
-	windowWeight     = 16 << 20
+	maxWindowWeight  = 16 << 20
 	// maxSkip is the most turns that one delivery gives up.
 	maxSkip = 1024
 )

@@ -62,7 +62,7 @@ func (s *subscription) hasRoom() bool {
 	for _, d := range s.unsettled {
 		total += d.weight
 	}
-	return s.awake >= s.recalled && (len(s.unsettled) < 2 || len(s.unsettled) < windowDeliveries && total < windowWeight)
+	return s.awake >= s.recalled && (len(s.unsettled) < 2 || len(s.unsettled) < windowDeliveries && total < s.feed.window)
 }
 
 // send takes the elements over.

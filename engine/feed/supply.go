@@ -89,7 +89,8 @@ func (s *supply) takeUnlocked(n int) ([]taskrunner.Element, error) {
 func (f *Feed) take(trainer string, n int) (elements []taskrunner.Element, err error) {
 	f.taking.RLock()
 	defer f.taking.RUnlock()
-	quota := taskrunner.Quota{Elements: n, Bytes: maxDeliveryWeight}
+	share := max(tensorWeight, min(f.window/windowDeliveries, maxDeliveryWeight))
+	quota := taskrunner.Quota{Elements: min(n, share/tensorWeight), Bytes: share}
 	elements = make([]taskrunner.Element, 0, min(n, 16))
 	switch runner := f.runner.(type) {
 	case *taskrunner.FCFS:

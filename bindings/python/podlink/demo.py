@@ -6,8 +6,10 @@ import contextlib
 import dataclasses
 import multiprocessing
 import multiprocessing.connection
+import os
 import signal
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -111,8 +113,15 @@ def _train(
         yield _Transfer(start, time.monotonic(), arrivals)
 
 
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
 def _run_child(pipe: Any, role: Callable[..., Iterator[object]], *arguments: object) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C, and ends this process
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         for result in role(*arguments):
             pipe.send(result)
