@@ -8,11 +8,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from installing import ENVIRONMENT, copy_checkout, run
 
 import podlink
 
-ROOT = Path(__file__).resolve().parents[2]
-ENVIRONMENT = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PODLINK_LIBRARY")}
 USE = """
 import numpy, podlink
 from podlink import _native
@@ -24,28 +23,13 @@ print(_native.library_path())
 pytestmark = pytest.mark.timeout(900)
 
 
-def run(*command, cwd="/", **variables):
-    done = subprocess.run(
-        command, cwd=cwd, env=ENVIRONMENT | variables, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout.strip()
-
-
 def pip_install(source, target):
     return [sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, source]
 
 
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
-    """A repository of the files as they stand, with no build outputs."""
-    copy = tmp_path_factory.mktemp("source") / "pod link"
-    unwanted = shutil.ignore_patterns(".git", "out", "dist", "*_cache", "__pycache__", ".venv")
-    shutil.copytree(ROOT, copy, ignore=unwanted)
-    run("git", "init", cwd=copy)
-    run("git", "add", ".", cwd=copy)
-    run("git", "-c", "user.name=test", "-c", "user.email=", "commit", "-m", "copy", cwd=copy)
-    return copy
+    return copy_checkout(tmp_path_factory.mktemp("source") / "pod link")
 
 
 @pytest.fixture(scope="module")

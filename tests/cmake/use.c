@@ -1,0 +1,8 @@
+#include <stdio.h>
+
+#include <podlink/podlink.h>
+
+int main(void) {
+  puts(PodlinkVersion());
+  return PodlinkPing(NULL);
+}

@@ -1,0 +1,117 @@
+"""Each way of using podlink from C and C++ builds programs outside the tree."""
+
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+from installing import ROOT, copy_checkout, run
+
+from podlink import __version__ as VERSION
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def configure_user(folder, **settings):
+    shutil.copytree(ROOT / "tests/cmake", folder / "user")
+    defines = [f"-D{name}={value}" for name, value in settings.items()]
+    return ["cmake", "-S", folder / "user", "-B", folder / "built", *defines]
+
+
+def build_and_run(folder, programs=("use_c", "use_cpp"), **settings):
+    run(*configure_user(folder, **settings))
+    run("cmake", "--build", folder / "built", "--parallel", "2")
+    assert [run(folder / "built" / name) for name in programs] == [VERSION] * len(programs)
+
+
+def refusal(*command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode != 0
+    return " ".join(done.stderr.split())
+
+
+def changes(repository):
+    return run("git", "status", "--porcelain", "--ignored", cwd=repository)
+
+
+@pytest.fixture(scope="module")
+def fetched(tmp_path_factory):
+    """FetchContent's clone. The other ways build it too, as Go's cache knows cgo code by path."""
+    folder = tmp_path_factory.mktemp("fetch")
+    url = copy_checkout(folder / "origin").as_uri()
+    build_and_run(folder, FETCH_URL=url, FETCH_TO=folder / "pod link")
+    return folder / "pod link"
+
+
+@pytest.fixture(scope="module")
+def prefix(fetched, tmp_path_factory):
+    """An installation that has moved, and whose build tree is gone."""
+    folder = tmp_path_factory.mktemp("install")
+    run("cmake", "-S", fetched, "-B", folder / "built", "-DCMAKE_INSTALL_LIBDIR=lib")
+    run("cmake", "--build", folder / "built")
+    run("cmake", "--install", folder / "built", "--prefix", folder / "first")
+    shutil.rmtree(folder / "built")
+    return (folder / "first").rename(folder / "moved")
+
+
+def test_fetch_content(fetched):
+    assert changes(fetched) == ""
+
+
+def test_add_subdirectory(fetched, tmp_path):
+    generator = {"CMAKE_GENERATOR": "Ninja"} if shutil.which("ninja") else {}
+    build_and_run(tmp_path, SUBDIRECTORY=fetched, **generator)
+    assert changes(fetched) == ""
+
+
+def test_the_installation_has_every_header_and_the_soname(fetched, prefix):
+    headers = [*fetched.glob("include/podlink/*"), *fetched.glob("bindings/*/include/podlink/*")]
+    assert {h.name for h in prefix.glob("include/podlink/*")} == {h.name for h in headers}
+    library = prefix / f"lib/libpodlink.so.{VERSION}"
+    soname = re.search(r"soname: \[(.*)\]", run("readelf", "-d", library, LC_ALL="C"))[1]
+    for link in (soname, "libpodlink.so"):
+        assert (prefix / "lib" / link).resolve() == library
+    assert changes(fetched) == ""
+
+
+def test_find_package(prefix, tmp_path):
+    build_and_run(tmp_path, CMAKE_PREFIX_PATH=prefix, WANTED_VERSION=VERSION)
+
+
+def test_find_package_in_a_project_without_cpp(prefix, tmp_path):
+    build_and_run(tmp_path, ["use_c"], CMAKE_PREFIX_PATH=prefix, C_ONLY="ON")
+
+
+def test_find_package_refuses_another_major_version(prefix, tmp_path):
+    command = configure_user(tmp_path, CMAKE_PREFIX_PATH=prefix, WANTED_VERSION="99")
+    assert f"version: {VERSION}" in refusal(*command)
+
+
+@pytest.mark.parametrize(
+    ("page", "language", "compiler", "output"),
+    [
+        ("c-api.md", "c", ["cc", "-xc"], r"linked to 127\.0\.0\.1:\d+"),
+        ("cpp.md", "cpp", ["c++", "-xc++", "-std=c++17"], "0\n1\n4"),
+    ],
+    ids=["c", "cpp"],
+)
+def test_pkg_config_builds_the_manuals_program(prefix, page, language, compiler, output, tmp_path):
+    search = {"PKG_CONFIG_PATH": str(prefix / "lib/pkgconfig")}
+    assert run("pkg-config", "--modversion", "podlink", **search) == VERSION
+    flags = shlex.split(run("pkg-config", "--cflags", "--libs", "podlink", **search))
+    program = re.search(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[1]
+    (tmp_path / "source").write_text(program)
+    run(*compiler, "-Wall", "-Wextra", "-Werror", "source", *flags, cwd=tmp_path)
+    assert re.fullmatch(output, run(tmp_path / "a.out", LD_LIBRARY_PATH=str(prefix / "lib")))
+
+
+def test_a_missing_go_gives_a_plain_message(tmp_path):
+    message = refusal("cmake", "-S", ROOT, "-B", tmp_path, f"-DPODLINK_GO={tmp_path}/go")
+    assert "building needs Go 1.26 or later" in message
+
+
+def test_the_makefile_survives_a_build_in_the_source_tree(tmp_path):
+    copy = copy_checkout(tmp_path / "source")
+    assert "cmake -B out/cmake" in refusal("cmake", "-S", copy, "-B", copy)
+    assert (copy / "Makefile").read_bytes() == (ROOT / "Makefile").read_bytes()
