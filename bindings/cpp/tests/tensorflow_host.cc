@@ -4,6 +4,7 @@
 
 #include "tensorflow/core/framework/tensor.h"
 
+#include "podlink/podlink.h"
 #include "podlink/podlink.hpp"
 
 namespace {
@@ -49,4 +50,9 @@ int main() {
               << (tensor.data() == made.data() ? " shared\n" : " copied\n");
   });
   cache.OnRequestFinished(1, result.components.at(0), false, podlink::OkStatus());
+
+  podlink::Node worker = *podlink::Node::Listen("127.0.0.1:0"), trainer = *podlink::Node::Create();
+  podlink::Feed feed = *podlink::Feed::Serve(worker, "train", std::make_unique<Once>(made));
+  podlink::Reader reader = *podlink::Reader::Open(trainer, "train", {worker.address()});
+  for (const auto &batch : reader) std::cout << batch->at(0).flat<float>()(2) << " fed\n";
 }
