@@ -1,9 +1,8 @@
 # make standin      out/hccl/libhccd.so, a stand-in for the vendor's library; see docs/hccl.md
-# make bench-hccl   the HCCL path on the stand-in, beside a C loop
 
 STANDIN := out/hccl/libhccd.so
 
-.PHONY: standin bench-hccl
+.PHONY: standin
 standin: $(STANDIN)
 test-python: $(STANDIN)
 lint-c: $(STANDIN) out/hccl/loop
@@ -14,6 +13,3 @@ $(STANDIN): $(wildcard tests/hccl/standin/*)
 
 out/hccl/loop: tests/bench/hccl/loop/loop.c $(STANDIN)
 	$(CC) -std=c11 -O2 $(WARNINGS) -Itests/hccl/standin $< -o $@ -L$(@D) -lhccd -Wl,-rpath,'$$ORIGIN'
-
-bench-hccl: $(STANDIN) out/hccl/loop
-	@PODLINK_HCCL_LIBRARY='$(CURDIR)/$(STANDIN)' $(GO) run ./tests/bench/hccl

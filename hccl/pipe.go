@@ -40,10 +40,6 @@ type pipe struct {
 	unread   []byte // part of overflow
 }
 
-// isHeartbeat knows the protocol's heartbeat on one lane by its size and first byte.
-// A wrong guess changes only how soon the connection is polled.
-func isHeartbeat(message []byte) bool { return len(message) == 36 && message[0] == 3 }
-
 // newPipe takes the connection over.
 func newPipe(c *conn) (stream.Pipe, error) {
 	block, err := c.fabric.allocate(ringBytes + chunkBytes)
@@ -74,7 +70,7 @@ func (p *pipe) Write(pieces [][]byte, gate *memory.Gate, wait bool) (int, error)
 	p.starts[c.out.next%window] = p.written
 	p.written += uint64(len(room))
 	p.piece[0] = room
-	c.enqueue(outgoing{scatter: fabric.Scatter{Pieces: p.piece[:]}, size: len(room), routine: isHeartbeat(room)})
+	c.enqueue(outgoing{scatter: fabric.Scatter{Pieces: p.piece[:]}, size: len(room), routine: stream.ResemblesHeartbeat(room)})
 	return len(room), c.err
 }
 
@@ -122,7 +118,7 @@ func (p *pipe) Read(pieces [][]byte, gate *memory.Gate) (int, error) {
 		if err := p.conn.receiveDirect(fabric.Scatter{Pieces: [][]byte{p.overflow}}); err != nil {
 			return 0, err
 		}
-		if p.unread = p.overflow[:size]; isHeartbeat(p.unread) {
+		if p.unread = p.overflow[:size]; stream.ResemblesHeartbeat(p.unread) {
 			p.conn.overlook()
 		}
 	}

@@ -103,7 +103,9 @@ class Call:
         if parameter.is_callback:
             return DO_NOTHING
         if not parameter.stars:
-            return {"timeout_us": 20_000, "dtype": 1 | 8 << 8}.get(parameter.name, 1)
+            # A peer that other calls need must be made even on a busy machine.
+            timeout_us = PATIENCE * 10**6 if self.making[-1:] == ("PodlinkPeer",) else 20_000
+            return {"timeout_us": timeout_us, "dtype": 1 | 8 << 8}.get(parameter.name, 1)
         room = ctypes.create_string_buffer(1 << 14)
         self.kept.append(room)
         if parameter.type in SIZED_STRUCTS:

@@ -81,3 +81,9 @@ func (c *conn) heardHeartbeat(record []byte) error {
 	}
 	return r.Finish()
 }
+
+// ResemblesHeartbeat tells a pipe that polls whether some bytes look like one
+// heartbeat of a connection with a single lane, and so are no sign of traffic.
+func ResemblesHeartbeat(data []byte) bool {
+	return len(data) == prefixBytes+8+checksumBytes && frameKind(data[0]) == kindHeartbeat
+}

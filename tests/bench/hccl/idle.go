@@ -18,21 +18,15 @@ const (
 	idleTime  = 5 * time.Second
 )
 
-type idleRow struct {
-	Bench      string  `json:"bench"`
-	Name       string  `json:"case"`
-	CPUPercent float64 `json:"cpu_percent"`
-}
-
 // measureIdle runs a listening node with many quiet links. Its peers are in another process.
-func measureIdle(protocol string) idleRow {
+func measureIdle(protocol string) row {
 	peers, node := startPlayer("idle", must(os.Executable()), nil, "peers", protocol), startPlayer("idle", must(os.Executable()), nil, "idle", protocol)
 	peers.answer()
-	row := idleRow{Bench: "hccl_idle", Name: fmt.Sprintf("%d idle links, %s protocol", idleLinks, protocol)}
-	must(fmt.Sscan(node.answer(), &row.CPUPercent))
+	var percent float64
+	must(fmt.Sscan(node.answer(), &percent))
 	node.stop()
 	peers.stop()
-	return row
+	return row{fmt.Sprintf("%d idle links, %s protocol", idleLinks, protocol), "% of a core", map[string][]float64{"podlink": {percent}}}
 }
 
 func idleAddress(i int) string { return fmt.Sprintf("127.0.1.%d:7000", i) }

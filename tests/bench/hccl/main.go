@@ -1,9 +1,8 @@
 // Command hccl measures podlink's HCCL path on the stand-in library, beside a C loop
-// that makes the same calls. It prints one JSON object a line. `make bench-hccl` runs it.
+// that makes the same calls. It prints one JSON object a line, for suite_hccl.py.
 //
 // Each contender is two processes. The client pulls shuffled blocks from the server's
-// pool into its own, and checks them afterwards. The contenders take turns, and each
-// ratio is the median of the ratios within a turn.
+// pool into its own, and checks them afterwards. The contenders take turns.
 package main
 
 import (
@@ -17,18 +16,17 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/exec"
-	"slices"
 	"strconv"
 	"syscall"
 )
 
 // work is what one turn moves: pulls of messages, each scattered to pieces.
 type work struct {
-	Name         string `json:"case"`
-	Pulls        uint64 `json:"pulls"`
-	MessageBytes uint64 `json:"message_bytes"`
-	Pieces       uint64 `json:"pieces"`
-	Messages     uint64 `json:"messages"`
+	Name         string
+	Pulls        uint64
+	MessageBytes uint64
+	Pieces       uint64
+	Messages     uint64
 }
 
 var cases = []work{
@@ -39,18 +37,11 @@ var cases = []work{
 	{"one 4 KiB pull at a time", 200, 4 << 10, 1, 1},
 }
 
+// row holds the figure of each turn, for each contender.
 type row struct {
-	Bench string `json:"bench"`
-	work
-	PodlinkGBPerSecond float64 `json:"podlink_gb_per_s"`
-	LoopGBPerSecond    float64 `json:"c_loop_gb_per_s"`
-	PodlinkMicros      float64 `json:"podlink_us_per_message"`
-	LoopMicros         float64 `json:"c_loop_us_per_message"`
-	Ratio              float64 `json:"ratio"`
-	RatioQuartile1     float64 `json:"ratio_p25"`
-	RatioQuartile3     float64 `json:"ratio_p75"`
-	// RatioOfBest compares the fastest turns, which other work on the machine has disturbed least.
-	RatioOfBest float64 `json:"ratio_of_best"`
+	Work    string               `json:"work"`
+	Unit    string               `json:"unit"`
+	Samples map[string][]float64 `json:"samples"`
 }
 
 func must[T any](value T, err error) T {
@@ -67,7 +58,6 @@ func check(err error) {
 func main() {
 	loop := flag.String("loop", "out/hccl/loop", "the C program")
 	turns := flag.Int("turns", 41, "turns for each case")
-	idle := flag.Bool("idle", true, "measure the cost of idle links too")
 	flag.Parse()
 	switch part := flag.Arg(0); part {
 	case "server", "client":
@@ -77,17 +67,13 @@ func main() {
 	case "idle":
 		playIdle(flag.Arg(1))
 	default:
-		if *turns > 0 {
-			compare(*loop, *turns)
-		}
-		if *idle {
-			report(measureIdle("datadist"))
-			report(measureIdle("podlink"))
-		}
+		compare(*loop, *turns)
+		report(measureIdle("datadist"))
+		report(measureIdle("podlink"))
 	}
 }
 
-func report(row any) { check(json.NewEncoder(os.Stdout).Encode(row)) }
+func report(r row) { check(json.NewEncoder(os.Stdout).Encode(r)) }
 
 func compare(loop string, turns int) {
 	// Both use the same pools, because the speed of a copy depends on which pages it gets.
@@ -98,23 +84,13 @@ func compare(loop string, turns int) {
 	for _, w := range cases {
 		podlink.run(w)
 		limit.run(w)
-		var ours, theirs, ratios []float64
-		for i := range turns {
-			ours, theirs = append(ours, podlink.run(w)), append(theirs, limit.run(w))
-			ratios = append(ratios, theirs[i]/ours[i])
+		gigabytes := float64(w.Pulls*w.Messages*w.MessageBytes) / 1e9
+		var ours, theirs []float64
+		for range turns {
+			ours, theirs = append(ours, gigabytes/podlink.run(w)), append(theirs, gigabytes/limit.run(w))
 		}
-		messages := float64(w.Pulls * w.Messages)
-		gigabytes := messages * float64(w.MessageBytes) / 1e9
-		report(row{
-			"hccl", w, gigabytes / quartile(ours, 2), gigabytes / quartile(theirs, 2),
-			1e6 * quartile(ours, 2) / messages, 1e6 * quartile(theirs, 2) / messages,
-			quartile(ratios, 2), quartile(ratios, 1), quartile(ratios, 3), slices.Min(theirs) / slices.Min(ours),
-		})
+		report(row{w.Name, "GB/s", map[string][]float64{"podlink": ours, "C loop": theirs}})
 	}
-}
-
-func quartile(values []float64, n int) float64 {
-	return slices.Sorted(slices.Values(values))[(len(values)-1)*n/4]
 }
 
 // player is one process of a contender. It answers each line with a line.
