@@ -1,0 +1,132 @@
+"""podlink doctor."""
+
+import argparse
+import functools
+import json
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from podlink import __version__
+from podlink._native import library, library_path
+from podlink.cli import _far_end
+from podlink.cli._output import printable
+from podlink.errors import Error
+from podlink.node import Node
+
+SUMMARY = "Tries each fabric between two processes, and says why one does not work."
+DETAILS = """\
+It exits with 1 if a fabric that was named does not work, or if none does.
+
+examples:
+  podlink doctor
+  podlink doctor hccl --hccl-ips 10.0.0.1 10.0.0.2"""
+
+_FABRICS = ("tcp", "shm", "hccl")
+_BLOCKS = 32
+_BYTES = _BLOCKS * _far_end.BLOCK_BYTES
+_PATIENCE = 60.0
+_MOVED = "a feed and KV pulls crossed between two processes"
+
+
+class _Untried(Exception):
+    """Nothing is known to be wrong, but no data has crossed."""
+
+
+def _fabric(typed: str) -> str:
+    if (name := typed.strip().lower()) not in _FABRICS:
+        raise argparse.ArgumentTypeError(f"{typed!r} is none of {', '.join(_FABRICS)}")
+    return name
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("fabrics", nargs="*", type=_fabric, metavar="FABRIC", help="tcp, shm, hccl (default: all)")
+    add("--hccl-ips", nargs=2, metavar="IP", help="two devices of this host to link")
+    add("--hccl-library", metavar="FILE", help="(default: $PODLINK_HCCL_LIBRARY, or libhccd.so)")
+    add("--json", action="store_true", help="print the findings as one JSON object")
+
+
+def _exchange(far: dict[str, Any], near_listen: str | None = None) -> dict[str, Any]:
+    """Moves a batch and both kinds of cache, and returns the statistics of both nodes."""
+    with _far_end.both_ends(far, near_listen, _BLOCKS) as (node, peer):
+        with _far_end.endless_feed(node, peer, _BYTES) as reader:
+            _far_end.require_pattern(next(reader), _BYTES, "a batch")
+        for name in (_far_end.ALLOCATED, _far_end.REGISTERED):
+            blocks = np.zeros((_BLOCKS, _far_end.BLOCK_BYTES), np.uint8)
+            with node.register_cache(None, [blocks]) as cache:
+                peer.pull(name, range(_BLOCKS), cache, range(_BLOCKS), timeout=_PATIENCE).wait()
+            _far_end.require_pattern(blocks, _BYTES, "a block")
+        return {"near": node.stats(), "far": node.remote_stats(peer.address, _PATIENCE)}
+
+
+def _try_tcp() -> list[str]:
+    _exchange({"listen": "127.0.0.1:0", "fabric": "tcp"})
+    try:
+        with Node("[::1]:0", "tcp") as server, Node(None, "tcp") as client:
+            client.link(server.address, _PATIENCE).check(_PATIENCE)
+    except Error as error:
+        return [_MOVED, f"IPv6 does not work: {error}"]
+    return [_MOVED, "IPv6 works"]
+
+
+def _try_shm() -> list[str]:
+    stats = _exchange({"listen": "127.0.0.1:0", "fabric": "shm"})
+    notes = [_MOVED]
+    if any(end["memory"]["share_failures"] for end in stats.values()):
+        notes.append("shared memory could not be had, so data is copied; check `ulimit -n`")
+    if stats["near"]["metrics"]["counters"].get("kv_cross_process_bytes_total"):
+        notes.append("process_vm_readv works, for caches of your own arrays")
+    else:
+        notes.append(
+            "process_vm_readv is forbidden (Yama's ptrace_scope, or seccomp), so caches of your"
+            " own arrays go through a socket; allocate_cache is not affected"
+        )
+    return notes
+
+
+def _try_hccl(ips: list[str] | None, file: str | None) -> list[str]:
+    options = {"fabric": "hccl", "hccl_protocol": "podlink", "hccl_library": file}
+    if ips is None:
+        with _far_end.child({**options, "listen": None}, 1):  # where it may crash
+            raise _Untried("the library loads; to try a link, name two devices with --hccl-ips")
+    _exchange({**options, "listen": f"{ips[0]}:0"}, f"{ips[1]}:0")
+    return [_MOVED]
+
+
+def _examine(trial: Callable[[], list[str]]) -> dict[str, Any]:
+    try:
+        return {"state": "works", "notes": trial()}
+    except _Untried as reason:
+        return {"state": "untried", "notes": [str(reason)]}
+    except Error as error:
+        return {"state": "fails", "notes": [error.message]}
+
+
+def run(arguments: argparse.Namespace) -> int:
+    library()
+    system = {
+        "podlink": __version__,
+        "library": str(library_path()),
+        "python": f"{platform.python_version()}, with NumPy {np.__version__}",
+        "system": f"{platform.system()} {platform.release()} on {platform.machine()}",
+    }
+    trials: dict[str, Callable[[], list[str]]] = {
+        "tcp": _try_tcp,
+        "shm": _try_shm,
+        "hccl": functools.partial(_try_hccl, arguments.hccl_ips, arguments.hccl_library),
+    }
+    say: Callable[[str], None] = (lambda _: None) if arguments.json else print
+    for topic, value in system.items():
+        say(printable(f"{topic:<8} {value}"))
+    findings = {}
+    for name in dict.fromkeys(arguments.fabrics or _FABRICS):
+        findings[name] = found = _examine(trials[name])
+        notes = ("\n" + " " * 18).join(map(printable, found["notes"]))
+        say(f"{name:<8} {found['state']:<8} {notes}")
+    if arguments.json:
+        print(json.dumps({**system, "fabrics": findings}, indent=2))
+    working = [found["state"] == "works" for found in findings.values()]
+    return 0 if (all if arguments.fabrics else any)(working) else 1

@@ -1,0 +1,178 @@
+"""podlink status."""
+
+import argparse
+import datetime
+import json
+import time
+from typing import Any
+
+from podlink.cli._options import add_network_arguments, open_node, seconds
+from podlink.cli._output import printable, rate, size, table
+from podlink.errors import Code, Error
+
+SUMMARY = "Shows a running node's links, feeds, caches and rates."
+DETAILS = """\
+It links like any peer, so it needs the node's secret or a certificate.
+
+examples:
+  podlink status 127.0.0.1:7000
+  podlink status '[::1]:7000' --json --interval 0"""
+
+_Stats = dict[str, Any]
+
+# For each kind of work, the counters of its events and its bytes.
+_WORK = {
+    "batches served": ("feed_batches_served_total", "feed_served_bytes_total"),
+    "batches read": ("feed_batches_read_total", "feed_read_bytes_total"),
+    "KV pulls": ("kv_pull_succeeded_total", "kv_pull_bytes_total"),
+    "KV pushes": ("kv_push_succeeded_total", "kv_push_bytes_total"),
+    "KV pushes received": ("kv_receive_succeeded_total", "kv_receive_bytes_total"),
+    "programs fetched": ("pod_fetches_total", "pod_fetched_bytes_total"),
+}
+_FAULTS = {
+    "reconnections": "link_reconnections_total",
+    "peers lost": "link_peers_lost_total",
+    "workers lost": "feed_workers_lost_total",
+    "handshakes refused": "fabric_handshakes_refused_total",
+    "checksum failures": "fabric_checksum_failures_total",
+    "holds expired": "kv_holds_expired_total",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("address", help="the node's HOST:PORT")
+    add("--json", action="store_true", help="print all its statistics as one JSON object")
+    add(
+        "--interval",
+        type=seconds,
+        default=1.0,
+        metavar="S",
+        help="take rates over this time, or with 0 since the node started (default: 1)",
+    )
+    add("--timeout", type=seconds, default=3.0, metavar="S", help="for an answer (default: 3)")
+    add_network_arguments(parser, "on hccl, the address to dial from")
+
+
+def _rates(before: _Stats | None, after: _Stats) -> _Stats:
+    """How fast each counter rose. After a restart, that is since the start."""
+    elapsed, earlier = after["uptime_seconds"], {}
+    if (
+        before
+        and before["cluster_id"] == after["cluster_id"]
+        and before["uptime_seconds"] < elapsed
+    ):
+        elapsed, earlier = elapsed - before["uptime_seconds"], before["metrics"]["counters"]
+    counters = after["metrics"]["counters"].items()
+    rises = {name: (value - earlier.get(name, 0)) / elapsed for name, value in counters}
+    return {"seconds": elapsed, "per_second": rises}
+
+
+def _links(stats: _Stats) -> list[str]:
+    def row(link: _Stats) -> list[object]:
+        made = "dialed" if link["dialed"] else "accepted"
+        counts = (link["reconnections"], link["calls_in_flight"])
+        traffic = (size(link["sent_bytes"]), size(link["received_bytes"]))
+        return [link["address"], link["fabric"], link["state"], made, *counts, *traffic]
+
+    header = ("PEER", "FABRIC", "STATE", "SIDE", "RECONNECTIONS", "CALLS", "SENT", "RECEIVED")
+    return table(header, map(row, stats["links"]))
+
+
+def _served(stats: _Stats) -> list[str]:
+    keys = ("name", "mode", "readers", "produced", "taken", "in_flight")
+    rows = (
+        [*(feed[key] for key in keys), "finished" if feed["finished"] else "serving"]
+        for feed in stats["feeds"]["served"] or []
+    )
+    return table(("NAME", "MODE", "READERS", "PRODUCED", "TAKEN", "IN FLIGHT", "STATE"), rows)
+
+
+def _read(stats: _Stats) -> list[str]:
+    rows = (
+        [reader["name"], reader["mode"], *(w[k] for k in ("address", "fabric", "state", "taken"))]
+        for reader in stats["feeds"]["readers"] or []
+        for w in reader["workers"] or []
+    )
+    return table(("NAME", "MODE", "WORKER", "FABRIC", "STATE", "TAKEN"), rows)
+
+
+def _caches(stats: _Stats) -> list[str]:
+    def row(cache: _Stats) -> list[object]:
+        layout = (cache["tensors"], cache["dtype"], tuple(cache["shape"]), size(cache["bytes"]))
+        memory = "registered" if cache["registered"] else "allocated"
+        return [cache["name"] or "(none)", *layout, memory + ", read-only" * cache["read_only"]]
+
+    caches = stats["caches"]
+    header = ("NAME", "TENSORS", "DTYPE", "SHAPE", "SIZE", "MEMORY")
+    lines = table(header, map(row, caches["caches"] or []))
+    work = f"  {caches['transfers']:d} transfers in flight, {caches['holds']:d} holds"
+    return lines and [*lines, work]
+
+
+def _services(stats: _Stats) -> list[str]:
+    rows = [("pod", pod["role"]) for pod in stats["pod"]["pods"] or []]
+    if stats["master"]["serving"]:
+        rows.append(("master", f"{stats['master']['peer_sessions']} sessions of peers"))
+    if functions := stats["master"]["functions"]:
+        rows.append(("functions", ", ".join(functions)))
+    if count := stats["datadist"]["caches"]:
+        rows.append(("LLM-DataDist", f"{count} caches, {size(stats['datadist']['cache_bytes'])}"))
+    return table(("SERVICE", "STATE"), rows)
+
+
+def _work(stats: _Stats) -> list[str]:
+    totals, rises = stats["metrics"]["counters"], stats["rates"]["per_second"]
+    rows = (
+        (work, f"{rises[events]:,.1f}", rate(rises.get(nbytes, 0)), f"{totals[events]:,}")
+        for work, (events, nbytes) in _WORK.items()
+        if totals.get(events)
+    )
+    return table(("WORK", "PER SECOND", "SPEED", "TOTAL"), rows)
+
+
+def _faults(stats: _Stats) -> list[str]:
+    totals = stats["metrics"]["counters"]
+    rows = ((fault, totals[name]) for fault, name in _FAULTS.items() if totals.get(name))
+    return table(("FAULT", "TOTAL"), rows)
+
+
+def render(stats: _Stats) -> str:
+    uptime = datetime.timedelta(seconds=round(stats["uptime_seconds"]))
+    mapped = size(stats["memory"]["mapped_bytes"])
+    title = f"node {stats['address']}: fabric {stats['fabric']}, up {uptime}, {mapped} mapped"
+    sections = {
+        "links": _links,
+        "feeds served": _served,
+        "feeds read": _read,
+        "caches": _caches,
+        "other services": _services,
+        f"rates over {stats['rates']['seconds']:.1f} s": _work,
+        "faults": _faults,
+    }
+    lines = [printable(title)]
+    for heading, section in sections.items():
+        body = section(stats)
+        lines += [f"{heading}:", *body] if body else [f"{heading}: none"]
+    return "\n".join(lines)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with open_node(arguments) as node:
+        before, stats = None, node.remote_stats(arguments.address, arguments.timeout)
+        if arguments.interval:
+            time.sleep(arguments.interval)
+            before, stats = stats, node.remote_stats(arguments.address, arguments.timeout)
+        own_id = node.stats()["cluster_id"]
+    try:
+        stats["links"] = [link for link in stats["links"] if link["cluster_id"] != own_id]
+        stats["rates"] = _rates(before, stats)
+        report = json.dumps(stats, indent=2) if arguments.json else render(stats)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Error(
+            Code.UNIMPLEMENTED,
+            f"the statistics of {arguments.address!r} have another form ({error!r});"
+            " use the node's own release of podlink",
+        ) from None
+    print(report)
+    return 0
