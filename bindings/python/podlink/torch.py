@@ -1,0 +1,163 @@
+"""Feeds for PyTorch. `import podlink` alone does not import torch."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from podlink import _addresses, _dtypes
+from podlink._dlpack import Tensor, view
+from podlink._epochs import epoch_name, serve_in_turn
+from podlink._native import integer, invalid
+from podlink.errors import Code, Error
+from podlink.feeds import Feed
+from podlink.node import Node
+
+__all__ = ["FeedDataset", "as_tensors", "exchange_addresses", "serve_epochs"]
+
+
+def as_tensors(batch: Any) -> Any:
+    """A received batch with torch tensors in place of its arrays, on the same memory.
+
+    An array of a type that torch lacks, such as strings, stays as it is, and so do other leaves.
+    """
+    if isinstance(batch, (np.ndarray, Tensor)):
+        code, array = view(batch)
+        if code in _dtypes.NATIVE:
+            return torch.from_numpy(array)
+        if code in _dtypes.EXTENDED and hasattr(torch, _dtypes.EXTENDED[code]):
+            return torch.from_dlpack(Tensor(array.view(_dtypes.bits_dtype(code)), code))
+        return batch
+    if isinstance(batch, dict):
+        return {key: as_tensors(value) for key, value in batch.items()}
+    if isinstance(batch, (tuple, list)):
+        return getattr(batch, "_make", type(batch))(map(as_tensors, batch))
+    return batch
+
+
+def serve_epochs(
+    node: Node,
+    name: str,
+    batches: Iterable[Any] | Callable[[int], Iterable[Any]],
+    epochs: int | None,
+    *,
+    first_epoch: int = 0,
+    readers: int = 1,
+    **options: Any,
+) -> None:
+    """Serves one pass after another for FeedDataset, and returns when the last has been read.
+
+    Args:
+        batches: A DataLoader or another iterable, or a function from an epoch to one. A loader's
+            sampler is told the epoch, if it has `set_epoch`.
+        epochs: The epoch to stop before, or None never to stop.
+        first_epoch: Where to start, as after a checkpoint.
+        readers: The number of trainers. An epoch stays until so many have seen its end.
+        options: Those of Node.serve.
+    """
+    first = integer(first_epoch, "first_epoch", 0)
+    end = None if epochs is None else integer(epochs, "epochs", first)
+    if isinstance(batches, Iterator) and end != first + 1:
+        raise invalid(
+            f"serve {name!r}: a {type(batches).__name__} can be read only once; pass a DataLoader,"
+            " or a function from an epoch to its batches"
+        )
+
+    def serve(epoch: int) -> Feed:
+        source = (
+            batches if isinstance(batches, Iterable) or not callable(batches) else batches(epoch)
+        )
+        for part in ("sampler", "batch_sampler"):
+            if set_epoch := getattr(getattr(source, part, None), "set_epoch", None):
+                set_epoch(epoch)
+        return node.serve(epoch_name(name, epoch), source, **options)
+
+    numbers = itertools.count(first) if end is None else range(first, end)
+    serve_in_turn(map(serve, numbers), integer(readers, "readers", 1))
+
+
+class FeedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
+    """A feed as a dataset of whole batches of torch tensors, which are not copied.
+
+    Iterate over it directly, or through `DataLoader(dataset, batch_size=None)`. Each complete pass
+    is an epoch. One that is left early gives back what it has not yielded, and the next goes on
+    from there.
+
+    Args:
+        node: The node to read through. By default the dataset opens one that only dials, when it
+            is first read, and until then it may be sent to other processes.
+        connect_timeout: How long to wait for a worker, and for its next epoch.
+        options: The others of Node.read, such as `consumer`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        addresses: str | Iterable[str],
+        *,
+        node: Node | None = None,
+        connect_timeout: float | None = 60.0,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self._name = name
+        self._addresses = [addresses] if isinstance(addresses, str) else list(addresses)
+        self._node = node
+        self._options = {"connect_timeout": connect_timeout, **options}
+        self._epoch = 0
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next pass reads."""
+        return self._epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses that epoch, as after a checkpoint."""
+        self._epoch = integer(epoch, "epoch", 0)
+
+    def __iter__(self) -> Iterator[Any]:
+        if torch.utils.data.get_worker_info() is not None:
+            raise Error(
+                Code.FAILED_PRECONDITION,
+                f"read {self._name!r}: use num_workers=0. The feed already reads ahead, and a"
+                " loader's worker would copy each batch and lose those that it holds at exit",
+            )
+        if self._node is None:
+            self._node = Node(listen=None)
+        epoch = self._epoch
+        name = epoch_name(self._name, epoch)
+        with self._node.read(name, self._addresses, **self._options) as reader:
+            yield from map(as_tensors, reader)
+        self._epoch = epoch + 1
+
+
+def exchange_addresses(
+    node: Node | None, group: "torch.distributed.ProcessGroup | None" = None, *, host: str = ""
+) -> list[str]:
+    """Every rank's address, by rank. It is a collective: all ranks of the group must call it.
+
+    A rank with no node, or one that only dials, gives "".
+
+    Args:
+        host: The name or IP by which the others reach this rank. For a node that listens on every
+            interface, the default is this host's IP on the way to $MASTER_ADDR.
+    """
+    distributed = torch.distributed
+    if not (distributed.is_available() and distributed.is_initialized()):
+        raise Error(
+            Code.FAILED_PRECONDITION,
+            "exchange addresses: call torch.distributed.init_process_group first",
+        )
+    if distributed.get_rank(group) < 0:
+        raise invalid("exchange addresses: this rank is not in the group")
+    # Such as "cpu:gloo,cuda:nccl". Tensors are gathered, since objects would be pickled.
+    devices = [pair.partition(":")[0] for pair in distributed.get_backend_config(group).split(",")]
+    card = _addresses.card("" if node is None else node.address, host)
+    own = torch.tensor(
+        list(card), dtype=torch.uint8, device="cpu" if "cpu" in devices else devices[0]
+    )
+    cards = [torch.empty_like(own) for _ in range(distributed.get_world_size(group))]
+    distributed.all_gather(cards, own, group)
+    return _addresses.resolve([bytes(tensor.tolist()) for tensor in cards])

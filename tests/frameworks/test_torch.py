@@ -1,0 +1,176 @@
+"""podlink.torch, and received batches in JAX and TensorFlow."""
+
+import collections
+import concurrent.futures
+import pickle
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+import podlink
+from podlink import _dtypes
+from podlink.torch import FeedDataset, as_tensors, exchange_addresses, serve_epochs
+
+PATIENCE = 120
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@pytest.fixture
+def worker():
+    with podlink.Node() as node:
+        yield node
+
+
+@pytest.fixture
+def trainer():
+    with podlink.Node(fabric="shm") as node:
+        yield node
+
+
+@pytest.fixture
+def in_background(worker):
+    pool = concurrent.futures.ThreadPoolExecutor()
+    yield lambda *arguments, **options: pool.submit(serve_epochs, worker, *arguments, **options)
+    pool.shutdown(wait=False)
+
+
+def mapping_of(pointer):
+    with open("/proc/self/maps") as maps:
+        for line in maps:
+            start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
+            if start <= pointer < end:
+                return line
+    raise AssertionError(f"{pointer:x} is not mapped")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn], ids=str)
+def test_a_dataset_yields_tensors_on_the_workers_shared_memory(worker, trainer, dtype):
+    sent = torch.rand(512, 512).to(dtype)
+    worker.serve("f", [{"x": sent}])
+    (batch,) = DataLoader(FeedDataset("f", worker.address, node=trainer), batch_size=None)
+    assert batch["x"].dtype == dtype
+    assert torch.equal(batch["x"].float(), sent.float())
+    assert "memfd" in mapping_of(batch["x"].data_ptr())
+    assert batch["x"].zero_().float().sum() == 0
+
+
+def test_bfloat16_needs_no_ml_dtypes(worker, trainer, monkeypatch):
+    monkeypatch.setattr(_dtypes, "ml_dtype", lambda name: None)
+    worker.serve("f", [torch.full((3, 11), 1.5, dtype=torch.bfloat16)])
+    (array,) = trainer.read("f", worker.address, connect_timeout=PATIENCE)
+    tensor = as_tensors(array)
+    assert isinstance(array, podlink.Tensor)
+    assert (tensor.dtype, tensor.sum()) == (torch.bfloat16, 49.5)
+    assert tensor.data_ptr() == array.bits.ctypes.data
+
+
+def test_the_form_is_kept_and_so_is_what_torch_cannot_hold(worker):
+    lacking = [np.array(["a"]), np.ones(1, ">f4"), np.ones(1, ml_dtypes.float8_e3m4)]
+    worker.serve("f", [(Pair(np.ones((0, 2)), torch.tensor(7)), {"k": [None, "text", 3]}, lacking)])
+    ((pair, plain, kept),) = FeedDataset("f", [worker.address])
+    assert (pair.left.size(), pair.right.dim(), pair.right.item()) == ((0, 2), 0, 7)
+    assert plain == {"k": [None, "text", 3]}
+    assert [array.dtype for array in kept] == [array.dtype for array in lacking]
+
+
+def test_each_pass_is_an_epoch_of_the_loader(worker, in_background):
+    sampler = DistributedSampler(range(40), num_replicas=1, rank=0)
+    loader = DataLoader(
+        range(40), 4, sampler=sampler, num_workers=2, multiprocessing_context="fork"
+    )
+    serving = in_background("f", loader, 3)
+    dataset = FeedDataset("f", worker.address, connect_timeout=PATIENCE)
+    orders = [tuple(torch.cat(list(dataset)).tolist()) for _ in range(3)]
+    serving.result(PATIENCE)
+    assert [sorted(order) for order in orders] == [list(range(40))] * 3
+    assert (len(set(orders)), dataset.epoch) == (3, 3)
+
+
+def test_a_pass_that_is_left_early_is_taken_up_again(worker, in_background):
+    serving = in_background("f", lambda epoch: [(epoch, i) for i in range(5)], 9, first_epoch=7)
+    dataset = FeedDataset("f", worker.address)
+    dataset.set_epoch(7)
+    assert next(iter(dataset)) == (7, 0)
+    assert sorted(dataset) == [(7, i) for i in range(1, 5)]
+    assert list(dataset) == [(8, i) for i in range(5)]
+    serving.result(PATIENCE)
+
+
+def test_a_late_trainer_holds_up_no_other_and_finds_its_epochs(worker, in_background):
+    serving = in_background("f", range(3), 4, readers=2, cache_bytes=1000)
+    for name in ("early", "late"):
+        assert not serving.done()
+        dataset = FeedDataset("f", worker.address, trainer=name)
+        assert [list(dataset) for _ in range(4)] == [[0, 1, 2]] * 4
+    serving.result(PATIENCE)
+
+
+def test_endless_coordinated_epochs_do_not_pile_up(worker, in_background):
+    serving = in_background("f", range(5), None, consumers=2)
+    ranks = [FeedDataset("f", worker.address, consumer=rank) for rank in range(2)]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        for _ in range(10):
+            assert list(pool.map(list, ranks)) == [[0, 2], [1, 3]]
+    assert len(worker.stats()["feeds"]["served"]) <= 3
+    worker.close()
+    assert isinstance(serving.exception(PATIENCE), podlink.Error)
+
+
+def test_an_iterator_cannot_make_two_epochs(worker):
+    with pytest.raises(podlink.Error, match="only once"):
+        serve_epochs(worker, "f", iter([1]), 2)
+
+
+def test_loader_workers_are_refused_before_a_batch_is_taken(worker):
+    worker.serve("f", range(3))
+    dataset = FeedDataset("f", worker.address)
+    with pytest.raises(Exception, match="use num_workers=0"):
+        list(DataLoader(dataset, None, num_workers=1, multiprocessing_context="fork"))
+    assert list(dataset) == [0, 1, 2]
+
+
+def test_a_dataset_can_be_sent_to_another_process(worker):
+    worker.serve("f", range(3))
+    assert list(pickle.loads(pickle.dumps(FeedDataset("f", worker.address)))) == [0, 1, 2]
+
+
+def test_a_device_tensor_is_refused_at_both_ends_of_a_feed(worker):
+    feed = worker.serve("f", [torch.ones(1), {"x": torch.ones(1, device="meta")}])
+    batches = iter(FeedDataset("f", worker.address))
+    assert next(batches).tolist() == [1]
+    for end in (lambda: next(batches), lambda: feed.wait(PATIENCE)):
+        with pytest.raises(podlink.Error, match=r"on device meta.*\.cpu\(\)"):
+            end()
+
+
+def test_exchanging_addresses_needs_a_process_group(worker):
+    with pytest.raises(podlink.Error, match="init_process_group"):
+        exchange_addresses(worker)
+
+
+def test_podlink_alone_imports_no_framework():
+    check = "import sys, podlink.cli; assert not {'torch', 'jax', 'tensorflow'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True)
+
+
+@pytest.mark.parametrize("fabric", ["shm", "tcp"])
+@pytest.mark.parametrize("items", [3, 1001, 100_003], ids=["tiny", "packed", "large"])
+def test_jax_and_tensorflow_take_a_feeds_batches_in_place(worker, fabric, items):
+    """Both copy or fail where an array is not aligned, as within a pack it might not be."""
+    import jax
+    import tensorflow as tf
+
+    worker.serve("f", [(np.ones(1, np.uint8), np.full(items, i, np.float32)) for i in range(20)])
+    with podlink.Node(fabric=fabric) as trainer:
+        arrays = [x for _, x in trainer.read("f", worker.address, connect_timeout=PATIENCE)]
+    assert len(arrays) == 20
+    for i, array in enumerate(arrays):
+        assert jax.dlpack.from_dlpack(array).unsafe_buffer_pointer() == array.ctypes.data
+        tensor = tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+        array[0] += 1
+        assert tf.reduce_sum(tensor).numpy() == i * items + 1

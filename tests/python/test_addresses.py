@@ -1,0 +1,36 @@
+"""Which address the other ranks are told to dial."""
+
+import socket
+
+import pytest
+
+import podlink
+from podlink import _addresses
+
+
+@pytest.fixture
+def exchange(monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+
+    def card(machine, address, host=""):
+        monkeypatch.setattr(socket, "gethostname", lambda: machine)
+        return _addresses.card(address, host)
+
+    return lambda *ranks: _addresses.resolve([card(*rank) for rank in ranks])
+
+
+def test_on_one_host_a_wildcard_becomes_loopback(exchange):
+    ranks = [("a", "0.0.0.0:1"), ("a", "[::]:2"), ("a", "127.0.0.1:3"), ("a", "")]
+    assert exchange(*ranks) == ["127.0.0.1:1", "[::1]:2", "127.0.0.1:3", ""]
+
+
+def test_across_hosts_a_wildcard_becomes_the_route_to_the_master_or_a_name(exchange, monkeypatch):
+    ranks = [("a", "0.0.0.0:1"), ("b", "0.0.0.0:2", " [2001:db8::1]"), ("c", "192.0.2.3:3")]
+    assert exchange(*ranks) == ["a:1", "[2001:db8::1]:2", "192.0.2.3:3"]
+    monkeypatch.setattr(_addresses, "_own_ip_towards_master", lambda wildcard: "192.0.2.1")
+    assert exchange(*ranks) == ["192.0.2.1:1", "[2001:db8::1]:2", "192.0.2.3:3"]
+
+
+def test_across_hosts_loopback_is_refused(exchange):
+    with pytest.raises(podlink.Error, match="rank 1 listens on 127.0.0.1:2"):
+        exchange(("a", "0.0.0.0:1"), ("b", "127.0.0.1:2"))
