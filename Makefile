@@ -101,6 +101,7 @@ format: $(call packages,lint)
 	$(GO) fmt ./...
 	'$(VENV)/bin/clang-format' -i $(C_FILES)
 	$(RUN_PYTHON) -m ruff format
+	$(RUN_PYTHON) build/python_api.py > docs/python-api.md
 
 lint: lint-go lint-c lint-python
 
