@@ -6,6 +6,7 @@
 # make format           formats Go, C and Python
 # make bench            podlink beside its peers (TRACE=file replays a trace)
 # make soak             10,000 injected faults
+# make abi              records the C interface, at each release
 # make cross            the library for linux/arm64
 #
 # Each target installs the Python packages that it needs into out/venv. With VENV=DIR that

@@ -4,7 +4,6 @@ package main
 import "C"
 
 import (
-	"slices"
 	"unsafe"
 
 	"podlink/engine/memory"
@@ -12,9 +11,6 @@ import (
 
 // The helpers in this file refuse a bad argument, and so work only inside guard
 // or attempt. Call them before taking anything that would have to be given back.
-
-// maxStructBytes tells an uninitialised struct_size from a later version's.
-const maxStructBytes = 4096
 
 // required refuses NULL.
 func required[T any](p *T, name string) *T {
@@ -29,40 +25,6 @@ func required[T any](p *T, name string) *T {
 func output[T any](p *T, name string) *T {
 	clear(bytesOf(required(p, name)))
 	return p
-}
-
-// sizedOutput is output for a struct that leads with struct_size.
-func sizedOutput[T any](p *T, name string) *T {
-	clear(sizedBytes(p, name)[unsafe.Sizeof(C.size_t(0)):])
-	return p
-}
-
-// sizedInput checks a struct that leads with struct_size. One from a later
-// version passes if it sets no field that this version lacks.
-func sizedInput[T any](p *T, name string) *T {
-	later := sizedBytes(p, name)[unsafe.Sizeof(*p):]
-	if slices.ContainsFunc(later, func(b byte) bool { return b != 0 }) {
-		refuse("%s sets fields that podlink %s does not have", name, C.PODLINK_VERSION)
-	}
-	return p
-}
-
-// optionsInput is sizedInput where NULL stands for the defaults.
-func optionsInput[T any](p *T, name string) *T {
-	if p == nil {
-		return new(T)
-	}
-	return sizedInput(p, name)
-}
-
-// sizedBytes returns the whole struct. No struct has grown yet, so the least
-// size that a host may know is the present one.
-func sizedBytes[T any](p *T, name string) []byte {
-	size := uintptr(*(*C.size_t)(unsafe.Pointer(required(p, name))))
-	if size < unsafe.Sizeof(*p) || size > maxStructBytes {
-		refuse("%s has struct_size %d, but the struct has %d bytes; start from PODLINK_INIT", name, size, unsafe.Sizeof(*p))
-	}
-	return unsafe.Slice((*byte)(unsafe.Pointer(p)), size)
 }
 
 func bytesOf[T any](p *T) []byte { return unsafe.Slice((*byte)(unsafe.Pointer(p)), unsafe.Sizeof(*p)) }

@@ -64,7 +64,7 @@ func goPodlinkCompilationBegin(cache C.PodlinkCompilationCache, key *C.PodlinkCo
 //export goPodlinkCompilationAddProgram
 func goPodlinkCompilationAddProgram(handle C.PodlinkCompilation, target C.PodlinkFetchTarget, in *C.PodlinkProgram, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		sizedInput(in, "program")
+		sizedInput(&in, "program")
 		compilation := compilations.get(handle)
 		program, err := pod.NewProgram(
 			hostBytes(in.data, in.size, "the program's data"),

@@ -196,7 +196,7 @@ func goGetKeysFromUid(cache C.PodlinkCompilationCache, uid C.int64_t, out *C.Pod
 //export goCompilationCacheEntryRefGet
 func goCompilationCacheEntryRefGet(entry C.PodlinkEntryRef, out *C.PodlinkProgram, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		sizedOutput(out, "program")
+		defer sizedOutput(&out, "program")()
 		program, err := entryRefs.get(entry).Get()
 		if err == nil {
 			exportProgram(program, out)

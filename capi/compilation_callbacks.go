@@ -27,7 +27,7 @@ import "C"
 import "podlink/engine/pod"
 
 func importCompilationKey(in *C.PodlinkCompilationKey) pod.Key {
-	sizedInput(in, "key")
+	sizedInput(&in, "key")
 	key := pod.Key{
 		Prefix:             keyBytes(in.prefix, in.prefix_bytes, "the key's prefix", pod.MaxKeyBytes),
 		HasGuaranteedConst: bool(in.has_guaranteed_const),

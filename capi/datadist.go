@@ -46,7 +46,7 @@ func importAllocator(in *C.PodlinkDataDistAllocator) datadist.Allocator {
 	if in == nil {
 		return nil
 	}
-	sizedInput(in, "allocator")
+	sizedInput(&in, "allocator")
 	allocate, release, userData := in.allocate, in.release, hostContext(&in.user_data)
 	if allocate == nil || release == nil {
 		refuse("the allocator needs both allocate and release")

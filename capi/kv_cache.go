@@ -114,7 +114,7 @@ func goPodlinkRemoteCacheCreate(node C.PodlinkNode, peer C.PodlinkPeer, name *C.
 //export goPodlinkRemoteCacheDescribe
 func goPodlinkRemoteCacheDescribe(remote C.PodlinkRemoteCache, timeout C.int64_t, cancel C.PodlinkCancellation, out *C.PodlinkCacheInfo, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		sizedOutput(out, "info")
+		defer sizedOutput(&out, "info")()
 		ctx, stop := callContext(timeout, cancel)
 		defer stop()
 		described, err := remoteCaches.get(remote).Describe(ctx)
@@ -131,7 +131,7 @@ func goPodlinkRemoteCacheDescribe(remote C.PodlinkRemoteCache, timeout C.int64_t
 //export goPodlinkCacheNextEvent
 func goPodlinkCacheNextEvent(node C.PodlinkNode, timeout C.int64_t, cancel C.PodlinkCancellation, out *C.PodlinkCacheEvent, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		sizedOutput(out, "event")
+		defer sizedOutput(&out, "event")()
 		ctx, stop := callContext(timeout, cancel)
 		defer stop()
 		event, err := nodes.get(node).Caches().NextEvent(ctx)

@@ -118,7 +118,10 @@ func (c *calleeCall) finish() (reply any) {
 // replyReader imports one type of response.
 type replyReader func(ctx context.Context, response unsafe.Pointer) any
 
-func responseAs[T any](response unsafe.Pointer) *T { return sizedInput((*T)(response), "response") }
+func responseAs[T any](response unsafe.Pointer) *T {
+	in := (*T)(response)
+	return sizedInput(&in, "response")
+}
 
 func readStepResult(ctx context.Context, response unsafe.Pointer) any {
 	return importStepResult(responseAs[C.PodlinkStepResult](response), master.ReplyPool(ctx))

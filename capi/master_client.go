@@ -20,7 +20,7 @@ var masterClients = newHandles("local master", func(c *master.Client) error {
 func masterCall(client C.PodlinkLocalMaster, options *C.PodlinkCallOptions) (_ *master.Client, ctx context.Context, limit time.Duration) {
 	ctx = context.Background()
 	if options != nil {
-		limit = duration(sizedInput(options, "options").timeout_us)
+		limit = duration(sizedInput(&options, "options").timeout_us)
 		if options.cancellation != 0 {
 			ctx = cancellations.get(options.cancellation).ctx
 		}
@@ -48,8 +48,8 @@ func exportStepResult(out *C.PodlinkStepResult, result master.Result) {
 //export goLocalMasterCreateSession
 func goLocalMasterCreateSession(client C.PodlinkLocalMaster, options *C.PodlinkCallOptions, in *C.PodlinkCreateSessionRequest, out *C.PodlinkCreateSessionResponse, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		sizedOutput(out, "response")
-		sizedInput(in, "request")
+		defer sizedOutput(&out, "response")()
+		sizedInput(&in, "request")
 		c, ctx, limit := masterCall(client, options)
 		response, err := c.CreateSession(ctx, limit, master.CreateSessionRequest{
 			GraphDef: viewSpan(in.graph_def, "graph_def"), Config: viewSpan(in.config, "config"), Cluster: viewSpan(in.cluster, "cluster"),
@@ -66,8 +66,8 @@ func goLocalMasterCreateSession(client C.PodlinkLocalMaster, options *C.PodlinkC
 //export goLocalMasterExtendSession
 func goLocalMasterExtendSession(client C.PodlinkLocalMaster, options *C.PodlinkCallOptions, in *C.PodlinkExtendSessionRequest, out *C.PodlinkExtendSessionResponse, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		sizedOutput(out, "response")
-		sizedInput(in, "request")
+		defer sizedOutput(&out, "response")()
+		sizedInput(&in, "request")
 		c, ctx, limit := masterCall(client, options)
 		version, err := c.ExtendSession(ctx, limit, master.ExtendSessionRequest{
 			Session: text(in.session_handle, "session_handle"), GraphDef: viewSpan(in.graph_def, "graph_def"),
@@ -81,9 +81,9 @@ func goLocalMasterExtendSession(client C.PodlinkLocalMaster, options *C.PodlinkC
 //export goLocalMasterRunStep
 func goLocalMasterRunStep(client C.PodlinkLocalMaster, options *C.PodlinkCallOptions, in *C.PodlinkRunStepRequest, out *C.PodlinkStepResult, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		values := importFeeds(client, &sizedInput(in, "request").values)
+		values := importFeeds(client, &sizedInput(&in, "request").values)
 		defer master.ReleaseAll(values)
-		sizedOutput(out, "response")
+		defer sizedOutput(&out, "response")()
 		c, ctx, limit := masterCall(client, options)
 		result, err := c.RunStep(ctx, limit, master.RunStepRequest{
 			Session: viewText(in.session_handle, "session_handle"), Signature: viewSignature(&in.signature), Values: values,
@@ -97,7 +97,7 @@ func goLocalMasterRunStep(client C.PodlinkLocalMaster, options *C.PodlinkCallOpt
 //export goLocalMasterPartialRunSetup
 func goLocalMasterPartialRunSetup(client C.PodlinkLocalMaster, options *C.PodlinkCallOptions, in *C.PodlinkPrepareRequest, out *C.PodlinkPartialRunSetupResponse, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		sizedOutput(out, "response")
+		defer sizedOutput(&out, "response")()
 		c, ctx, limit := masterCall(client, options)
 		run, err := c.PartialRunSetup(ctx, limit, importPrepareRequest(in))
 		if err == nil {
@@ -119,7 +119,7 @@ func goLocalMasterCloseSession(client C.PodlinkLocalMaster, options *C.PodlinkCa
 //export goLocalMasterListDevices
 func goLocalMasterListDevices(client C.PodlinkLocalMaster, options *C.PodlinkCallOptions, session *C.char, out *C.PodlinkListDevicesResponse, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		sizedOutput(out, "response")
+		defer sizedOutput(&out, "response")()
 		c, ctx, limit := masterCall(client, options)
 		devices, err := c.ListDevices(ctx, limit, C.GoString(session))
 		if err == nil {
@@ -135,7 +135,7 @@ func goLocalMasterListDevices(client C.PodlinkLocalMaster, options *C.PodlinkCal
 //export goLocalMasterReset
 func goLocalMasterReset(client C.PodlinkLocalMaster, options *C.PodlinkCallOptions, in *C.PodlinkResetRequest, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		sizedInput(in, "request")
+		sizedInput(&in, "request")
 		c, ctx, limit := masterCall(client, options)
 		return c.Reset(ctx, limit, master.ResetRequest{
 			Containers: importNames(in.containers, "containers"), DeviceFilters: importNames(in.device_filters, "device_filters"),
@@ -146,7 +146,7 @@ func goLocalMasterReset(client C.PodlinkLocalMaster, options *C.PodlinkCallOptio
 //export goLocalMasterMakeCallable
 func goLocalMasterMakeCallable(client C.PodlinkLocalMaster, options *C.PodlinkCallOptions, in *C.PodlinkPrepareRequest, out *C.PodlinkMakeCallableResponse, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		sizedOutput(out, "response")
+		defer sizedOutput(&out, "response")()
 		c, ctx, limit := masterCall(client, options)
 		handle, err := c.MakeCallable(ctx, limit, importPrepareRequest(in))
 		out.handle = C.int64_t(handle)
@@ -157,9 +157,9 @@ func goLocalMasterMakeCallable(client C.PodlinkLocalMaster, options *C.PodlinkCa
 //export goLocalMasterRunCallable
 func goLocalMasterRunCallable(client C.PodlinkLocalMaster, options *C.PodlinkCallOptions, in *C.PodlinkRunCallableRequest, out *C.PodlinkStepResult, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		values := importFeeds(client, &sizedInput(in, "request").values)
+		values := importFeeds(client, &sizedInput(&in, "request").values)
 		defer master.ReleaseAll(values)
-		sizedOutput(out, "response")
+		defer sizedOutput(&out, "response")()
 		c, ctx, limit := masterCall(client, options)
 		result, err := c.RunCallable(ctx, limit, master.RunCallableRequest{
 			Callable: master.Callable{Session: viewText(in.session_handle, "session_handle"), Handle: int64(in.handle)},
@@ -173,7 +173,7 @@ func goLocalMasterRunCallable(client C.PodlinkLocalMaster, options *C.PodlinkCal
 //export goLocalMasterReleaseCallable
 func goLocalMasterReleaseCallable(client C.PodlinkLocalMaster, options *C.PodlinkCallOptions, in *C.PodlinkReleaseCallableRequest, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		sizedInput(in, "request")
+		sizedInput(&in, "request")
 		c, ctx, limit := masterCall(client, options)
 		return c.ReleaseCallable(ctx, limit, master.Callable{Session: text(in.session_handle, "session_handle"), Handle: int64(in.handle)})
 	})

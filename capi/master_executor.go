@@ -18,7 +18,7 @@ type hostExecutor struct {
 }
 
 func importExecutor(in *C.PodlinkExecutor) *hostExecutor {
-	required(sizedInput(in, "executor").open, "the executor's open")
+	required(sizedInput(&in, "executor").open, "the executor's open")
 	required(in.run, "the executor's run")
 	x := &hostExecutor{callee: importCallee(&in.callee)}
 	copyCallbacks(&x.table, in, unsafe.Offsetof(in.open))

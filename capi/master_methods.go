@@ -17,7 +17,7 @@ type hostMaster struct {
 }
 
 func importMasterMethods(in *C.PodlinkMasterMethods) *hostMaster {
-	m := &hostMaster{callee: importCallee(&sizedInput(in, "methods").callee)}
+	m := &hostMaster{callee: importCallee(&sizedInput(&in, "methods").callee)}
 	copyCallbacks(&m.table, in, unsafe.Offsetof(in.create_session))
 	return m
 }

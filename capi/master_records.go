@@ -56,7 +56,7 @@ func viewSignature(in *C.PodlinkSignature) master.Signature {
 }
 
 func importPrepareRequest(in *C.PodlinkPrepareRequest) master.PrepareRequest {
-	sizedInput(in, "request")
+	sizedInput(&in, "request")
 	return master.PrepareRequest{
 		Session: text(in.session_handle, "session_handle"), Signature: viewSignature(&in.signature),
 		Options: viewSpan(in.options, "options"), RequestID: int64(in.request_id),

@@ -48,7 +48,7 @@ func goPodlinkPodStateConfigure(options *C.PodlinkNodeOptions, e *C.PodlinkError
 		if options == nil {
 			return standalone.Configure(defaultPodNetwork)
 		}
-		return standalone.Configure(engine.PodNetwork(importNodeOptions(sizedInput(options, "options"))))
+		return standalone.Configure(engine.PodNetwork(importNodeOptions(sizedInput(&options, "options"))))
 	})
 }
 
@@ -193,7 +193,7 @@ func goGetTpuProgram(client C.PodlinkRpcLookup, key unsafe.Pointer, size C.size_
 	timeout C.int64_t, cancel C.PodlinkCancellation, e *C.PodlinkError,
 ) C.PodlinkCode {
 	return guard(e, func() error {
-		sizedOutput(out, "program")
+		defer sizedOutput(&out, "program")()
 		q := pod.Query{ProtoKey: keyBytes(key, size, "proto_key", pod.MaxProtoKeyBytes), Target: pod.Target(target)}
 		return fetchProgram(client, q, out, timeout, cancel)
 	})
@@ -204,7 +204,7 @@ func goGetTpuProgramByUid(client C.PodlinkRpcLookup, uid C.int64_t, index C.int3
 	timeout C.int64_t, cancel C.PodlinkCancellation, e *C.PodlinkError,
 ) C.PodlinkCode {
 	return guard(e, func() error {
-		sizedOutput(out, "program")
+		defer sizedOutput(&out, "program")()
 		q := pod.Query{ByUID: true, UID: int64(uid), Core: int32(index), Target: pod.Target(target)}
 		return fetchProgram(client, q, out, timeout, cancel)
 	})

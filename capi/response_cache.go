@@ -110,7 +110,7 @@ func goCleanEntriesForStep(handle C.PodlinkResponseCache, stepID C.int64_t, e *C
 //export goPodlinkResponseCacheGetStats
 func goPodlinkResponseCacheGetStats(handle C.PodlinkResponseCache, out *C.PodlinkResponseCacheStats, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		sizedOutput(out, "stats")
+		defer sizedOutput(&out, "stats")()
 		stats := responseCaches.get(handle).Stats()
 		out.size, out.bytes, out.hits, out.evictions = C.int64_t(stats.Entries), C.int64_t(stats.Bytes), C.int64_t(stats.Hits), C.int64_t(stats.Evictions)
 		return nil

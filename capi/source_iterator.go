@@ -61,7 +61,7 @@ type hostIterator struct {
 }
 
 func importIterator(table *C.PodlinkIterator, pool *atomic.Pointer[memory.Pool]) *hostIterator {
-	sizedInput(table, "iterator")
+	sizedInput(&table, "iterator")
 	return &hostIterator{
 		getNext: required(table.get_next, "the iterator's get_next"), cancel: table.cancel, destroy: table.destroy,
 		context: hostContext(&table.context), pool: pool, room: tensorRoom{spare: maxSpareTensors},

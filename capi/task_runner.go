@@ -36,7 +36,7 @@ func importRequest(out *taskrunner.Request, in *C.PodlinkGetElementRequest) {
 	if in == nil {
 		return
 	}
-	sizedInput(in, "request")
+	sizedInput(&in, "request")
 	out.ConsumerIndex, out.RoundIndex = int64(in.consumer_index), int64(in.round_index)
 	out.SkippedPreviousRound, out.AllowSkip = bool(in.skipped_previous_round), bool(in.allow_skip)
 	out.TrainerID = C.GoString(in.trainer_id)
@@ -47,7 +47,7 @@ func goTaskRunnerGetNext(handle C.PodlinkTaskRunner, in *C.PodlinkGetElementRequ
 	out *C.PodlinkGetElementResult, e *C.PodlinkError,
 ) C.PodlinkCode {
 	return guard(e, func() error {
-		sizedOutput(out, "result")
+		defer sizedOutput(&out, "result")()
 		var request taskrunner.Request
 		importRequest(&request, in)
 		ctx, stop := callContext(timeout, cancellation)

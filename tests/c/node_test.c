@@ -74,12 +74,12 @@ static void packed_requests_link_check_and_unlink(void) {
 static void options_from_a_later_version_pass_unless_they_ask_for_more(void) {
   struct {
     PodlinkNodeOptions known;
-    uint64_t later;
-  } options = {{.struct_size = sizeof options}, 0};
+    uint64_t later[64]; /* more than the struct will ever grow */
+  } options = {{.struct_size = sizeof options}, {0}};
   PodlinkNode node;
   CHECK_OK(PodlinkNodeCreate(&options.known, &node, ERROR));
   CHECK_OK(PodlinkRelease(node, ERROR));
-  options.later = 1;
+  options.later[63] = 1;
   CHECK_FAILS(PodlinkNodeCreate(&options.known, &node, ERROR), PODLINK_INVALID_ARGUMENT,
               "does not have");
   CHECK_EQ(node, 0);

@@ -9,15 +9,14 @@ from typing import NamedTuple
 
 INCLUDE = Path(__file__).resolve().parents[2] / "include"
 HEADERS = sorted(INCLUDE.glob("podlink/*.h"))
-INCLUDE_ALL = "".join(f'#include "{header}"\n' for header in HEADERS)
-SOURCE = subprocess.run(
-    ["cc", "-E", "-P", f"-I{INCLUDE}", "-"],
-    input=INCLUDE_ALL,
-    capture_output=True,
-    text=True,
-    check=True,
-).stdout
 
+
+def preprocess(include, *flags):
+    umbrella = include / "podlink" / "podlink.h"
+    return subprocess.check_output(["cc", "-E", "-P", *flags, f"-I{include}", umbrella], text=True)
+
+
+SOURCE = preprocess(INCLUDE)
 HANDLE_KINDS = set(re.findall(r"typedef PodlinkHandle (\w+);", SOURCE))
 CALLBACK_TYPES = set(re.findall(r"typedef [\w *]+\(\s*\*(Podlink\w+)\)", SOURCE))
 SIZED_STRUCTS = set(re.findall(r"struct (\w+) \{\s*size_t struct_size;", SOURCE))
@@ -56,10 +55,12 @@ def _function(head, parameters):
     return Function(result.name, result, [_parameter(text) for text in listed])
 
 
-FUNCTIONS = [
-    _function(*declaration)
-    for declaration in re.findall(r'visibility\("default"\)\)\)([^(;]+)\(([^;]*)\);', SOURCE)
-]
+def parse_functions(source):
+    declarations = re.findall(r'visibility\("default"\)\)\)([^(;]+)\(([^;]*)\);', source)
+    return [_function(*declaration) for declaration in declarations]
+
+
+FUNCTIONS = parse_functions(SOURCE)
 
 
 @functools.cache
@@ -72,7 +73,7 @@ def sizes():
         program = Path(folder, "sizes")
         subprocess.run(
             ["cc", f"-I{INCLUDE}", "-xc", "-", "-o", program],
-            input=f"#include <stdio.h>\n{INCLUDE_ALL}int main(void) {{ {prints} }}",
+            input=f"#include <stdio.h>\n#include <podlink/podlink.h>\nint main() {{ {prints} }}",
             text=True,
             check=True,
         )
