@@ -31,18 +31,19 @@ func Dial(ctx context.Context, config Config, route fabric.Route, count int, ope
 			}
 		}
 		if err != nil {
-			closeAll(pipes)
+			CloseAll(pipes)
 			return Terms{}, nil, err
 		}
 	}
 	if count == 0 {
-		closeAll(pipes)
+		CloseAll(pipes)
 		return terms, nil, nil
 	}
 	return terms, pipes, nil
 }
 
-func closeAll(pipes []Pipe) {
+// CloseAll closes the pipes that are not nil.
+func CloseAll(pipes []Pipe) {
 	for _, pipe := range pipes {
 		if pipe != nil {
 			_ = pipe.Close()

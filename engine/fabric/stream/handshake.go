@@ -22,10 +22,11 @@ const (
 	HandshakeTimeout = 10 * time.Second
 	// MinSilence is the least that Config.Silence may be.
 	MinSilence = 20 * time.Millisecond
+	// DefaultSilence stands in for a Config.Silence of zero.
+	DefaultSilence = 5 * time.Second
 
-	defaultSilence = 5 * time.Second
-	maxPipes       = 16
-	nonceBytes     = 32
+	maxPipes   = 16
+	nonceBytes = 32
 )
 
 // Config is one node's side of the protocol. Only Identity is required.
@@ -42,7 +43,7 @@ type Config struct {
 }
 
 func (c Config) withDefaults() Config {
-	c.Silence = max(cmp.Or(c.Silence, defaultSilence), MinSilence)
+	c.Silence = max(cmp.Or(c.Silence, DefaultSilence), MinSilence)
 	c.Log = cmp.Or(c.Log, slog.New(slog.DiscardHandler))
 	c.Metrics = cmp.Or(c.Metrics, new(metrics.Registry))
 	return c

@@ -146,7 +146,7 @@ func (l *listener) welcome(arrival Arrival) error {
 	}
 	conn, err := l.source.Assemble(terms, pipes)
 	if err != nil {
-		closeAll(pipes)
+		CloseAll(pipes)
 		return err
 	}
 	l.Offer(conn)
@@ -192,7 +192,7 @@ func (l *listener) gather(ctx context.Context, pipe Pipe, at place) ([]Pipe, err
 	missing := a.missing
 	l.mu.Unlock()
 	if missing > 0 {
-		closeAll(a.pipes)
+		CloseAll(a.pipes)
 		return nil, status.Errorf(status.Unavailable, "%d of a connection's %d pipes never came", missing, at.count)
 	}
 	return a.pipes, nil

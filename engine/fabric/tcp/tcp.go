@@ -3,6 +3,7 @@
 package tcp
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -65,6 +66,12 @@ func (f *Fabric) Inquire(ctx context.Context, route fabric.Route) (fabric.Info, 
 }
 
 func (f *Fabric) dial(ctx context.Context, route fabric.Route, count int) (stream.Terms, []stream.Pipe, error) {
+	interval := max(cmp.Or(f.config.Silence, stream.DefaultSilence), stream.MinSilence) / attemptsPerDial
+	d := hedge(ctx, interval, func(ctx context.Context) dialed { return f.attempt(ctx, route, count) })
+	return d.terms, d.pipes, d.err
+}
+
+func (f *Fabric) attempt(ctx context.Context, route fabric.Route, count int) dialed {
 	// The protocol has heartbeats of its own.
 	dialer := net.Dialer{Timeout: stream.HandshakeTimeout, KeepAlive: -1}
 	if ip := route.Local.Addr(); ip.IsValid() && !ip.IsUnspecified() {
@@ -97,9 +104,9 @@ func (f *Fabric) dial(ctx context.Context, route fabric.Route, count int) (strea
 		return pipe, nil
 	})
 	if err != nil {
-		return stream.Terms{}, nil, err
+		return dialed{err: err}
 	}
-	return located(terms, first), pipes, nil
+	return dialed{terms: located(terms, first), pipes: pipes}
 }
 
 func explainDial(ctx context.Context, err error) error {

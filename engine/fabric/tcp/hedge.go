@@ -1,0 +1,49 @@
+package tcp
+
+import (
+	"context"
+	"time"
+
+	"podlink/engine/fabric/stream"
+	"podlink/engine/status"
+)
+
+// attemptsPerDial are spread over the time that a link has to come back in.
+const attemptsPerDial = 4
+
+// dialed is the outcome of one attempt.
+type dialed struct {
+	terms stream.Terms
+	pipes []stream.Pipe
+	err   error
+}
+
+// hedge returns the first outcome of attempt, which it starts again, beside the
+// earlier ones, each time that interval passes. One socket that is stalled, or
+// waits for a record whose length was altered, would otherwise cost the link.
+func hedge(ctx context.Context, interval time.Duration, attempt func(context.Context) dialed) dialed {
+	ctx, cancel := context.WithCancel(ctx)
+	outcomes, running := make(chan dialed, attemptsPerDial), 0
+	defer func() {
+		cancel()
+		for range running - 1 {
+			stream.CloseAll((<-outcomes).pipes)
+		}
+	}()
+	ticker := time.NewTicker(interval)
+	defer ticker.Stop()
+	for {
+		if running < attemptsPerDial {
+			running++
+			go func() {
+				defer status.Recover(func(bug error) { outcomes <- dialed{err: bug} })
+				outcomes <- attempt(ctx)
+			}()
+		}
+		select {
+		case first := <-outcomes:
+			return first
+		case <-ticker.C:
+		}
+	}
+}
