@@ -70,6 +70,11 @@ func (s *Segment) mapShareable(size int) error {
 	if unix.Sysinfo(&system) == nil && uint64(size) > (system.Totalram+system.Totalswap)*uint64(system.Unit) {
 		return unix.ENOMEM
 	}
+	// A memfd counts as a file, and the signal for too large a one ends the process.
+	var fileBytes unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_FSIZE, &fileBytes) == nil && uint64(size) > fileBytes.Cur {
+		return unix.EFBIG
+	}
 	fd, err := unix.MemfdCreate("podlink", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return err
