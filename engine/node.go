@@ -45,7 +45,7 @@ func NewNode(options Options) (*Node, error) {
 		feeds: feed.NewService(hub), caches: kvcache.NewService(hub),
 		master: master.NewService(hub), pod: pod.NewService(hub), datadist: datadist.NewService(hub),
 	}
-	hub.Handle(statsMethod, rpc.Handler{Serve: rpc.Blocking(n.serveStats), Repeatable: true})
+	hub.Handle(statsMethod, rpc.Handler{Serve: n.serveStats, Repeatable: true})
 	if options.Listen != "" {
 		if err := hub.Listen(options.Listen); err != nil {
 			n.Close()

@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"encoding/json"
+	"runtime"
 	"time"
 
 	"podlink/engine/datadist"
@@ -34,9 +35,10 @@ type Stats struct {
 	Master      master.Stats     `json:"master"`
 	Pod         pod.Stats        `json:"pod"`
 	DataDist    datadist.Stats   `json:"datadist"`
-	// Memory covers the whole process.
-	Memory  memory.Usage     `json:"memory"`
-	Metrics metrics.Snapshot `json:"metrics"`
+	// Goroutines and Memory cover the whole process.
+	Goroutines int              `json:"goroutines"`
+	Memory     memory.Usage     `json:"memory"`
+	Metrics    metrics.Snapshot `json:"metrics"`
 	// HCCL describes the calls of the vendor's library, on that fabric.
 	HCCL map[string]hccl.CallStats `json:"hccl,omitempty"`
 }
@@ -64,8 +66,8 @@ func (n *Node) Stats() Stats {
 		Links:       []LinkStats{},
 		LinkHandler: LinkHandlerStats{handler.Requests, handler.Linked, handler.Unlinked, handler.Reconnections, handler.PeersLost},
 		Feeds:       n.feeds.Stats(), Caches: n.caches.Stats(), Master: n.master.Stats(), Pod: n.pod.Stats(),
-		DataDist: n.datadist.Stats(),
-		Memory:   memory.CurrentUsage(), Metrics: n.hub.Metrics().Snapshot(), HCCL: n.HCCLStats(),
+		DataDist:   n.datadist.Stats(),
+		Goroutines: runtime.NumGoroutine(), Memory: memory.CurrentUsage(), Metrics: n.hub.Metrics().Snapshot(), HCCL: n.HCCLStats(),
 	}
 	for _, l := range n.Links().Links() {
 		described := LinkStats{PeerStats: l.Stats()}
@@ -79,10 +81,14 @@ func (n *Node) Stats() Stats {
 	return stats
 }
 
-func (n *Node) serveStats(_ context.Context, request *rpc.Incoming) (rpc.Message, error) {
+// serveStats runs on the connection's reader, so a peer gets one snapshot at a time.
+func (n *Node) serveStats(request *rpc.Incoming) {
 	request.Release()
-	body, err := json.Marshal(n.Stats())
-	return rpc.Message{Body: body}, err
+	if body, err := json.Marshal(n.Stats()); err != nil {
+		request.Fail(err)
+	} else {
+		request.Reply(rpc.Message{Body: body})
+	}
 }
 
 // RemoteStats returns the Stats of the node at an address, as JSON, since that

@@ -148,8 +148,8 @@ func (r response) Release() { memory.ReleaseAll(r.Buffers) }
 func (r response) Bytes() int { return len(r.Body) + Message(r).payloadBytes() }
 
 // replyWeightBytes of a reply's body count as one more reply, so that
-// MaxUnacknowledged also bounds the heap that unread replies take, at 1 GiB.
-const replyWeightBytes = 32 << 10
+// MaxUnacknowledged also bounds the heap that unread replies take, at 256 MiB.
+const replyWeightBytes = 8 << 10
 
 // sendReply uses the connection that the request came on, even if that has
 // broken. A reply on a newer one could be acknowledged before the request that
