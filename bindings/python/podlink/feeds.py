@@ -9,14 +9,16 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t
-from typing import Any
+from typing import Any, TypeVar
 
 from podlink._batch import CBatchList, decode_list
-from podlink._blocking import micros, wait
+from podlink._blocking import Draining, micros, watch
 from podlink._handle import CBytes, Handle, Resource, fetch_json
 from podlink._native import HANDLE, Sized, function, integer, invalid, library, text
 from podlink._source import Pump
-from podlink.errors import Error
+from podlink.errors import Code, Error
+
+_T = TypeVar("_T")
 
 
 class _ServeOptions(Sized):
@@ -65,6 +67,33 @@ def _take() -> Any:
     return ctypes.PyDLL("", handle=library()._handle).PodlinkReaderTake
 
 
+def _patiently(call: Callable[[int, int], _T], timeout: float | None) -> _T:
+    """Runs call(timeout_us, cancellation), which loses nothing if it is interrupted."""
+    results: list[_T] = []
+    expiry = ""
+
+    def attempt(timeout_us: int, cancellation: int) -> bool:
+        nonlocal expiry
+        try:
+            results.append(call(timeout_us, cancellation))
+        except Error as error:
+            if error.code != Code.DEADLINE_EXCEEDED or error.type:
+                raise
+            expiry = error.message
+        return bool(results)
+
+    if not watch(attempt, timeout):
+        raise Error(Code.DEADLINE_EXCEEDED, expiry)
+    return results.pop()
+
+
+def _show(reader: Handle, timeout_us: int, cancellation: int) -> tuple[list[Any], int]:
+    """The next batches, which are not yet taken, and how often a worker has been lost."""
+    batches, losses = CBatchList(), c_int64()
+    _peek(reader, timeout_us, cancellation, batches, losses)
+    return decode_list(batches) if batches.count else [], losses.value
+
+
 def _taking(reader: Handle, shown: list[Any]) -> Iterator[Any]:
     """Takes each batch as it is asked for, and stops at one that has gone to another reader.
 
@@ -79,7 +108,7 @@ class WorkerLostWarning(RuntimeWarning):
     """A reader has lost a worker, and carries on with the others."""
 
 
-class _Counted(Resource):
+class _Counted(Draining):
     """An object whose statistics can still be read once it is closed."""
 
     _fetch_stats: Callable[..., None]
@@ -121,7 +150,7 @@ class Feed(_Counted):
         """
         count = integer(readers, "readers", 0, 2**31 - 1)
         try:
-            wait(lambda us: _wait(self._handle, count, us, 0), timeout)
+            _patiently(functools.partial(_wait, self._handle, count), timeout)
         except Error as error:
             raise error from self._pump.failure if error.type else None
 
@@ -161,13 +190,12 @@ class Reader(_Counted):
 
     def _refill(self) -> None:
         self._ready = iter(())
-        batches, losses = CBatchList(), c_int64()
-        wait(lambda us: _peek(self._handle, us, 0, batches, losses), self._timeout)
-        if batches.count:
-            self._ready = _taking(self._handle, decode_list(batches))
-        if losses.value > self._losses:
+        shown, losses = _patiently(functools.partial(_show, self._handle), self._timeout)
+        self._ready = _taking(self._handle, shown)
+        ended = not shown
+        if losses > self._losses:
             self._warn_of_losses()
-        if not batches.count:
+        if ended:
             raise StopIteration
 
     def _warn_of_losses(self) -> None:
