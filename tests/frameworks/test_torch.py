@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import itertools
 import pickle
 import subprocess
 import sys
@@ -99,6 +100,40 @@ def test_a_pass_that_is_left_early_is_taken_up_again(worker, in_background):
     assert sorted(dataset) == [(7, i) for i in range(1, 5)]
     assert list(dataset) == [(8, i) for i in range(5)]
     serving.result(PATIENCE)
+
+
+def test_passes_of_counted_steps(worker, in_background):
+    serving = in_background("f", lambda epoch: [(epoch, i) for i in range(5)], 4)
+    dataset = FeedDataset("f", worker.address)
+    for epoch in range(2):  # every batch, but never the end
+        assert list(itertools.islice(dataset, 5)) == [(epoch, i) for i in range(5)]
+    dataset.set_epoch(2)
+    assert list(itertools.islice(dataset, 2)) == [(2, 0), (2, 1)]
+    dataset.set_epoch(3)
+    assert list(dataset) == [(3, i) for i in range(5)]
+    serving.result(PATIENCE)
+
+
+@pytest.mark.parametrize("consumers", [None, 2])
+def test_two_trainers_share_each_epoch_of_two_workers(worker, trainer, consumers):
+    nodes = (worker, trainer)
+
+    def serve(index):
+        def batches(epoch):
+            return [(epoch, i) for i in range(index, 40, 2)]
+
+        serve_epochs(nodes[index], "f", batches, 8, readers=2, consumers=consumers)
+
+    def train(rank):
+        dataset = FeedDataset("f", [n.address for n in nodes], consumer=consumers and rank)
+        return [list(dataset) for _ in range(8)]
+
+    pool = concurrent.futures.ThreadPoolExecutor()
+    serving, training = pool.map(serve, range(2)), pool.map(train, range(2))
+    pool.shutdown(wait=False)
+    for epoch, (first, second) in enumerate(zip(*training, strict=True)):
+        assert sorted(first + second) == [(epoch, i) for i in range(40)]
+    list(serving)
 
 
 def test_a_late_trainer_holds_up_no_other_and_finds_its_epochs(worker, in_background):

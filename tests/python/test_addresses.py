@@ -1,6 +1,8 @@
 """Which address the other ranks are told to dial."""
 
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -34,3 +36,13 @@ def test_across_hosts_a_wildcard_becomes_the_route_to_the_master_or_a_name(excha
 def test_across_hosts_loopback_is_refused(exchange):
     with pytest.raises(podlink.Error, match="rank 1 listens on 127.0.0.1:2"):
         exchange(("a", "0.0.0.0:1"), ("b", "127.0.0.1:2"))
+
+
+def test_the_route_to_the_master_is_the_kernels():
+    alone = ["unshare", "--map-root-user", "--net"]
+    if subprocess.run([*alone, "ip", "link", "set", "lo", "up"]).returncode:
+        pytest.skip("this user may not make a network namespace")
+    script = "from podlink._addresses import *; print(*resolve([card('0.0.0.0:7', '')]))"
+    setup = 'ip link set lo up && ip address add 192.0.2.1 dev lo && MASTER_ADDR=192.0.2.1 "$@"'
+    command = [*alone, "sh", "-c", setup, "sh", sys.executable, "-c", script]
+    assert subprocess.check_output(command) == b"192.0.2.1:7\n"

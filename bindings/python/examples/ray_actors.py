@@ -55,7 +55,7 @@ class Trainer:
         """Returns new weights, and the numbers of the batches that went into them."""
         learnt = []
         try:
-            for batch in self.node.read(name, addresses):
+            for batch in self.node.read(name, addresses, connect_timeout=10):
                 if batch["number"] == crash_at and not self.restarted():
                     os._exit(1)
                 weights = weights - 0.001 * batch["x"].T @ (batch["x"] @ weights - batch["y"])

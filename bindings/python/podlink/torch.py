@@ -107,6 +107,7 @@ class FeedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self._node = node
         self._options = {"connect_timeout": connect_timeout, **options}
         self._epoch = 0
+        self._unfinished: int | None = None  # an epoch that was begun, and not read to its end
 
     @property
     def epoch(self) -> int:
@@ -114,7 +115,7 @@ class FeedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses that epoch, as after a checkpoint."""
+        """Chooses that epoch. If an earlier one was left unfinished, its rest is discarded."""
         self._epoch = integer(epoch, "epoch", 0)
 
     def __iter__(self) -> Iterator[Any]:
@@ -124,13 +125,28 @@ class FeedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
                 f"read {self._name!r}: use num_workers=0. The feed already reads ahead, and a"
                 " loader's worker would copy each batch and lose those that it holds at exit",
             )
+        epoch, unfinished = self._epoch, self._unfinished
+        if unfinished == epoch:
+            rest = self._read(epoch)
+            for first in rest:
+                yield first
+                yield from rest
+                return
+            epoch += 1  # the last pass had every batch, and only did not ask for the end
+        elif unfinished is not None and unfinished < epoch:
+            for _ in self._read(unfinished):  # or the workers would never begin the next
+                pass
+        yield from self._read(epoch)
+
+    def _read(self, epoch: int) -> Iterator[Any]:
         if self._node is None:
             self._node = Node(listen=None)
-        epoch = self._epoch
         name = epoch_name(self._name, epoch)
         with self._node.read(name, self._addresses, **self._options) as reader:
-            yield from map(as_tensors, reader)
-        self._epoch = epoch + 1
+            for batch in reader:
+                self._unfinished = epoch
+                yield as_tensors(batch)
+        self._epoch, self._unfinished = max(self._epoch, epoch + 1), None
 
 
 def exchange_addresses(
