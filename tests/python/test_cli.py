@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import uuid
 from pathlib import Path
 
@@ -18,7 +19,7 @@ import pytest
 
 import podlink
 from podlink import cli
-from podlink.cli import _options, _output
+from podlink.cli import _far_end, _options, _output
 
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = [sys.executable, "-m", "podlink"]
@@ -34,6 +35,14 @@ def _scratch(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     np.save("x.npy", X)
     np.savez("xy.npz", x=X, y=Y)
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_is_heard():
+    """A shell's background job ignores it, and so would its children."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
 
 
 @pytest.fixture
@@ -107,6 +116,7 @@ def test_version_and_help(run):
         ("demo --data absent.npy", "No such file"),
         ("serve", "required: source"),
         ("serve absent.npy", "'absent.npy': No such file"),
+        ("serve ~nobody-here/x.npy", "No such file"),
         ("serve .", "Is a directory"),
         ("serve table.csv", "not a .npy or .npz"),
         ("serve objects.npy", "unpickles nothing"),
@@ -272,6 +282,13 @@ def test_a_signal_ends_serve_quietly_and_its_readers_hear(node, number):
             list(reader)
 
 
+def test_serve_can_stay_for_readers_that_come_after_the_end(node):
+    with started("serve", "x.npy", "--cache-bytes", "1M", "--stay") as server:
+        assert len(list(read(node, server, trainer="a"))) == 4
+        assert server.stdout.readline() == "served 4 batches\n"
+        assert len(list(read(node, server, trainer="b"))) == 4
+
+
 def test_a_secret_comes_from_a_file_or_the_environment(run):
     Path("job.key").write_bytes(b"\xef\xbb\xbfopen sesame\r\n")
     with started("serve", "x.npy", env={**os.environ, "PODLINK_SECRET": "open sesame"}) as server:
@@ -380,7 +397,9 @@ def test_bench_on_this_host_draws_a_bar_on_a_terminal():
 
 def test_bench_between_two_ends(run):
     with started("bench", "--listen", "127.0.0.1:0") as far:
-        code, output, errors = run("bench", far.address, "--fabric", "tcp", "--json", *QUICK)
+        code, output, errors = run(
+            "bench", far.address, "--fabric", "tcp", "--json", "--timeout", "60", *QUICK
+        )
         assert (code, errors) == (0, "")
         report = json.loads(output)
         latency, small, large, pull, push = report["results"]
@@ -398,9 +417,18 @@ def test_bench_between_two_ends(run):
         assert ending(far)[::2] == (130, "")
 
 
-def test_bench_against_another_kind_of_node(run, node):
-    code, _, errors = run("bench", node.address)
-    assert (code, "is not a `podlink bench --listen`" in errors) == (2, True)
+def test_bench_waits_for_a_far_end_that_is_starting_but_not_for_ever(node):
+    peer = node.link(node.address, PATIENCE)
+    with pytest.raises(podlink.Error, match="is not a `podlink bench --listen`"):
+        _far_end.wait_until_ready(peer, 0)
+    threading.Timer(0.2, _far_end.FarEnd, (node, 1)).start()
+    _far_end.wait_until_ready(peer, PATIENCE)
+    with _far_end.endless_feed(node, peer, 300) as reader:
+        batch = next(reader)
+    _far_end.require_pattern(batch, 300, "a batch")
+    batch[299] += 1
+    with pytest.raises(podlink.Error, match="other bytes"):
+        _far_end.require_pattern(batch, 300, "a batch")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

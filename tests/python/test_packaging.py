@@ -62,7 +62,7 @@ def test_the_wheel_installs_without_go_or_a_compiler(wheel, version, tmp_path):
     programs = tmp_path / "bin"
     run(programs / "pip", "install", wheel, PATH=str(programs))
     assert run(programs / "python", "-c", USE).startswith(str(tmp_path))
-    assert (programs / "podlink").exists()
+    assert "works" in run(programs / "podlink", "doctor", "shm")
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def load_arrays(path: str | os.PathLike[str]) -> dict[str, NDArray]:
     """
     name = os.fspath(path)
     try:
-        arrays = _load(Path(name).expanduser())
+        arrays = _load(Path(os.path.expanduser(name)))
     except Error as error:
         raise Error(error.code, f"load {name!r}: {error}") from None
     except OSError as error:

@@ -16,7 +16,6 @@ from podlink.cli import _far_end, _output
 from podlink.cli._far_end import BLOCK_BYTES, MAX_BATCH_BYTES, require_pattern
 from podlink.cli._options import add_network_arguments, byte_count, node_options, open_node, seconds
 from podlink.cli._output import Progress, printable
-from podlink.errors import Code, Error
 from podlink.kv_transfer import Transfer
 from podlink.node import Node, Peer
 
@@ -167,15 +166,6 @@ def _line(result: _Result) -> str:
     return f"{result['work']:<26} {speed:>10}  {count:,.0f} {unit}/s"
 
 
-def _require_far_end(peer: Peer) -> None:
-    try:
-        peer.open_cache(_far_end.SINK)
-    except Error as error:
-        if error.code != Code.NOT_FOUND:
-            raise
-        raise invalid(f"the node at {peer.address} is not a `podlink bench --listen`") from None
-
-
 def _serve(arguments: argparse.Namespace) -> int:
     with open_node(arguments) as node:
         _far_end.FarEnd(node, _BLOCKS)
@@ -193,7 +183,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.address is not None:
             node = stack.enter_context(open_node(arguments))
             peer = node.link(arguments.address, arguments.timeout)
-            _require_far_end(peer)
+            _far_end.wait_until_ready(peer, arguments.timeout)
         elif arguments.fabric == "hccl":
             raise invalid("on hccl each end needs a device's IP: start one with --listen IP:PORT")
         else:

@@ -10,13 +10,14 @@ import select
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from podlink._dlpack import NDArray
-from podlink._native import integer
+from podlink._native import integer, invalid
 from podlink.errors import Code, Error
 from podlink.feeds import Feed, Reader
 from podlink.node import Node, Peer
@@ -53,9 +54,9 @@ class FarEnd:
         content = pattern(blocks * BLOCK_BYTES).reshape(shape)
         node.allocate_cache(ALLOCATED, 1, shape, "uint8", read_only=True).tensors[0][:] = content
         node.register_cache(REGISTERED, [content], read_only=True)
-        node.allocate_cache(SINK, 1, shape, "uint8")
         node.expose(_CLOSE_FEED, self._close_feed)
         node.expose(_OPEN_FEED, self._open_feed)
+        node.allocate_cache(SINK, 1, shape, "uint8")  # last, since wait_until_ready looks for it
 
     def _open_feed(self, nbytes: int) -> str:
         batch = pattern(integer(nbytes, "a batch's size", 1, MAX_BATCH_BYTES))
@@ -72,6 +73,21 @@ class FarEnd:
                 feed.close()
 
 
+def wait_until_ready(peer: Peer, timeout: float) -> None:
+    """A far end listens a moment before it has all that it offers."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            peer.open_cache(SINK, _PATIENCE)
+            return
+        except Error as error:
+            if error.code != Code.NOT_FOUND:
+                raise
+        if time.monotonic() > deadline:
+            raise invalid(f"the node at {peer.address} is not a `podlink bench --listen`")
+        time.sleep(0.05)
+
+
 @contextlib.contextmanager
 def endless_feed(node: Node, peer: Peer, nbytes: int) -> Iterator[Reader]:
     """Reads batches of the pattern from a far end."""
@@ -82,7 +98,9 @@ def endless_feed(node: Node, peer: Peer, nbytes: int) -> Iterator[Reader]:
 
 
 @contextlib.contextmanager
-def both_ends(far: dict[str, Any], near_listen: str | None, blocks: int) -> Iterator[Any]:
+def both_ends(
+    far: dict[str, Any], near_listen: str | None, blocks: int
+) -> Iterator[tuple[Node, Peer]]:
     """A node and its link to a far end in a child process. `far` has the arguments of its Node."""
     far = {**far, "secret": secrets.token_hex()}
     with child(far, blocks) as address, Node(**{**far, "listen": near_listen}) as node:

@@ -3,9 +3,9 @@
 import argparse
 import codecs
 import math
+import os
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from podlink.errors import Code, Error
@@ -53,11 +53,10 @@ def byte_count(typed: str) -> int:
 
 def _secret_in(path: str) -> bytes:
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             content = file.read(_MAX_SECRET_BYTES + 1)
-    except (OSError, RuntimeError) as error:
-        reason = getattr(error, "strerror", error)
-        raise argparse.ArgumentTypeError(f"cannot read {path!r}: {reason}") from None
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {path!r}: {error.strerror}") from None
     secret = content.removeprefix(codecs.BOM_UTF8).strip()
     if not secret or len(content) > _MAX_SECRET_BYTES:
         raise argparse.ArgumentTypeError(f"{path!r} must hold 1 to {_MAX_SECRET_BYTES} bytes")

@@ -76,7 +76,7 @@ def _file_source(path: str, arguments: argparse.Namespace) -> Source:
 
 
 def _is_npy(path: str) -> bool:
-    with Path(path).expanduser().open("rb") as file:
+    with open(os.path.expanduser(path), "rb") as file:
         return file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
 
 
