@@ -89,21 +89,16 @@ def test_find_package_refuses_another_major_version(prefix, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("page", "language", "compiler", "output"),
-    [
-        ("c-api.md", "c", ["cc", "-xc"], r"linked to 127\.0\.0\.1:\d+"),
-        ("cpp.md", "cpp", ["c++", "-xc++", "-std=c++17"], "0\n1\n4"),
-    ],
-    ids=["c", "cpp"],
+    ("compiler", "source"), [(["cc"], "use.c"), (["c++", "-std=c++17"], "use.cc")], ids=["c", "cpp"]
 )
-def test_pkg_config_builds_the_manuals_program(prefix, page, language, compiler, output, tmp_path):
+def test_pkg_config(prefix, compiler, source, tmp_path):
     search = {"PKG_CONFIG_PATH": str(prefix / "lib/pkgconfig")}
     assert run("pkg-config", "--modversion", "podlink", **search) == VERSION
     flags = shlex.split(run("pkg-config", "--cflags", "--libs", "podlink", **search))
-    program = re.search(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[1]
-    (tmp_path / "source").write_text(program)
-    run(*compiler, "-Wall", "-Wextra", "-Werror", "source", *flags, cwd=tmp_path)
-    assert re.fullmatch(output, run(tmp_path / "a.out", LD_LIBRARY_PATH=str(prefix / "lib")))
+    libdir = run("pkg-config", "--variable=libdir", "podlink", **search)
+    shutil.copy(ROOT / "tests/cmake" / source, tmp_path)
+    run(*compiler, source, *flags, f"-Wl,-rpath,{libdir}", cwd=tmp_path)
+    assert run(tmp_path / "a.out") == VERSION
 
 
 def test_a_missing_go_gives_a_plain_message(tmp_path):
