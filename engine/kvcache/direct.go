@@ -153,14 +153,17 @@ func (r *reading) copyAcross(room *scratch) error {
 		room.remote = append(room.remote, unix.RemoteIovec{Base: src.addresses[r.from.layers.First+e.layer] + uintptr(e.from), Len: e.size})
 		size += e.size
 	}
-	n, err := unix.ProcessVMReadv(src.pid, room.local, room.remote, 0)
+	// A step is as short as one of copyMapped, so the scheduler need not hear of it.
+	n, _, errno := unix.RawSyscall6(unix.SYS_PROCESS_VM_READV, uintptr(src.pid),
+		uintptr(unsafe.Pointer(&room.local[0])), uintptr(len(room.local)),
+		uintptr(unsafe.Pointer(&room.remote[0])), uintptr(len(room.remote)), 0)
 	clear(room.local)
 	switch {
-	case err != nil:
-		return status.Errorf(status.Unavailable, "%w: %w", errNoAccess, err)
+	case errno != 0:
+		return status.Errorf(status.Unavailable, "%w: %w", errNoAccess, errno)
 	case room.witness != r.grant.id:
 		return status.Errorf(status.Unavailable, "%w: process %d is no longer the peer", errNoAccess, src.pid)
-	case n != size:
+	case int(n) != size:
 		return status.Errorf(status.FailedPrecondition, "the memory of one of the two caches was unmapped or protected while it was registered")
 	}
 	return nil

@@ -113,6 +113,9 @@ func (s *Service) publish(h *hold, peer *rpc.Peer) error {
 		if session = peer.Current(); session == nil {
 			return status.Errorf(status.Unavailable, "peer %q is lost", peer.Address())
 		}
+		if err := s.checkOwn(session); err != nil {
+			return err
+		}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -1,7 +1,9 @@
 package kvcache
 
 import (
+	"cmp"
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -102,7 +104,21 @@ func (s *Service) reach(ctx context.Context, peer *rpc.Peer) (*partner, error) {
 			return nil, err
 		}
 	}
+	if err := s.checkOwn(session); err != nil {
+		return nil, err
+	}
 	return s.meet(session)
+}
+
+// checkOwn refuses a session of another node's link.
+func (s *Service) checkOwn(session *rpc.Session) error {
+	s.mu.Lock()
+	known := s.partners[session] != nil
+	s.mu.Unlock()
+	if known || slices.Contains(s.hub.Links().Links(), session.Peer().Link()) {
+		return nil
+	}
+	return cmp.Or(session.Err(), status.Errorf(status.InvalidArgument, "the peer was unlinked, or is another node's"))
 }
 
 // part drops what was kept for a session.

@@ -205,6 +205,7 @@ func TestAccessIsEnforced(t *testing.T) {
 	requireFailure(t, outcome(remote.Push(near.everything())), status.PermissionDenied, "read-only")
 	requireFailure(t, outcome(remote.Pull(fixed.everything())), status.FailedPrecondition, "cannot be written")
 	requireFailure(t, outcome(remote.Pull(far.everything())), status.InvalidArgument, "another node")
+	requireFailure(t, p.far.Caches().Hold("r", far.Cache, nil, patience, p.peer), status.InvalidArgument, "another node's")
 	requireFailure(t, outcome(p.remote(t, "kw").Pull(near.everything())), status.NotFound, `"kw"`, `it serves "kv"`)
 	require.NoError(t, outcome(remote.Pull(near.everything())))
 	require.Equal(t, []int{32, 32, 0}, []int{near.count(7), far.count(7), fixed.count(7)})

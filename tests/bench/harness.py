@@ -5,12 +5,14 @@ such module is a suite too; see `rows_of_program`.
 """
 
 import contextlib
+import ctypes
 import dataclasses
 import importlib.util
 import json
 import multiprocessing
 import os
 import shlex
+import signal
 import subprocess
 import time
 import traceback
@@ -217,6 +219,8 @@ class Process:
 
 
 def _serve(pipe, kind: type, arguments: tuple) -> None:
+    set_parent_death_signal = 1  # a frozen process would not notice its closed pipe
+    ctypes.CDLL(None).prctl(set_parent_death_signal, ctypes.c_ulong(signal.SIGKILL))
     try:
         served = kind(*arguments)
     except Exception:

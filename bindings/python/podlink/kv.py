@@ -196,7 +196,7 @@ def _forget_cache(node: "weakref.ref[NodeCaches]", handle: int) -> None:
 
 def _close_cache(cache: "weakref.ref[Cache]") -> None:
     if (alive := cache()) is not None:
-        alive.close()
+        alive._close()
 
 
 class PeerCaches(Resource):

@@ -11,6 +11,7 @@ import numpy as np
 
 from podlink import _dlpack, _dtypes
 from podlink._batch import CBatch, CTensor, decode_tensors, describe_tensor
+from podlink._blocking import interruptible
 from podlink._handle import Handle, Resource
 from podlink._native import HANDLE, Sized, function, invalid
 from podlink.errors import Code, Error
@@ -110,6 +111,10 @@ class Cache(Resource):
 
     def close(self) -> None:
         """Fences the cache off, and lets go of its memory. Closing again does nothing."""
+        if not self._handle.inherited:
+            interruptible(lambda _: self._close())  # a push may wait for its peer's word
+
+    def _close(self) -> None:
         with self._closing:  # a second caller must not free the memory before the fence stands
             self._handle.close()
             self._tensors = []

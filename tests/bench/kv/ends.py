@@ -128,9 +128,11 @@ class Podlink(End):
         self.allocated, self.cache = allocated, None
 
     def offer(self, block_bytes):
+        shape = (POOL_BYTES // block_bytes, block_bytes)
+        if self.cache and self.cache.shape == shape:
+            return self.node.address
         if self.cache:
             self.cache.close()
-        shape = (POOL_BYTES // block_bytes, block_bytes)
         if self.allocated:
             self.cache = self.node.allocate_cache("kv", 1, shape, "uint8")
             self.pool = self.cache.tensors[0]
@@ -160,6 +162,8 @@ class Podlink(End):
 
 
 class Mooncake(End):
+    QUEUE = 120_000  # it refuses more blocks than may be queued or wait to be
+
     def __init__(self):
         from mooncake.engine import TransferEngine
 
@@ -183,6 +187,9 @@ class Mooncake(End):
     def start(self, push, far, near):
         engine = self.engine
         submit = engine.batch_transfer_async_write if push else engine.batch_transfer_async_read
+        if len(far) > self.QUEUE:
+            self.finish(self.start(push, far[self.QUEUE :], near[self.QUEUE :]))
+            far, near = far[: self.QUEUE], near[: self.QUEUE]
         batch = submit(*self._arguments(far, near))
         assert batch != 0
         return batch

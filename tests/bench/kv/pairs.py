@@ -92,16 +92,15 @@ class Pair:
     """A contender's two ends. They are frozen between turns, since some peers spin when idle."""
 
     def __init__(self, contender: Contender, stack: contextlib.ExitStack) -> None:
-        self.near, self.far = (
-            stack.enter_context(
-                Process(contender.end, *contender.arguments, environment=contender.environment)
-            )
-            for _ in range(2)
-        )
+        def start() -> Process:
+            end = Process(contender.end, *contender.arguments, environment=contender.environment)
+            os.kill(end.pid, signal.SIGSTOP)
+            return stack.enter_context(end)
+
+        self.near, self.far = start(), start()
         self._directed = not issubclass(contender.end, ends.Raw)
         self._seeds = itertools.count()
         self._block_bytes, self._push = 0, False
-        self._signal(signal.SIGSTOP)
 
     def _signal(self, number: int) -> None:
         os.kill(self.near.pid, number)
