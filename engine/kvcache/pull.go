@@ -54,7 +54,7 @@ func (t *Transfer) copyNow(src *source) bool {
 
 // askNow reports whether it has made the pull's only call.
 func (t *Transfer) askNow(src *source) bool {
-	r, running := t.newReading(src, src.ticket, chunkBytes), src.partner.running
+	r, running := t.newReading(src, src.ticket, t.plan.chunkBytes()), src.partner.running
 	if src.path() != streamed || r.count != 1 || !running.tryAcquire() {
 		return false
 	}
@@ -83,7 +83,7 @@ func (t *Transfer) read(ctx context.Context, src *source, grant ticket) error {
 		}
 		src.fallBack(err)
 	}
-	return t.arrived(streamed, t.newReading(src, grant, chunkBytes).streamAll(ctx))
+	return t.arrived(streamed, t.newReading(src, grant, t.plan.chunkBytes()).streamAll(ctx))
 }
 
 func (t *Transfer) newReading(src *source, grant ticket, maxBytes int) *reading {

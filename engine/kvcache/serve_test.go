@@ -142,7 +142,7 @@ func FuzzMessages(f *testing.F) {
 		} {
 			for _, body := range [][]byte{record, append(id[:8:8], record...)} {
 				reply, _ := serve(p.session, body)
-				require.LessOrEqual(t, reply.Scatter.Len(), chunkBytes)
+				require.LessOrEqual(t, reply.Scatter.Len(), maxChunkBytes)
 				reply.Release()
 			}
 		}

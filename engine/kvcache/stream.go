@@ -11,14 +11,17 @@ import (
 )
 
 const (
-	// chunkBytes is the most that one call asks for, and so what a broken
-	// connection makes it send again.
-	chunkBytes = 2 << 20
+	// A chunk is what one call asks for. Large ones wake fewer threads for their
+	// bytes, and small ones spread a short transfer over the lanes.
+	minChunkBytes = 2 << 20
+	maxChunkBytes = 8 << 20
 	// window is the most calls that one transfer has in flight.
-	window = 6
+	window = 4
 
 	extentBytes = 4 + 8 + 4 // on the wire
 )
+
+func (p *plan) chunkBytes() int { return min(max(p.bytes()/window, minChunkBytes), maxChunkBytes) }
 
 // streamAll asks for every step, a few at a time.
 func (r *reading) streamAll(ctx context.Context) error {
@@ -92,8 +95,8 @@ func (s *Service) serveRead(from *rpc.Session, body []byte) (rpc.Message, error)
 		tensor, offset, size := int(r.U32()), int(r.U64()), int(r.U32())
 		total += size
 		switch {
-		case total > chunkBytes:
-			return rpc.Message{}, status.Errorf(status.ResourceExhausted, "a read asks for more than the limit of %d bytes", chunkBytes)
+		case total > maxChunkBytes:
+			return rpc.Message{}, status.Errorf(status.ResourceExhausted, "a read asks for more than the limit of %d bytes", maxChunkBytes)
 		case tensor >= len(cache.tensors) || size == 0 || offset < 0 || offset > len(cache.Bytes(tensor))-size:
 			return rpc.Message{}, status.Errorf(status.OutOfRange, "%d bytes at offset %d of tensor %d lie outside the cache", size, offset, tensor)
 		case !g.covers(tensor, offset, size):
