@@ -30,8 +30,7 @@ def run(settings):
     )
     with pairs.started(settings, names) as (contenders, notes):
         for (size, direction), rows in wanted.items():
-            for pair in contenders.values():
-                pair.prepare(BLOCKS[size], push=direction == "push")
+            pairs.prepare(contenders, notes, BLOCKS[size], push=direction == "push")
             count = TURN_BYTES // BLOCKS[size]
             turns = {name: functools.partial(pair.move, count) for name, pair in contenders.items()}
             samples = take_turns(turns, settings.turns)

@@ -105,8 +105,7 @@ def beside_a_large_transfer(settings, work, fabric):
 def run(settings):
     if settings.wants(SUBMIT) or settings.wants(ONE_PULL):
         with pairs.started(settings, [*OURS, SOCKETS, *PEERS]) as (contenders, notes):
-            for pair in contenders.values():
-                pair.prepare(BLOCK_BYTES)
+            pairs.prepare(contenders, notes, BLOCK_BYTES)
             if settings.wants(SUBMIT):
                 yield submitting(settings, contenders, notes)
             if settings.wants(ONE_PULL):

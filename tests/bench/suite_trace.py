@@ -43,8 +43,7 @@ def run(settings):
         return np.concatenate(runs)
 
     with pairs.started(settings, [ALLOCATED, REGISTERED, TCP, *PEERS]) as (contenders, notes):
-        for pair in contenders.values():
-            pair.prepare(BLOCK_BYTES)
+        pairs.prepare(contenders, notes, BLOCK_BYTES)
         seconds = take_turns({n: functools.partial(replay, p) for n, p in contenders.items()}, 3)
     scale = (
         f"{len(replayed):,} of {len(lengths):,} requests, with {block_tokens} tokens in a 32 KiB"

@@ -146,6 +146,22 @@ class Pair:
         return Sample(nbytes / seconds / 1e9, used, nbytes)
 
 
+def _last_line(error: Exception) -> str:
+    return str(error).strip().splitlines()[-1]
+
+
+def prepare(pairs: dict[str, Pair], notes: list[str], block_bytes: int, push: bool = False) -> None:
+    """Prepares each pair. A peer that fails is left out from then on, with a note."""
+    for name, pair in list(pairs.items()):
+        try:
+            pair.prepare(block_bytes, push)
+        except (RuntimeError, ConnectionError) as error:
+            if name not in PEERS:
+                raise
+            del pairs[name]
+            notes.append(f"{name} failed: {_last_line(error)}")
+
+
 @contextlib.contextmanager
 def started(
     settings: Settings, names: Iterable[str]
@@ -165,7 +181,7 @@ def started(
             except RuntimeError as error:
                 if not contender.module:
                     raise
-                reason = str(error).strip().splitlines()[-1]
+                reason = _last_line(error)
             if reason:
                 notes.append(f"{name.split()[0]} did not run: {reason}")
         yield pairs, list(dict.fromkeys(notes))
