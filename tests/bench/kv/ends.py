@@ -162,7 +162,7 @@ class Podlink(End):
 
 
 class Mooncake(End):
-    QUEUE = 120_000  # it refuses more blocks than may be queued or wait to be
+    QUEUE = 100_000  # it fails batches that are much longer
 
     def __init__(self):
         from mooncake.engine import TransferEngine
