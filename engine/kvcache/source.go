@@ -156,6 +156,9 @@ func (s *Service) serveOpen(from *rpc.Session, body []byte) (rpc.Message, error)
 // readSource takes over the reply's buffers, unless it fails.
 func readSource(reply rpc.Message) (*source, error) {
 	r := wire.NewReader(reply.Body)
+	for _, borrowed := range reply.Buffers {
+		borrowed.Follow()
+	}
 	src := &source{ticket: readTicket(r), name: r.Text(), borrowed: reply.Buffers}
 	src.Layout, src.ReadOnly = readLayout(r), r.Bool()
 	if nearby := r.Bool(); nearby {

@@ -19,6 +19,8 @@ type block struct {
 	slab    *slab
 	slot    int
 	release func()
+	// protect is set for a view of an Import, and makes it read-only.
+	protect func()
 }
 
 // Wrap counts references to memory that belongs to someone else. The last

@@ -52,7 +52,14 @@ func mapSealed(fd int) ([]byte, error) {
 
 func mapCopyOnWrite(fd int, pages pageRange) ([]byte, error) {
 	size := pages.end - pages.start
-	data, err := unix.Mmap(fd, int64(pages.start), size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_NORESERVE)
+	// After mlockall(MCL_FUTURE), a writable mapping would be copied whole as it is made.
+	data, err := unix.Mmap(fd, int64(pages.start), size, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_NORESERVE)
+	if err == nil {
+		_ = unix.Munlock(data)
+		if err = unix.Mprotect(data, unix.PROT_READ|unix.PROT_WRITE); err != nil {
+			_ = unix.Munmap(data)
+		}
+	}
 	if err != nil {
 		return nil, status.Errorf(status.ResourceExhausted, "map %d bytes of shared memory: %w", size, err)
 	}
@@ -66,48 +73,58 @@ func (im *Import) View(offset, n int, released func()) (Buffer, error) {
 		return Buffer{}, status.Errorf(status.OutOfRange, "%d bytes at offset %d lie outside a shared segment of %d", n, offset, len(im.data))
 	}
 	pages := pageRange{offset / pageBytes * pageBytes, roundUp(offset+n, pageBytes)}
-	im.mu.Lock()
-	defer im.mu.Unlock()
-	if im.closed {
-		return Buffer{}, status.Errorf(status.Unavailable, "the shared segment is gone")
-	}
-	if !im.overlapsView(pages) {
-		im.inUse[pages] = struct{}{}
-		return Wrap(im.data[offset:offset+n:offset+n], func() {
-			im.recycle(pages)
-			released()
-		}), nil
-	}
-	// Two views of one page would see each other's writes, so this one gets its own mapping.
-	data, err := mapCopyOnWrite(im.fd, pages)
+	data, giveUp, err := im.claim(pages)
 	if err != nil {
 		return Buffer{}, err
 	}
-	return Wrap(data, func() {
-		_ = unix.Munmap(data)
-		released()
-	}).Slice(offset-pages.start, n), nil
-}
-
-func (im *Import) overlapsView(pages pageRange) bool {
-	for used := range im.inUse {
-		if pages.start < used.end && used.start < pages.end {
-			return true
+	// An earlier view's writes, or the host's mlockall, leave pages that no longer follow the owner.
+	if mayHaveWrites(data) {
+		if err := discardWrites(data); err != nil {
+			giveUp()
+			return Buffer{}, status.Errorf(status.Internal, "refresh shared memory: %w", err)
 		}
 	}
-	return false
+	readOnly := false
+	view := Wrap(data, func() {
+		if readOnly {
+			_ = unix.Mprotect(data, unix.PROT_READ|unix.PROT_WRITE)
+		}
+		giveUp()
+		released()
+	})
+	view.block.protect = func() { readOnly = unix.Mprotect(data, unix.PROT_READ) == nil }
+	return view.Slice(offset-pages.start, n), nil
 }
 
-// recycle makes the pages of a released view follow the owner's memory again.
-func (im *Import) recycle(pages pageRange) {
-	data := im.data[pages.start:pages.end]
-	reusable := !mayHaveWrites(data) || discardWrites(data) == nil
+// claim returns a mapping of pages that no other view is using.
+func (im *Import) claim(pages pageRange) (data []byte, giveUp func(), err error) {
 	im.mu.Lock()
 	defer im.mu.Unlock()
-	if reusable {
-		delete(im.inUse, pages)
+	if im.closed {
+		return nil, nil, status.Errorf(status.Unavailable, "the shared segment is gone")
 	}
-	im.unmapIfUnused()
+	for used := range im.inUse {
+		if pages.start < used.end && used.start < pages.end {
+			data, err = mapCopyOnWrite(im.fd, pages)
+			return data, func() { _ = unix.Munmap(data) }, err
+		}
+	}
+	im.inUse[pages] = struct{}{}
+	return im.data[pages.start:pages.end], func() {
+		im.mu.Lock()
+		defer im.mu.Unlock()
+		delete(im.inUse, pages)
+		im.unmapIfUnused()
+	}, nil
+}
+
+// Follow makes a view read-only, so that it follows its owner for as long as it
+// is held. A writable one stops doing so if the host locks all its memory. Follow
+// does nothing to a buffer that is no view. Call it before sharing the buffer.
+func (b Buffer) Follow() {
+	if b.block != nil && b.block.protect != nil {
+		b.block.protect()
+	}
 }
 
 func discardWrites(data []byte) error {

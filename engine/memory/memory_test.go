@@ -210,3 +210,31 @@ func TestNobodyIsInsideAGateOnceItIsClosed(t *testing.T) {
 	require.Eventually(t, closed.Load, time.Minute, time.Millisecond)
 	assert.False(t, child.Enter())
 }
+
+func TestViewsFollowTheirOwnerThoughTheHostLocksThem(t *testing.T) {
+	owned, err := memory.AllocShared(shareable)
+	require.NoError(t, err)
+	defer owned.Release()
+	view := borrow(t, owned)
+
+	// Locking a writable mapping copies it, as mlockall does to those not in use.
+	first := view()
+	if err := unix.Mlock(first.Bytes()); err != nil {
+		t.Skipf("cannot lock memory: %v", err)
+	}
+	first.Release()
+	owned.Bytes()[0] = 1
+	lasting := view()
+	assert.EqualValues(t, 1, lasting.Bytes()[0])
+
+	lasting.Follow()
+	require.NoError(t, unix.Mlock(lasting.Bytes()))
+	owned.Bytes()[0] = 2
+	assert.EqualValues(t, 2, lasting.Bytes()[0])
+	lasting.Release()
+
+	again := view()
+	defer again.Release()
+	again.Bytes()[0] = 3
+	assert.EqualValues(t, 2, owned.Bytes()[0])
+}
