@@ -90,6 +90,7 @@ type vectorCall struct {
 
 	vector []unix.Iovec
 	header unix.Msghdr
+	size   int
 	gate   *memory.Gate
 	wait   bool
 
@@ -98,10 +99,11 @@ type vectorCall struct {
 }
 
 func (v *vectorCall) prepare(pieces [][]byte, gate *memory.Gate) {
-	v.vector, v.gate, v.n, v.err = v.vector[:0], gate, 0, nil
+	v.vector, v.size, v.gate, v.n, v.err = v.vector[:0], 0, gate, 0, nil
 	for _, piece := range pieces {
 		if len(piece) > 0 {
 			v.vector = append(v.vector, unix.Iovec{Base: &piece[0], Len: uint64(len(piece))})
+			v.size += len(piece)
 		}
 	}
 	v.header = unix.Msghdr{Iov: unsafe.SliceData(v.vector), Iovlen: uint64(len(v.vector))}
@@ -115,7 +117,7 @@ func (v *vectorCall) attempt(fd uintptr) bool {
 	}
 	defer v.gate.Leave()
 	for {
-		switch n, _, errno := unix.Syscall(v.trap, fd, uintptr(unsafe.Pointer(&v.header)), v.flags); errno {
+		switch n, errno := v.enterKernel(fd); errno {
 		case 0:
 			v.n = int(n)
 			return true
@@ -127,6 +129,17 @@ func (v *vectorCall) attempt(fd uintptr) bool {
 			return true
 		}
 	}
+}
+
+// enterKernel keeps a short call from the scheduler, which would wake its monitor
+// thread for it. That costs more than the call.
+func (v *vectorCall) enterKernel(fd uintptr) (n uintptr, errno unix.Errno) {
+	if v.size <= 2*smallBytes {
+		n, _, errno = unix.RawSyscall(v.trap, fd, uintptr(unsafe.Pointer(&v.header)), v.flags)
+	} else {
+		n, _, errno = unix.Syscall(v.trap, fd, uintptr(unsafe.Pointer(&v.header)), v.flags)
+	}
+	return n, errno
 }
 
 func (v *vectorCall) result(pollErr error) (int, error) {
