@@ -159,3 +159,10 @@ type Incoming interface {
 	// it stay in the borrower; within one process it is the very same memory.
 	Read(dst Scatter) ([]memory.Buffer, error)
 }
+
+// Overtaker is an Incoming of a fabric whose messages can overtake one another.
+type Overtaker interface {
+	// Ended is closed when the connection ends. A receive function that waits for
+	// an earlier message must then give up, or it keeps Serve from returning.
+	Ended() <-chan struct{}
+}

@@ -212,7 +212,7 @@ func (e endpoint) Receive(in fabric.Incoming) error {
 	if f.kind == kindOpen {
 		return e.open(c, &f)
 	}
-	if err := c.awaitOpen(); err != nil {
+	if err := c.awaitOpen(in); err != nil {
 		return err
 	}
 	c.session.acknowledged(f.ids)
@@ -231,18 +231,23 @@ func (e endpoint) Receive(in fabric.Incoming) error {
 // overtook. Past it the connection is given up, and comes back.
 const openPatience = time.Second
 
-func (c *connection) awaitOpen() error {
+func (c *connection) awaitOpen(in fabric.Incoming) error {
 	select {
 	case <-c.opened:
 		return nil
 	default:
 	}
+	var ended <-chan struct{}
+	if overtaker, ok := in.(fabric.Overtaker); ok {
+		ended = overtaker.Ended()
+	}
 	select {
 	case <-c.opened:
 		return nil
+	case <-ended:
 	case <-time.After(openPatience):
-		return status.Errorf(status.Unavailable, "a call came before its connection was opened")
 	}
+	return status.Errorf(status.Unavailable, "a call came before its connection was opened")
 }
 
 func (e endpoint) Disconnected(error) {

@@ -42,6 +42,7 @@ type conn struct {
 	owesConfirmation atomic.Bool
 	closing          atomic.Bool
 	sawFarewell      atomic.Bool
+	ended            chan struct{} // closed once err is set
 
 	mu    sync.Mutex
 	err   error // why the connection ended
@@ -51,7 +52,7 @@ type conn struct {
 // NewConn joins pipes that have finished their handshakes. lender may be nil.
 func NewConn(terms Terms, pipes []Pipe, lender Lender) fabric.Conn {
 	terms.Info.Lends = lender != nil
-	c := &conn{terms: terms, lender: lender}
+	c := &conn{terms: terms, lender: lender, ended: make(chan struct{})}
 	for _, pipe := range pipes {
 		c.lanes = append(c.lanes, &lane{conn: c, pipe: pipe})
 	}
@@ -181,6 +182,7 @@ func (c *conn) abort(cause error) {
 	}
 	cause = c.explain(cause)
 	c.err = cause
+	close(c.ended)
 	if c.timer != nil {
 		c.timer.Stop()
 	}

@@ -60,6 +60,9 @@ func (in *incoming) Header() []byte { return in.head[:in.prefix.headerBytes] }
 
 func (in *incoming) ScatterLen() int { return int(in.prefix.scatterBytes) }
 
+// Ended implements fabric.Overtaker.
+func (in *incoming) Ended() <-chan struct{} { return in.lane.conn.ended }
+
 func (in *incoming) readHead() (err error) {
 	c, r := in.lane.conn, &in.lane.in
 	if cap(in.head) > smallBytes {
