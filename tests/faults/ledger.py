@@ -5,11 +5,12 @@ A process is named `ROLE.LIFE`. An entry is a dict with `kind`, `round` and `who
     made     feed, index                   a worker's iterator is about to yield a batch
     opened   feed, slow                    a trainer starts to read
     got      feed, worker, index           its iterator returned a batch
-    ended    feed, error, warned, missed   and then ended
+    ended    feed, error, missed           and then ended
     call     id, worker, start, end, timeout, error, may_fail, effect
     effect   what, id                      a step ran, a tag came, a key was compiled, a hold ended
     frozen   start, end                    `who` was stopped for this long
     upset    pairs, killed                 a fault that these (trainer, worker) roles cannot outlast
+    log, fault                             only for whoever reads a failure
     trouble  text                          something that should never happen
 
 Any entry may add `form`, `name` and `digest`, for bytes that it received.
@@ -18,6 +19,7 @@ Any entry may add `form`, `name` and `digest`, for bytes that it received.
 import collections
 import json
 import os
+import time
 
 from contents import expected_digest
 
@@ -25,8 +27,9 @@ from contents import expected_digest
 GRACE = 1.0
 # A busy machine may leave a thread without a core for this long.
 SCHEDULING = 2.0
-# A trainer has four deliveries of a worker in hand. A slow trainer's have one batch each.
-IN_HAND = {True: 4, False: 4 * 1024}
+# A trainer has four deliveries of a worker in hand. Each is 4 ms of work for each of its node's
+# three readers, which is three steps of a slow trainer.
+IN_HAND = {True: 4 * 3, False: 4 * 1024}
 
 
 class Journal:
@@ -37,7 +40,7 @@ class Journal:
         self._file = os.open(os.path.join(directory, who), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
     def write(self, kind, round, **fields):
-        entry = {"kind": kind, "round": round, "who": self.who, **fields}
+        entry = {"at": time.monotonic(), "kind": kind, "round": round, "who": self.who, **fields}
         os.write(self._file, json.dumps(entry).encode() + b"\n")
 
 

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import threading
 import time
 import traceback
 
@@ -29,6 +30,7 @@ class Process:
     """Makes `kind(*arguments, **options)` in a new process, and calls its methods."""
 
     def __init__(self, kind, *arguments, **options):
+        self._turn = threading.Lock()
         self._pipe, far_end = CONTEXT.Pipe()
         self._process = CONTEXT.Process(
             target=_obey, args=(far_end, kind, arguments, options), daemon=True
@@ -54,8 +56,9 @@ class Process:
         return value
 
     def call(self, method, *arguments, **options):
-        self.start(method, *arguments, **options)
-        return self.result()
+        with self._turn:
+            self.start(method, *arguments, **options)
+            return self.result()
 
     def signal(self, number):
         if self._process.is_alive():

@@ -14,7 +14,7 @@ class Flow:
 
     def __init__(self, source, sink, direction):
         self.source, self.sink, self.direction = source, sink, direction
-        self.stalled_until = 0.0
+        self.stalled_until, self.swallows, self.flips = 0.0, False, []
         self.closed = threading.Event()
 
     def close(self):
@@ -33,12 +33,11 @@ class Relay:
     def __init__(self, target=None):
         self.target = target
         self.flipped = 0
-        self.tap = None  # is called with every chunk that passes
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self._lock = threading.Lock()
         self._flows = []
-        self._flips = ([], [])
+        self._flips, self._first_flips = ([], []), ([], [])
         self._latency = self._slow_until = self._parted_until = 0.0
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
@@ -52,10 +51,15 @@ class Relay:
         for flow in self.flows() if flows is None else flows:
             flow.close()
 
-    def stall(self, seconds=math.inf, flows=None):
+    def stall(self, seconds, flows=None):
         """Holds back some flows, or all that there are now. New connections pass."""
         for flow in self.flows() if flows is None else flows:
             flow.stalled_until = max(flow.stalled_until, time.monotonic() + seconds)
+
+    def swallow(self, flows):
+        """Drops all that comes on some flows, until one end hangs up."""
+        for flow in flows:
+            flow.swallows = True
 
     def partition(self, seconds=math.inf):
         """Holds back everything, on new connections too. 0 heals it."""
@@ -70,8 +74,10 @@ class Relay:
         with self._lock:
             self._flips[direction].append([offset, bit])
 
-    def flips_to_come(self):
-        return sum(map(len, self._flips))
+    def flip_in_next_socket(self, direction, offset, bit=0):
+        """Like flip, but counts from the start of the next socket that is accepted."""
+        with self._lock:
+            self._first_flips[direction].append([offset, bit])
 
     def close(self):
         self._listener.shutdown(socket.SHUT_RDWR)
@@ -102,6 +108,7 @@ class Relay:
             down.closed = up.closed
             with self._lock:
                 self._flows += [up, down]
+                (up.flips, down.flips), self._first_flips = self._first_flips, ([], [])
             back = threading.Thread(target=self._forward, args=(down,), daemon=True)
             back.start()
             self._forward(up)
@@ -114,11 +121,13 @@ class Relay:
         with contextlib.suppress(OSError):
             while size := flow.source.recv_into(room):
                 self._hold_back(flow)
-                self._alter(flow.direction, room[:size])
+                if flow.swallows:
+                    continue
+                self._alter(flow.flips, room[:size])
+                self._alter(self._flips[flow.direction], room[:size])
                 flow.sink.sendall(room[:size])
-        if flow.stalled_until < math.inf:
-            self._hold_back(flow)
-            flow.close()
+        self._hold_back(flow)
+        flow.close()
 
     def _hold_back(self, flow):
         if time.monotonic() < self._slow_until:
@@ -127,11 +136,9 @@ class Relay:
             if flow.closed.wait(0.005):
                 return
 
-    def _alter(self, direction, chunk):
-        if self.tap:
-            self.tap(bytes(chunk))
+    def _alter(self, flips, chunk):
         with self._lock:
-            for flip in (flips := self._flips[direction]):
+            for flip in flips:
                 offset, bit = flip
                 if offset < len(chunk):
                     chunk[offset] ^= 1 << bit

@@ -2,15 +2,17 @@
 
 Two workers and two trainers are linked over tcp, through relays, and over shm. A run is a series
 of rounds, each with feeds of its own. Links must outlast the round's small faults with no error
-at all. Every other round also has one upset, which a peer does not outlast.
+at all. Three rounds in four also have one upset, which a peer does not outlast.
 
 The seed fixes the faults and the calls. The machine decides how they interleave.
 """
 
 import argparse
 import collections
+import concurrent.futures
 import contextlib
 import itertools
+import json
 import random
 import secrets
 import signal
@@ -18,16 +20,14 @@ import sys
 import tempfile
 import time
 
-from ledger import Audit, Journals
+from ledger import Audit, Journal, Journals
 from processes import CONTEXT, Process, eventually
 from relay import DOWN, UP, Relay
 from soak_actors import FABRICS, WORK, Setting, Trainer, Worker
 
 WORKERS, TRAINERS = ("worker0", "worker1"), ("trainer0", "trainer1")
 PAIRS = list(itertools.product(TRAINERS, WORKERS))
-ROUND_FAULTS = 50
-# Every kind of work must succeed on both fabrics before more than this many faults have passed.
-FAULTS_PER_SUCCESS = 25
+Link = collections.namedtuple("Link", "trainer worker fabric")
 
 SMALL_FAULTS = {
     "cut_tcp": 22,
@@ -35,8 +35,8 @@ SMALL_FAULTS = {
     "flip_bit": 22,
     "delay": 10,
     "stall": 14,
-    "pause": 9.7,
-    "black_hole": 0.3,
+    "pause": 9.8,
+    "black_hole": 0.2,
 }
 UPSETS = ["kill_worker", "kill_trainer"] * 3 + ["freeze_worker", "freeze_trainer", "partition"]
 
@@ -56,8 +56,8 @@ class Soak:
             CONTEXT.RawValue("q", 0),
             CONTEXT.RawArray("q", len(WORK)),
         )
-        self.journals, self.entries = Journals(self.setting.directory), []
-        self.round = 0
+        self.journals, self.entries, self.recent = Journals(self.setting.directory), [], []
+        self.journal, self.round = Journal(self.setting.directory, "soak"), 0
         self.faults, self.excused, self.counters = (collections.Counter() for _ in range(3))
         self.relays = {
             (trainer, worker, fabric): stack.enter_context(Relay())
@@ -94,44 +94,63 @@ class Soak:
         return [self.processes[role].result() for role in roles]
 
     def _note(self, kind, who, **fields):
-        self.entries.append({"kind": kind, "round": self.round, "who": who, **fields})
+        self.journal.write(kind, self.round, who=who, **fields)
 
-    def _live_flows(self):
-        """A tcp relay, and one or all of its flows, once it has any."""
-        relay = self.relays[(*self.rng.choice(PAIRS), "tcp")]
-        whole, pick = self.rng.random() < 0.5, self.rng.random()
-        flows = eventually(relay.flows, "a link to come back")
-        return relay, flows if whole else [flows[int(pick * len(flows))]]
+    def _flows(self, link, rng):
+        """One of the flows of a link's relay, or all."""
+        whole, pick = rng.random() < 0.5, rng.random()
+        flows = eventually(self.relays[link].flows, f"{link} to be dialed")
+        return flows if whole else [flows[int(pick * len(flows))]]
 
-    def cut_tcp(self):
-        relay, flows = self._live_flows()
-        relay.cut(flows)
+    def cut_tcp(self, link, rng):
+        self.relays[link].cut(self._flows(link, rng))
 
-    def cut_shm(self):
-        trainer, worker = self.rng.choice(PAIRS)
-        self.processes[trainer].call("cut", "shm", WORKERS.index(worker))
+    def cut_shm(self, link, rng):
+        self.processes[link.trainer].call("cut", link.fabric, WORKERS.index(link.worker))
 
-    def flip_bit(self):
-        relay, _ = self._live_flows()
-        offset = int(2 ** self.rng.uniform(0, 17))  # as often in a head as in a payload
-        relay.flip(self.rng.choice([UP, DOWN]), offset, self.rng.randrange(8))
+    def flip_bit(self, link, rng):
+        offset = int(2 ** rng.uniform(0, 16))  # as often in a head as in a payload
+        self.relays[link].flip(rng.choice([UP, DOWN]), offset, rng.randrange(8))
 
-    def delay(self):
-        relay, _ = self._live_flows()
-        relay.delay(self.rng.uniform(0.001, 0.01), self.rng.uniform(0.02, 0.2))
+    def delay(self, link, rng):
+        self.relays[link].delay(rng.uniform(0.001, 0.01), rng.uniform(0.02, 0.2))
 
-    def stall(self):
-        relay, flows = self._live_flows()
-        relay.stall(self.rng.uniform(0.01, 0.2), flows)
+    def stall(self, link, rng):
+        self.relays[link].stall(rng.uniform(0.01, 0.2), self._flows(link, rng))
 
-    def black_hole(self):
+    def black_hole(self, link, rng):
         """Only heartbeats can end this stall."""
-        relay, flows = self._live_flows()
-        relay.stall(flows=flows)
+        self._await_link(link)
+        relay, flows = self.relays[link], self._flows(link, rng)
+        relay.swallow(flows)
         eventually(lambda: not set(relay.flows()) & set(flows), "heartbeats to find a stall")
 
-    def pause(self):
-        self._freeze(self.rng.choice(WORKERS + TRAINERS), self.rng.uniform(0.002, 0.06))
+    def pause(self, _, rng):
+        self._freeze(rng.choice(WORKERS + TRAINERS), rng.uniform(0.002, 0.06))
+
+    def _await_link(self, link):
+        trainer, worker = self.processes[link.trainer], WORKERS.index(link.worker)
+        eventually(lambda: trainer.call("is_up", link.fabric, worker), f"{link} to come back")
+
+    def _strike(self, link, faults):
+        """A fault may hit a link that is still coming back, but not so many that it is lost."""
+        for number, (fault, rng) in enumerate(faults):
+            time.sleep(rng.uniform(0, 0.1))
+            if link and number % 2 == 0:
+                self._await_link(link)
+            self._note("fault", "soak", fault=fault, link=link)
+            getattr(self, fault)(link, rng)
+
+    def _inject(self, count):
+        """Injects small faults: in a seeded order on each link, and on all links at once."""
+        plans = collections.defaultdict(list)
+        for fault in self.rng.choices(list(SMALL_FAULTS), list(SMALL_FAULTS.values()), k=count):
+            link = Link(*self.rng.choice(PAIRS), "shm" if fault == "cut_shm" else "tcp")
+            rng = random.Random(self.rng.random())
+            plans[None if fault == "pause" else link].append((fault, rng))
+            self.faults[fault] += 1
+        with concurrent.futures.ThreadPoolExecutor(len(self.relays) + 1) as threads:
+            list(threads.map(self._strike, plans, plans.values()))
 
     def _freeze(self, role, seconds):
         start = time.monotonic()
@@ -177,37 +196,39 @@ class Soak:
         self.relays[(*pair, "tcp")].partition(seconds := self._outage())
         time.sleep(seconds)
 
-    def _await_progress(self, before, upset):
+    def _await_progress(self, before, but=None):
+        """Waits for a success of every kind of work, on both fabrics."""
+
         def idle():
             return [
                 work
                 for work, then, now in zip(WORK, before, self.setting.progress, strict=True)
-                if now == then and not (upset and work[1] == "coordinated")
+                if now == then and work[1] != but
             ]
 
         try:
             eventually(lambda: not idle())
         except TimeoutError:
-            raise SoakError(f"no progress in {idle()}") from None
+            raise TimeoutError(f"no progress in {idle()}") from None
         return list(self.setting.progress)
 
     def run_round(self, count, upset):
         self.round += 1
-        plan = self.rng.choices(list(SMALL_FAULTS), list(SMALL_FAULTS.values()), k=count)
-        if upset:
-            plan[self.rng.randrange(count * 4 // 5 + 1)] = upset
         progress = list(self.setting.progress)
         self._tell(WORKERS, "begin", self.round)
         self._tell(TRAINERS, "begin", self.round)
-        for number, fault in enumerate(plan):
-            if number % FAULTS_PER_SUCCESS == 0 or fault == upset:
-                progress = self._await_progress(progress, upset in plan[:number])
-            if number > count * 9 // 10:  # the last faults fall on the feeds as they end
-                self.setting.last_ended.value = self.round
-            getattr(self, fault)()
-            self.faults[fault] += 1
-            time.sleep(self.rng.uniform(0, 0.03))
+        progress = self._await_progress(progress)
+        self._inject(early := count // 2)
+        progress = self._await_progress(progress)
+        if upset and count:
+            self._note("fault", "soak", fault=upset)
+            getattr(self, upset)()
+            self.faults[upset] += 1
+            early += 1
+        self._inject(count - early - (last := count // 10))
+        self._await_progress(progress, but="coordinated" if upset else None)
         self.setting.last_ended.value = self.round
+        self._inject(last)  # these fall on the feeds as they end
         self._tell(TRAINERS, "finish")
         if upset:
             self._tell(TRAINERS, "recover")
@@ -216,6 +237,7 @@ class Soak:
     def audit(self, through):
         """Audits the rounds up to one. A round's last entries may be written during the next."""
         self.entries += self.journals.news()
+        self.recent = self.entries
         due = [entry for entry in self.entries if entry["round"] <= through]
         self.entries = [entry for entry in self.entries if entry["round"] > through]
         audit = Audit(due)
@@ -228,25 +250,27 @@ class Soak:
         for stats in self.processes[role].call("stats").values():
             self.counters.update(stats["metrics"]["counters"])
 
-    def run(self, faults, upsets):
-        try:
-            for start in range(0, faults, ROUND_FAULTS):
-                self.run_round(min(ROUND_FAULTS, faults - start), next(upsets))
-                self.audit(self.round - 1)
-                if self.round % 20 == 0:
-                    print(f"{self.faults.total()} faults", file=sys.stderr, flush=True)
-        except (SoakError, TimeoutError) as error:
-            if "problems in round" not in str(error):
-                self._show_threads()
-            raise
+    def run(self, faults, round_faults, upsets):
+        for start in range(0, faults, round_faults):
+            self.run_round(min(round_faults, faults - start), next(upsets))
+            self.audit(self.round - 1)
+            if self.round % 10 == 0:
+                print(f"{self.faults.total()} faults", file=sys.stderr, flush=True)
         self.run_round(0, None)
         self.audit(self.round - 1)
         self.audit(self.round)
         for role in self.processes:
             self._count(role)
 
-    def _show_threads(self):
-        for process in self.processes.values():
+    def keep_evidence(self, kind, error, _):
+        """After a failure, saves the last rounds' entries. After a hang, shows all threads too."""
+        if kind is None:
+            return
+        entries = sorted([*self.recent, *self.journals.news()], key=lambda entry: entry["at"])
+        with tempfile.NamedTemporaryFile("w", prefix="podlink-soak-", delete=False) as kept:
+            kept.writelines(json.dumps(entry) + "\n" for entry in entries)
+        print(f"the ledger of the last rounds is in {kept.name}", file=sys.stderr)
+        for process in self.processes.values() if kind is TimeoutError else ():
             process.signal(signal.SIGUSR1)
             time.sleep(0.2)
 
@@ -272,30 +296,37 @@ class Soak:
 
 def upsets_in_turn(rng):
     while True:
-        for upset in rng.sample(UPSETS, len(UPSETS)):
-            yield from (None, upset)
+        rounds = [*UPSETS, None, None, None]
+        yield from rng.sample(rounds, len(rounds))
 
 
-def soak(faults, seed, peer_timeout=3.0, upsets=None):
+def soak(faults, seed, peer_timeout=4.0, upsets=None, round_faults=125):
     """Returns the run's figures, or raises SoakError with the seed."""
     try:
         with contextlib.ExitStack() as stack:
             run = Soak(seed, peer_timeout, stack)
-            run.run(faults, itertools.cycle(upsets) if upsets else upsets_in_turn(run.rng))
+            stack.push(run.keep_evidence)
+            run.run(
+                faults, round_faults, itertools.cycle(upsets) if upsets else upsets_in_turn(run.rng)
+            )
             return run.report()
     except Exception as error:
-        raise SoakError(f"FAILED with --seed {seed}: {error!s}") from error
+        raise SoakError(f"FAILED with --seed {seed}: {type(error).__name__}: {error}") from error
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**9))
-    parser.add_argument("--peer-timeout", type=float, default=3.0, help="more on a slow machine")
+    parser.add_argument("--peer-timeout", type=float, default=4.0, help="more on a slow machine")
     parser.add_argument("--upsets", nargs="+", choices=set(UPSETS), help="one a round, in turn")
     arguments, start = parser.parse_args(), time.monotonic()
     print(f"seed {arguments.seed}", flush=True)
-    for heading, figures in soak(**vars(arguments)).items():
+    try:
+        report = soak(**vars(arguments))
+    except SoakError as error:
+        sys.exit(str(error))
+    for heading, figures in report.items():
         print(f"\n{heading}", *(f"  {n:9,}  {name}" for name, n in figures.items()), sep="\n")
     print(f"\npassed: {arguments.faults:,} faults in {time.monotonic() - start:.0f} s")
 

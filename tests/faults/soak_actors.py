@@ -77,9 +77,12 @@ def received(name, data):
 class Actor:
     def __init__(self, setting, who, listen):
         faulthandler.register(signal.SIGUSR1)
-        logging.getLogger("podlink").setLevel(logging.ERROR)
         self.setting, self.who, self.round = setting, who, 0
         self.journal = Journal(setting.directory, who)
+        logging.getLogger("podlink").setLevel(logging.DEBUG)
+        logging.getLogger("podlink").addFilter(
+            lambda record: self.journal.write("log", self.round, text=record.getMessage())
+        )
         options = {"peer_timeout": setting.peer_timeout, "checksums": True}
         self.nodes = {
             fabric: podlink.Node(listen, fabric, setting.secret, **options) for fabric in FABRICS
@@ -136,8 +139,8 @@ class Worker(Actor):
         for index in itertools.count():
             if self.has_ended(round):
                 return
-            if index % 4 == 0:
-                time.sleep(0.03)
+            if index % 6 == 5:
+                time.sleep(0.3)
             self.journal.write("made", round, feed=feed, index=index)
             yield self.who, index, payload(f"{feed}/{self.who}/{index}")
 
@@ -219,6 +222,9 @@ class Trainer(Actor):
     def cut(self, fabric, worker):
         self.clients[fabric][worker].peer.reconnect()
 
+    def is_up(self, fabric, worker):
+        return self.clients[fabric][worker].peer.stats()["state"] == "up"
+
     def _succeeded(self, fabric, work):
         self.setting.progress[WORK.index((fabric, work))] += 1
 
@@ -259,7 +265,7 @@ class Trainer(Actor):
             with contextlib.suppress(podlink.Error):  # the journal has it
                 getattr(client, work)(id, timeout)
                 self._succeeded(fabric, work)
-            time.sleep(rng.uniform(0, 0.04))
+            time.sleep(rng.uniform(0, 0.3))
 
 
 def described(error):

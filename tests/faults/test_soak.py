@@ -1,0 +1,132 @@
+"""A short soak, and proof that its ledger notices what it is meant to."""
+
+import itertools
+
+import pytest
+from contents import digest, payload
+from ledger import Audit
+from soak import SMALL_FAULTS, UPSETS, SoakError, soak
+from soak_actors import WORK
+
+
+def test_a_short_soak_keeps_every_promise():
+    upsets = [None, *sorted(set(UPSETS))]
+    report = soak(40 * len(upsets), seed=1, peer_timeout=5.0, upsets=upsets, round_faults=40)
+    assert set(report["faults"]) >= {*UPSETS, *SMALL_FAULTS} - {"black_hole"}
+    assert len(report["successes"]) == len(WORK) and all(report["successes"].values())
+    assert report["seen"]["fabric_checksum_failures_total"]
+    assert report["seen"]["rpc_calls_resent_total"]
+
+
+def test_a_failure_prints_its_seed():
+    with pytest.raises(SoakError, match="--seed 1234"):
+        soak(1, seed=1234, peer_timeout=-1)
+
+
+SHARED, ROUNDS, CACHED = "1/tcp/first-come", "1/tcp/coordinated", "1/tcp/cross-trainer"
+WORKER, SLOW, FAST = "worker0.1", "trainer0.1", "trainer1.1"
+
+
+def entry(kind, who, **fields):
+    return {"kind": kind, "round": 1, "who": who, **fields}
+
+
+def got(feed, who, index):
+    content = {"form": "payload", "name": str(index), "digest": digest(payload(str(index)))}
+    return entry("got", who, feed=feed, worker=WORKER, index=index, **content)
+
+
+def sound_round():
+    entries = []
+    for feed in (SHARED, ROUNDS, CACHED):
+        entries += [entry("made", WORKER, feed=feed, index=index) for index in range(12)]
+        for rank, who in enumerate([SLOW, FAST]):
+            share = range(12) if feed == CACHED else range(rank, 12, 2)
+            entries += [entry("opened", who, feed=feed, slow=who == SLOW)]
+            entries += [got(feed, who, index) for index in share]
+            entries += [entry("ended", who, feed=feed, error=None, missed=0)]
+    outcome = {"start": 0, "end": 1, "timeout": 1, "error": None, "may_fail": []}
+    entries += [entry("call", SLOW, id="s", worker="worker0", effect="run", **outcome)]
+    effects = [("run", "s"), ("compiled", "k"), ("held", "h"), ("released", "h")]
+    return entries + [entry("effect", WORKER, what=what, id=id) for what, id in effects]
+
+
+def first(entries, **fields):
+    return next(entry for entry in entries if fields.items() <= entry.items())
+
+
+def drop(**fields):
+    return lambda entries: entries.remove(first(entries, **fields))
+
+
+def repeat(**fields):
+    return lambda entries: entries.append(first(entries, **fields))
+
+
+def change(where, **fields):
+    return lambda entries: first(entries, **where).update(fields)
+
+
+def add(*more):
+    return lambda entries: entries.extend(more)
+
+
+def upset(role, killed=()):
+    pairs = itertools.product(["trainer0", "trainer1"], ["worker0", "worker1"])
+    return entry("upset", "soak", pairs=[pair for pair in pairs if role in pair], killed=killed)
+
+
+def swap_rounds(entries):
+    one, other = (entries.index(got(ROUNDS, SLOW, index)) for index in (0, 2))
+    entries[one], entries[other] = entries[other], entries[one]
+
+
+def repeats_after_a_loss(count):
+    again = range(100, 100 + count)
+    made = [entry("made", WORKER, feed=SHARED, index=index) for index in again]
+    return add(
+        upset("trainer0"), *made, *(got(SHARED, who, i) for who in (SLOW, FAST) for i in again)
+    )
+
+
+def losses_with_a_killed_trainer(count):
+    made = [entry("made", WORKER, feed=SHARED, index=100 + index) for index in range(count)]
+    return add(upset("trainer0", [SLOW]), *made)
+
+
+BROKEN = {
+    "a lost batch": (drop(kind="got", feed=SHARED), "lost"),
+    "a lost round": (drop(kind="got", feed=ROUNDS, index=11), "lost"),
+    "an uncounted miss": (drop(kind="got", feed=CACHED), "lost"),
+    "two batches lost with a trainer": (losses_with_a_killed_trainer(2), "lost"),
+    "a silent end": (add(upset("worker0", [WORKER])), "ended in silence"),
+    "a step that never ran": (drop(what="run"), "lost"),
+    "a leaked hold": (drop(what="released"), "lost"),
+    "a repeated batch": (repeat(kind="got", feed=SHARED), "repeated"),
+    "a repeated round": (repeat(kind="got", feed=ROUNDS), "repeated"),
+    "a repeated cached batch": (repeat(kind="got", feed=CACHED), "repeated"),
+    "more repeats than were in hand": (repeats_after_a_loss(13), "repeated"),
+    "a step that ran twice": (repeat(what="run"), "repeated"),
+    "a second compilation": (repeat(what="compiled"), "repeated"),
+    "a second release": (repeat(what="released"), "repeated"),
+    "a wrong byte": (change({"kind": "got"}, digest=digest(payload("0") ^ 1)), "wrong bytes"),
+    "a batch from nowhere": (add(got(SHARED, SLOW, 99)), "nobody made"),
+    "consumers out of step": (swap_rounds, "out of step"),
+    "a late call": (change({"kind": "call"}, end=5), "past its deadline"),
+    "a needless error": (change({"kind": "call"}, error="UNAVAILABLE: x"), "never lost"),
+    "a feed that fails": (change({"kind": "ended"}, error="UNAVAILABLE: x"), "no worker died"),
+}
+
+
+@pytest.mark.parametrize(("damage", "finding"), BROKEN.values(), ids=BROKEN)
+def test_the_ledger_finds(damage, finding):
+    damage(entries := sound_round())
+    assert finding in "\n".join(Audit(entries).problems)
+
+
+@pytest.mark.parametrize(
+    "event", [add(), repeats_after_a_loss(12), losses_with_a_killed_trainer(1)]
+)
+def test_the_ledger_allows_what_the_guarantees_allow(event):
+    event(entries := sound_round())
+    assert Audit(entries).problems == []
