@@ -8,6 +8,12 @@ import (
 	"podlink/engine/fabric"
 )
 
+func TestAFrameThatWaitsHoldsItsHeaderOnce(t *testing.T) {
+	f := connOver(new(scriptedPipe), false).(*conn).encode(kindMessage, fabric.Message{Header: []byte("header")})
+	assert.Contains(t, string(f.rest.Next()), "header")
+	assert.Nil(t, f.message.Header)
+}
+
 func TestAReceiverThatWaitsLearnsThatTheConnectionHasEnded(t *testing.T) {
 	var sent scriptedPipe
 	connOver(&sent, false).Send(fabric.Message{Header: []byte("header")})

@@ -35,6 +35,7 @@ func (c *conn) encode(kind frameKind, m fabric.Message) *outgoing {
 	head := make(wire.Writer, 0, prefixBytes+len(m.Header)+len(m.Buffers)*tableEntryBytes+checksumBytes)
 	prefix{kind, m.Confirm, len(m.Header), len(m.Buffers), uint64(f.scatterBytes)}.write(&head, checksums)
 	head.Raw(m.Header)
+	f.message.Header = nil // or a frame that waits would hold it twice
 	f.message.Buffers = c.writeTable(&head, m)
 	head.U32(checksumIf(checksums, head[prefixBytes:]))
 
