@@ -27,7 +27,6 @@ class Host:
         self.inbox = node.allocate_cache("inbox", len(WEIGHTS), WEIGHTS.shape[1:], "uint8")
         node.expose("inbox", self._empty_inbox)
         node.expose("serve", self._serve)
-        node.expose("wait", lambda: podlink.current_call().wait(PATIENCE))
         node.serve_master(podlink.Master({"echo": lambda x: x}))
         self.pod = node.host_pod([1])
         return node.address
@@ -48,7 +47,7 @@ class Host:
         return self.node.stats()
 
     def use_everything(self, address):
-        return [name for name, use in SERVICES.items() if not use(self.node, address)]
+        assert_everything_works(self.node, address)
 
     def unshare(self, kinds):
         if ctypes.CDLL(None, use_errno=True).unshare(kinds):
@@ -129,7 +128,8 @@ SERVICES = {"feed": read_feed, "pull": pull, "push": push, "step": run_step, "po
 
 
 def assert_everything_works(node, address):
-    assert [name for name, use in SERVICES.items() if not use(node, address)] == []
+    for name, use in SERVICES.items():
+        assert use(node, address), f"wrong bytes from the {name}"
 
 
 def silence():

@@ -294,7 +294,7 @@ class Client:
         self.master = node.connect_master(address, PATIENT)
         self.pod = node.join_pod(address, PATIENT, cache_bytes=1 << 20)
         self.caches = {work: slotted_cache(node, None, 1) for work in ("pull", "push", "hold")}
-        self.fenced = set()
+        self.poisoned = dict.fromkeys(self.caches, 0)
         self.slots = itertools.cycle(range(SLOTS // 2))
         self.bind()
 
@@ -334,16 +334,14 @@ class Client:
     def _fetch(self, work, id, start):
         """Pulls into poisoned blocks, which nothing may have touched since the last pull ended."""
         cache, numbers = self.caches[work], slot_blocks(0, id)
-        for stale in self.fenced & {(work, size) for size in range(MOST_BLOCKS + 1)}:
-            self.fenced.remove(stale)
-            if not all(np.all(tensor[: stale[1]] == POISON) for tensor in cache.tensors):
-                self.journal.write("trouble", round_of(id), text=f"a write passed the fence: {id}")
+        if not all(np.all(tensor[: self.poisoned[work]] == POISON) for tensor in cache.tensors):
+            self.journal.write("trouble", round_of(id), text=f"a write passed the fence: {id}")
         try:
             start(cache, numbers).wait()
             return {"form": "blocks", "name": id, "digest": digest_blocks(cache.tensors, numbers)}
         finally:
             poison(cache, numbers)
-            self.fenced.add((work, len(numbers)))
+            self.poisoned[work] = len(numbers)
 
     def pull(self, id, timeout):
         def start(cache, numbers):
@@ -361,7 +359,7 @@ class Client:
         with self._rebinding("inbox"), self._call(id, PATIENT) as call:
             stored = self.peer.call("inspect", slot, id, timeout=PATIENT)
             # It fails if the worker has restarted, whose blocks would say nothing of the push.
-            self.peer.pull("inbox", [0], cache, [0], PATIENT, tag=None).wait()
+            self.peer.pull("inbox", [0], cache, [0], PATIENT).wait()
             call |= {"form": "blocks", "name": id, "digest": stored}
 
     def hold(self, id, timeout):
