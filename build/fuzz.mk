@@ -1,12 +1,13 @@
-# make fuzz   every fuzz test for FUZZ_TIME each; `make test` runs only their seeds
+# make fuzz   every fuzz test on FUZZ_RUNS inputs; `make test` runs only their seeds
 
-FUZZ_TIME ?= 10s
+# A count, because Go can report the end of a time limit as a failure.
+FUZZ_RUNS ?= 50000
 
 .PHONY: fuzz
 fuzz:
 	@grep -rHo --include='*_test.go' '^func Fuzz[A-Za-z0-9_]*' capi engine hccl tests | sort | \
 	while IFS=': ' read -r file _ name; do \
 		echo "$$name in $${file%/*}"; \
-		$(GO) test "./$${file%/*}" -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZ_TIME) \
-			-fuzzminimizetime 1s </dev/null || exit; \
+		$(GO) test "./$${file%/*}" -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZ_RUNS)x \
+			-fuzzminimizetime 100x </dev/null || exit; \
 	done
