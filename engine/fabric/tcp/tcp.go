@@ -90,6 +90,7 @@ func (f *Fabric) attempt(ctx context.Context, route fabric.Route, count int) dia
 		if first == nil {
 			first = socket
 		}
+		tune(socket.(*net.TCPConn))
 		pipe, err := stream.NewSocketPipe(socket.(*net.TCPConn))
 		switch {
 		case err != nil:
@@ -187,6 +188,7 @@ func (f *Fabric) accept(listener *net.TCPListener) (stream.Arrival, error) {
 	if err != nil {
 		return stream.Arrival{}, err
 	}
+	tune(socket)
 	pipe, err := stream.NewSocketPipe(socket)
 	if err != nil {
 		return stream.Arrival{}, err

@@ -298,6 +298,9 @@ class Sockets(Raw):
                 socket.create_connection(address) if near else self.listener.accept()[0]
             )
             self.sockets[-1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.sockets[-1].setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno"
+            )  # as ours
 
     def work(self, job):
         descriptors = (c_int32 * 8)(*(each.fileno() for each in self.sockets))
