@@ -123,8 +123,9 @@ def small_targets(mode):
 def run(settings):
     if modes := [mode for mode in (*MODES, IN_C) if settings.wants(work("4 MiB", mode))]:
         with Field(settings, 4 << 20, "GB/s") as field:
-            field.enter_podlink(modes, 16, 256)
-            field.enter_tf(16, 64)
+            # tf.data service prefetches deeply between turns, which a shorter one would count.
+            field.enter_podlink(modes, 64, 256)
+            field.enter_tf(64, 256)
             field.enter_dataloaders(8, 64)
             field.enter_memcpy(256)
             yield from field.rows("4 MiB", modes, large_targets)
