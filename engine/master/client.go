@@ -98,8 +98,12 @@ func (c *Client) explain(ctx context.Context, operation string, err error) error
 	return status.Annotate(err, "%s", operation)
 }
 
-// ended returns why ctx ended, or nil.
+// ended returns why ctx ended, or nil. A timer can be a millisecond late, so a
+// context whose deadline has passed is waited for.
 func ended(ctx context.Context) error {
+	if deadline, limited := ctx.Deadline(); limited && !time.Now().Before(deadline) {
+		<-ctx.Done()
+	}
 	if ctx.Err() == nil {
 		return nil
 	}
@@ -108,9 +112,9 @@ func ended(ctx context.Context) error {
 
 // Settle is how a Master ends a step: one that has outlasted its context fails.
 func Settle(ctx context.Context, result Result, err error) (Result, error) {
-	if ctx.Err() != nil {
+	if why := ended(ctx); why != nil {
 		ReleaseAll(result.Values)
-		return Result{}, status.FromContext(ctx)
+		return Result{}, why
 	}
 	return result, err
 }
