@@ -283,3 +283,13 @@ func TestAutoTakesTheBestFabricThatBothSidesAllow(t *testing.T) {
 		})
 	}
 }
+
+func TestAMessageThatItsReceiverRefusesIsNotConfirmed(t *testing.T) {
+	onEveryFabric(t, func(t *testing.T, newFabric func() fabric.Fabric) {
+		near, far := pair(t, newFabric)
+		serve(near, ignore)
+		serve(far, func(fabric.Incoming) error { return errors.New("the link is being dropped") })
+		fate := send(near, fabric.Message{Scatter: whole([]byte("last block")), Confirm: true})
+		assert.Equal(t, status.Unavailable, status.CodeOf(<-fate))
+	})
+}

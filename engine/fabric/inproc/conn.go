@@ -62,8 +62,13 @@ func (c *conn) Serve(receive func(fabric.Incoming) error) (err error) {
 }
 
 func deliver(in *incoming, receive func(fabric.Incoming) error) error {
-	defer func() { in.Finish(in.sendErr) }()
-	return receive(in)
+	fate := errDropped // unless receive takes the message
+	defer func() { in.Finish(fate) }()
+	err := receive(in)
+	if err == nil {
+		fate = in.sendErr
+	}
+	return err
 }
 
 func (c *conn) next() (*incoming, error) {

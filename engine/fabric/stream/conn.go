@@ -38,7 +38,7 @@ type conn struct {
 	lanes  []*lane
 	turn   atomic.Uint32
 
-	// owesConfirmation is set while receive has a message that wants one.
+	// owesConfirmation is set once receive has read a message that wants one.
 	owesConfirmation atomic.Bool
 	closing          atomic.Bool
 	sawFarewell      atomic.Bool

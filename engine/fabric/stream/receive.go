@@ -52,6 +52,7 @@ type incoming struct {
 	table       []tableEntry
 	copiedBytes uint64 // of the buffers that are not lent
 	read        bool
+	owed        bool // Read has made the confirmation due
 
 	scratch [prefixBytes]byte
 }
@@ -81,7 +82,7 @@ func (in *incoming) readHead() (err error) {
 	if size > cap(in.head) {
 		in.head = make([]byte, size)
 	}
-	in.head, in.read = in.head[:size], false
+	in.head, in.read, in.owed = in.head[:size], false, false
 	if err := r.readRecord(in.head); err != nil {
 		return err
 	}
@@ -117,14 +118,17 @@ func (in *incoming) deliver(receive func(fabric.Incoming) error) error {
 	if ordered := in.prefix.headerBytes == 0 || in.prefix.confirm; ordered && in.lane != c.lanes[0] {
 		return status.Errorf(status.InvalidArgument, "malformed message: an ordered message is not on the first lane")
 	}
-	if in.prefix.confirm {
-		c.owesConfirmation.Store(true)
-		defer c.confirmIfOwed()
-	}
 	if c.closing.Load() {
 		return nil
 	}
-	return receive(in)
+	if err := receive(in); err != nil || !in.prefix.confirm {
+		return err
+	}
+	if !in.owed {
+		c.owesConfirmation.Store(true)
+	}
+	c.confirmIfOwed()
+	return nil
 }
 
 // dropUnread skips what receive left, and reports if the lane has lost its place.
@@ -162,6 +166,11 @@ func (in *incoming) Read(dst fabric.Scatter) ([]memory.Buffer, error) {
 	if refusal != nil {
 		memory.ReleaseAll(buffers)
 		return nil, refusal
+	}
+	// Due from now on, because receive may close the connection before it returns.
+	if in.prefix.confirm && !in.lane.conn.closing.Load() {
+		in.owed = true
+		in.lane.conn.owesConfirmation.Store(true)
 	}
 	return buffers, nil
 }
