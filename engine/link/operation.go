@@ -191,22 +191,23 @@ type exchange struct {
 	// settled is closed when nothing is left.
 	settled chan error
 
-	mu   sync.Mutex
-	open int
+	mu      sync.Mutex
+	open    int
+	decided bool
 }
 
+// step holds the lock throughout, so that the last success cannot overtake a failure.
 func (e *exchange) step(err error) {
 	e.mu.Lock()
+	defer e.mu.Unlock()
 	e.open--
-	last := e.open == 0
-	e.mu.Unlock()
-	if err != nil || last {
-		select {
-		case e.outcome <- err:
-		default:
+	if err != nil || e.open == 0 {
+		if !e.decided {
+			e.outcome <- err
 		}
+		e.decided = true
 	}
-	if last {
+	if e.open == 0 {
 		close(e.settled)
 	}
 }
