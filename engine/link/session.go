@@ -187,8 +187,14 @@ func (s *session) awaitReady() error {
 
 func (s *session) receive(in fabric.Incoming) error {
 	err := s.dispatch(in)
-	if err == nil || s.closed.Load() {
-		return nil // an error would cut a graceful close short
+	if err == nil {
+		return nil
+	}
+	if s.closed.Load() {
+		// An error would cut a graceful close short. Wait until the fabric knows of
+		// the close, or it would confirm this message, which nobody read.
+		s.closing.Do(func() {})
+		return nil
 	}
 	s.breakOff(err)
 	return err

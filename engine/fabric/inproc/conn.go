@@ -1,6 +1,7 @@
 package inproc
 
 import (
+	"errors"
 	"sync"
 
 	"podlink/engine/fabric"
@@ -55,20 +56,26 @@ func (c *conn) Serve(receive func(fabric.Incoming) error) (err error) {
 		if err != nil {
 			return err
 		}
-		if err := deliver(in, receive); err != nil {
+		if err := c.deliver(in, receive); err != nil {
 			return err
 		}
 	}
 }
 
-func deliver(in *incoming, receive func(fabric.Incoming) error) error {
+func (c *conn) deliver(in *incoming, receive func(fabric.Incoming) error) error {
 	fate := errDropped // unless receive takes the message
 	defer func() { in.Finish(fate) }()
 	err := receive(in)
-	if err == nil {
+	if err == nil && (in.read || !c.hasEnded()) {
 		fate = in.sendErr
 	}
 	return err
+}
+
+func (c *conn) hasEnded() bool {
+	c.changed.L.Lock()
+	defer c.changed.L.Unlock()
+	return c.ended != nil && !errors.Is(c.ended, fabric.ErrPeerClosed)
 }
 
 func (c *conn) next() (*incoming, error) {
@@ -118,6 +125,7 @@ func (c *conn) end(here, there error, flush bool) {
 type incoming struct {
 	fabric.Message
 	sendErr error
+	read    bool
 }
 
 func (in *incoming) Header() []byte { return in.Message.Header }
@@ -135,7 +143,7 @@ func (in *incoming) Read(dst fabric.Scatter) ([]memory.Buffer, error) {
 		}
 	}
 	buffers := in.Buffers
-	in.Buffers = nil
+	in.Buffers, in.read = nil, true
 	return buffers, nil
 }
 

@@ -124,7 +124,7 @@ func (in *incoming) deliver(receive func(fabric.Incoming) error) error {
 	if err := receive(in); err != nil || !in.prefix.confirm {
 		return err
 	}
-	if !in.owed {
+	if !in.owed && !c.closing.Load() {
 		c.owesConfirmation.Store(true)
 	}
 	c.confirmIfOwed()
