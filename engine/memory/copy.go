@@ -14,8 +14,3 @@ func Copy(dst, src []byte) int {
 	}
 	return n
 }
-
-// copyPiece is a real call so that the scheduler can stop a long Copy.
-//
-//go:noinline
-func copyPiece(dst, src []byte) { copy(dst, src) }

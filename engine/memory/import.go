@@ -53,11 +53,11 @@ func mapSealed(fd int) ([]byte, error) {
 func mapCopyOnWrite(fd int, pages pageRange) ([]byte, error) {
 	size := pages.end - pages.start
 	// After mlockall(MCL_FUTURE), a writable mapping would be copied whole as it is made.
-	data, err := unix.Mmap(fd, int64(pages.start), size, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_NORESERVE)
+	data, err := mapFile(fd, pages.start, size, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_NORESERVE)
 	if err == nil {
 		_ = unix.Munlock(data)
 		if err = unix.Mprotect(data, unix.PROT_READ|unix.PROT_WRITE); err != nil {
-			_ = unix.Munmap(data)
+			unmap(data)
 		}
 	}
 	if err != nil {
@@ -106,7 +106,7 @@ func (im *Import) claim(pages pageRange) (data []byte, giveUp func(), err error)
 	for used := range im.inUse {
 		if pages.start < used.end && used.start < pages.end {
 			data, err = mapCopyOnWrite(im.fd, pages)
-			return data, func() { _ = unix.Munmap(data) }, err
+			return data, func() { unmap(data) }, err
 		}
 	}
 	im.inUse[pages] = struct{}{}
@@ -144,7 +144,7 @@ func (im *Import) Close() {
 
 func (im *Import) unmapIfUnused() {
 	if im.closed && len(im.inUse) == 0 {
-		_ = unix.Munmap(im.data)
+		unmap(im.data)
 	}
 }
 

@@ -21,6 +21,8 @@ const (
 	slabSlots    = 16
 	minSlabBytes = 256 << 10
 	maxSlabBytes = 64 << 20
+	// Smaller slots would leave too much of a huge page unused.
+	hugeSlotBytes = hugePageBytes / 2
 	// An empty slab is kept this long, because fresh pages cost more than a copy.
 	idleSlabLife = 2 * time.Second
 )
@@ -43,6 +45,7 @@ type slab struct {
 	slotBytes int
 	slots     int
 	freeSlots []int
+	everUsed  int  // the slots from this one on are untouched
 	retired   bool // no slot is handed out again
 	stale     bool // empty at the last sweep and unused since
 }
@@ -72,6 +75,7 @@ func AllocShared(n int) (Buffer, error) {
 	if err != nil {
 		return Buffer{}, err
 	}
+	segment.makeHuge(0, n)
 	s := &slab{pool: private, segment: segment, slotBytes: n, slots: 1, retired: true}
 	return s.buffer(0, n), nil
 }
@@ -97,25 +101,36 @@ func (p *Pool) Alloc(n int) (Buffer, error) {
 	if err := checkSize(n); err != nil || n == 0 {
 		return Buffer{}, err
 	}
-	size := slotSize(n)
+	s, slot, first, err := p.takeSlot(slotSize(n))
+	if err != nil {
+		return Buffer{}, err
+	}
+	if first && s.slotBytes >= hugeSlotBytes {
+		s.segment.makeHuge(roundUp(slot*s.slotBytes, hugePageBytes), roundUp((slot+1)*s.slotBytes, hugePageBytes))
+	}
+	return s.buffer(slot, n), nil
+}
+
+// takeSlot also reports whether this is the slot's first use.
+func (p *Pool) takeSlot(size int) (s *slab, slot int, first bool, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	open := p.open[size]
 	if len(open) == 0 {
-		s, err := p.newSlab(size)
-		if err != nil {
-			return Buffer{}, err
+		if s, err = p.newSlab(size); err != nil {
+			return nil, 0, false, err
 		}
 		open = append(open, s)
 		p.open[size] = open
 	}
-	s := open[len(open)-1]
-	slot := s.freeSlots[len(s.freeSlots)-1]
+	s = open[len(open)-1]
+	slot = s.freeSlots[len(s.freeSlots)-1]
 	s.freeSlots, s.stale = s.freeSlots[:len(s.freeSlots)-1], false
 	if len(s.freeSlots) == 0 {
 		p.open[size] = open[:len(open)-1]
 	}
-	return s.buffer(slot, n), nil
+	first, s.everUsed = slot >= s.everUsed, max(s.everUsed, slot+1)
+	return s, slot, first, nil
 }
 
 // Clone returns a copy of data.

@@ -10,8 +10,6 @@ import (
 	"podlink/engine/status"
 )
 
-const hugePageBytes = 2 << 20
-
 var (
 	pageBytes = unix.Getpagesize()
 
@@ -51,7 +49,7 @@ func newSegment(size int, shareable bool) (*Segment, error) {
 	}
 	if s.data == nil {
 		var err error
-		s.data, err = unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+		s.data, err = mapFile(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 		if err != nil {
 			return nil, status.Errorf(status.ResourceExhausted, "allocate %d bytes: %w", size, err)
 		}
@@ -92,14 +90,14 @@ func mapAndSeal(fd, size int) ([]byte, error) {
 	if err := unix.Ftruncate(fd, int64(size)); err != nil {
 		return nil, err
 	}
-	data, err := unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	data, err := mapFile(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
 		return nil, err
 	}
 	// Kernels before 5.1 lack this seal. Peers map copy-on-write in any case.
 	_, _ = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_FUTURE_WRITE)
 	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL); err != nil {
-		_ = unix.Munmap(data)
+		unmap(data)
 		return nil, err
 	}
 	return data, nil
@@ -139,7 +137,7 @@ func (s *Segment) unmap() {
 		local.Close()
 	}
 	mappedBytes.Add(-int64(len(s.data)))
-	_ = unix.Munmap(s.data)
+	unmap(s.data)
 	if s.fd >= 0 {
 		_ = unix.Close(s.fd)
 	}
