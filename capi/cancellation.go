@@ -35,7 +35,8 @@ func callContext(timeoutMicros C.int64_t, handle C.PodlinkCancellation) (ctx con
 	case timeoutMicros == 0:
 		return expired, func() {}
 	default:
-		return context.WithTimeout(ctx, duration(timeoutMicros))
+		timed := &lazyDeadline{parent: ctx, deadline: time.Now().Add(duration(timeoutMicros))}
+		return timed, timed.stop
 	}
 }
 

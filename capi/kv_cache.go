@@ -9,6 +9,7 @@ import (
 	"math"
 	"unsafe"
 
+	"podlink/engine/cores"
 	"podlink/engine/kvcache"
 	"podlink/engine/memory"
 	"podlink/engine/status"
@@ -33,7 +34,7 @@ func addCache(verb string, node C.PodlinkNode, name *C.char, options *C.PodlinkC
 	if name != nil && *name == 0 {
 		refuse("the cache's name is empty")
 	}
-	kvcache.KeepProcessorFree()
+	cores.KeepProcessorFree()
 	cache, err := create()
 	if err == nil {
 		if err = service.Add(C.GoString(name), cache, kvcache.Access(access)); err == nil {

@@ -8,6 +8,7 @@ package main
 
 /*
 #cgo CFLAGS: -I${SRCDIR}/../include -fvisibility=hidden
+#cgo LDFLAGS: -Wl,--wrap=pthread_create
 #include "bridge.h"
 #include "podlink/tensor.h"
 */

@@ -7,6 +7,7 @@ import (
 	"cmp"
 
 	"podlink/engine"
+	"podlink/engine/cores"
 )
 
 var nodes = newHandles("node", func(n *engine.Node) error {
@@ -46,6 +47,7 @@ func importNodeOptions(in *C.PodlinkNodeOptions) engine.Options {
 //export goPodlinkNodeCreate
 func goPodlinkNodeCreate(options *C.PodlinkNodeOptions, out *C.PodlinkNode, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
+		cores.OwnRuntime()
 		output(out, "node")
 		n, err := engine.NewNode(importNodeOptions(optionsInput(options, "options")))
 		if err == nil {

@@ -241,7 +241,7 @@ func TestALentBufferIsNotReusedWhileItsBorrowerHasIt(t *testing.T) {
 	require.Eventually(t, func() bool {
 		b, _ := pool.Alloc(1 << 20)
 		if &b.Bytes()[0] != &firstOwned[0] {
-			defer b.Release()
+			t.Cleanup(b.Release) // or it might be handed out ahead of the first for ever
 			return false
 		}
 		b.Release()

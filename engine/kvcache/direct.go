@@ -2,13 +2,13 @@ package kvcache
 
 import (
 	"errors"
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"podlink/engine/cores"
 	"podlink/engine/memory"
 	"podlink/engine/status"
 )
@@ -19,23 +19,10 @@ const (
 	stepBytes = 512 << 10
 	// uncachedBytes is the size of a transfer that would not stay in a core's caches anyway.
 	uncachedBytes = 4 << 20
-	// maxCopiers is about where threads stop adding to the speed of memory.
-	maxCopiers = 8
 )
 
 // copiers lets all the transfers of the process take turns on its cores.
-var copiers = sync.OnceValue(func() semaphore {
-	return make(semaphore, min(runtime.NumCPU(), runtime.GOMAXPROCS(0), maxCopiers))
-})
-
-// KeepProcessorFree raises GOMAXPROCS by one if copies could occupy all of it.
-// Without an idle processor the runtime looks at the network only every 10 ms, and
-// a call from the host waits as long. It is for a program whose runtime is podlink's own.
-func KeepProcessorFree() {
-	if wanted := cap(copiers()) + 1; runtime.GOMAXPROCS(0) < wanted {
-		runtime.GOMAXPROCS(wanted)
-	}
-}
+var copiers = sync.OnceValue(func() semaphore { return make(semaphore, cores.Copiers()) })
 
 // errNoAccess says that the kernel will not read the source for this process.
 var errNoAccess = errors.New("process_vm_readv")
@@ -65,10 +52,11 @@ var scratches = sync.Pool{New: func() any { return new(scratch) }}
 // copyAll runs every step, on several cores if there are many.
 func (r *reading) copyAll(way path) error {
 	var helpers sync.WaitGroup
-	for range min(cap(copiers()), r.count/2) - 1 {
-		helpers.Go(func() { r.copyWhileAny(way) })
+	team := new(cores.Team)
+	for i := range min(cap(copiers()), r.count/2) - 1 {
+		helpers.Go(func() { r.copyWhileAny(way, team, 1+i) })
 	}
-	r.copyWhileAny(way)
+	r.copyWhileAny(way, team, 0)
 	helpers.Wait()
 	if err := r.failure.Load(); err != nil {
 		return *err
@@ -78,16 +66,18 @@ func (r *reading) copyAll(way path) error {
 
 func (r *reading) fail(err error) { r.failure.CompareAndSwap(nil, &err) }
 
-func (r *reading) copyWhileAny(way path) {
+func (r *reading) copyWhileAny(way path, team *cores.Team, member int) {
 	defer status.Recover(r.fail)
 	for r.failure.Load() == nil {
 		step := int(r.next.Add(1) - 1)
 		if step >= r.count {
 			return
 		}
+		team.Spread(member)
 		if err := r.copyInTurn(way, step); err != nil {
 			r.fail(err)
 		}
+		cores.GiveWay()
 	}
 }
 

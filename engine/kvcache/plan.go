@@ -70,6 +70,11 @@ func (p *plan) steps(maxBytes int) steps {
 	return steps{p, size, (p.bytes() + size - 1) / size}
 }
 
+// mostExtents bounds those of one step. A part of one block may reach into the next.
+func (s steps) mostExtents() int {
+	return (s.size+s.blockBytes-1)/s.blockBytes + min(s.size%s.blockBytes, 1)
+}
+
 // extents appends those of one step to a list, with adjacent blocks merged.
 func (s steps) extents(list []extent, step int) []extent {
 	start := step * s.size

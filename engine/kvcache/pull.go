@@ -54,11 +54,11 @@ func (t *Transfer) copyNow(src *source) bool {
 
 // askNow reports whether it has made the pull's only call.
 func (t *Transfer) askNow(src *source) bool {
-	r, running := t.newReading(src, src.ticket, t.plan.chunkBytes()), src.partner.running
+	r, running := t.newReading(src, src.ticket, streamStepBytes), src.partner.running
 	if src.path() != streamed || r.count != 1 || !running.tryAcquire() {
 		return false
 	}
-	r.ask(0, func(err error) {
+	r.ask(r.chunk(0, 1), func(err error) {
 		running.release()
 		t.finish(t.arrived(streamed, err))
 	})
@@ -83,7 +83,7 @@ func (t *Transfer) read(ctx context.Context, src *source, grant ticket) error {
 		}
 		src.fallBack(err)
 	}
-	return t.arrived(streamed, t.newReading(src, grant, t.plan.chunkBytes()).streamAll(ctx))
+	return t.arrived(streamed, t.newReading(src, grant, streamStepBytes).streamAll(ctx))
 }
 
 func (t *Transfer) newReading(src *source, grant ticket, maxBytes int) *reading {

@@ -3,6 +3,7 @@ package kvcache
 import (
 	"context"
 	"errors"
+	"sync"
 
 	"podlink/engine/fabric"
 	"podlink/engine/rpc"
@@ -11,59 +12,113 @@ import (
 )
 
 const (
-	// A chunk is what one call asks for. Large ones wake fewer threads for their
-	// bytes, and small ones spread a short transfer over the lanes.
-	minChunkBytes = 2 << 20
-	maxChunkBytes = 8 << 20
+	// A chunk is the steps that one call asks for. Large ones wake fewer threads for
+	// their bytes, and small ones at the end let the lanes finish together.
+	streamStepBytes = 1 << 20
+	maxChunkBytes   = 8 << 20
+	maxChunkExtents = 2048
 	// window is the most calls that one transfer has in flight.
 	window = 4
 
 	extentBytes = 4 + 8 + 4 // on the wire
 )
 
-func (p *plan) chunkBytes() int { return min(max(p.bytes()/window, minChunkBytes), maxChunkBytes) }
+// streaming asks for a reading's chunks. Each answer asks for the next, on the
+// goroutine that brought it, because waking another would slow the copies down.
+type streaming struct {
+	*reading
+	outcome chan error
 
-// streamAll asks for every step, a few at a time.
-func (r *reading) streamAll(ctx context.Context) error {
-	outcomes := make(chan error, window)
-	report := func(err error) { outcomes <- err }
-	for asked, answered := 0, 0; answered < r.count; answered++ {
-		for ; asked < min(answered+window, r.count); asked++ {
-			r.ask(asked, report)
-		}
-		select {
-		case err := <-outcomes:
-			if err != nil {
-				return err
-			}
-		case <-ctx.Done():
-			return status.FromContext(ctx)
-		}
-	}
-	return nil
+	mu              sync.Mutex
+	asked, inFlight int // steps, and calls
+	over            bool
 }
 
-// ask starts the call for one step. done must not block.
-func (r *reading) ask(step int, done func(error)) {
-	t := r.transfer
-	room := scratches.Get().(*scratch)
-	room.extents = r.extents(room.extents[:0], step)
-	w := make(wire.Writer, 0, 12+extentBytes*len(room.extents))
-	w.U64(r.grant.id)
-	w.Count(len(room.extents))
-	into := fabric.Scatter{Pieces: make([][]byte, len(room.extents)), Gate: &t.gate}
-	for i, e := range room.extents {
-		w.U32(uint32(r.from.layers.First + e.layer))
-		w.U64(uint64(e.from))
-		w.U32(uint32(e.size))
-		into.Pieces[i] = r.destination(t.entry.cache, e)
+// streamAll does not look at the plan once it has returned.
+func (r *reading) streamAll(ctx context.Context) error {
+	s := &streaming{reading: r, outcome: make(chan error, 1), inFlight: window}
+	for range window {
+		s.answered(nil)
 	}
-	scratches.Put(room)
+	defer s.end(nil)
+	select {
+	case err := <-s.outcome:
+		return err
+	case <-ctx.Done():
+		return status.FromContext(ctx)
+	}
+}
 
-	request := rpc.Request{Method: readMethod, Message: rpc.Message{Body: w}, Into: into}
+func (s *streaming) answered(err error) {
+	if err != nil {
+		s.end(err)
+		return
+	}
+	switch next, more, complete := s.nextChunk(); {
+	case more:
+		s.ask(next, s.answered)
+	case complete:
+		s.end(nil)
+	}
+}
+
+// nextChunk gives the place of an answered call to the next, if there is one.
+func (s *streaming) nextChunk() (next chunk, more, complete bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.over || s.asked == s.count {
+		s.inFlight--
+		return next, false, s.inFlight == 0
+	}
+	first := s.asked
+	s.asked += max(1, min((s.count-first)/window, maxChunkBytes/s.size, maxChunkExtents/s.mostExtents()))
+	return s.chunk(first, s.asked), true, false
+}
+
+func (s *streaming) end(err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.over {
+		s.over = true
+		s.outcome <- err
+	}
+}
+
+// chunk is a call that is ready to be made.
+type chunk struct {
+	body wire.Writer
+	into *fabric.Pieces
+}
+
+// chunk describes the steps from first up to end.
+func (r *reading) chunk(first, end int) chunk {
+	room := scratches.Get().(*scratch)
+	defer scratches.Put(room)
+	room.extents = room.extents[:0]
+	for step := first; step < end; step++ {
+		room.extents = r.extents(room.extents, step)
+	}
+	c := chunk{make(wire.Writer, 0, 12+extentBytes*len(room.extents)), fabric.NewPieces()}
+	c.body.U64(r.grant.id)
+	c.body.Count(len(room.extents))
+	for _, e := range room.extents {
+		c.body.U32(uint32(r.from.layers.First + e.layer))
+		c.body.U64(uint64(e.from))
+		c.body.U32(uint32(e.size))
+		c.into.List = append(c.into.List, r.destination(r.transfer.entry.cache, e))
+	}
+	return c
+}
+
+// ask makes the call. done must not block.
+func (r *reading) ask(c chunk, done func(error)) {
+	request := rpc.Request{Method: readMethod, Message: rpc.Message{Body: c.body}, Into: fabric.Scatter{Pieces: c.into.List, Gate: &r.transfer.gate}}
 	r.source.partner.session.Start(request, func(reply rpc.Message, err error) {
 		reply.Release()
 		switch {
+		case err == nil:
+			c.into.Free() // after a failure, the connection's reader may still be at it
+			done(nil)
 		case errors.Is(err, fabric.ErrWithdrawn):
 			done(errRevoked)
 		case errors.Is(err, fabric.ErrFenced):
@@ -77,8 +132,8 @@ func (r *reading) ask(step int, done func(error)) {
 func (s *Service) serveRead(from *rpc.Session, body []byte) (rpc.Message, error) {
 	r := wire.NewReader(body)
 	id, count := r.U64(), r.Count(extentBytes)
-	if count > maxExtents {
-		r.Failf("a read has %d extents, but the limit is %d", count, maxExtents)
+	if count > maxChunkExtents {
+		r.Failf("a read has %d extents, but the limit is %d", count, maxChunkExtents)
 	}
 	if r.Err() != nil {
 		return rpc.Message{}, r.Err()
@@ -90,8 +145,8 @@ func (s *Service) serveRead(from *rpc.Session, body []byte) (rpc.Message, error)
 		return rpc.Message{}, err
 	}
 
-	cache, pieces, total := g.entry.cache, make([][]byte, count), 0
-	for i := range pieces {
+	cache, pieces, total := g.entry.cache, fabric.NewPieces(), 0
+	for range count {
 		tensor, offset, size := int(r.U32()), int(r.U64()), int(r.U32())
 		total += size
 		switch {
@@ -102,7 +157,7 @@ func (s *Service) serveRead(from *rpc.Session, body []byte) (rpc.Message, error)
 		case !g.covers(tensor, offset, size):
 			return rpc.Message{}, status.Errorf(status.PermissionDenied, "%d bytes at offset %d of tensor %d were not offered", size, offset, tensor)
 		}
-		pieces[i] = cache.Bytes(tensor)[offset : offset+size]
+		pieces.List = append(pieces.List, cache.Bytes(tensor)[offset:offset+size])
 	}
-	return rpc.Message{Scatter: fabric.Scatter{Pieces: pieces, Gate: &g.gate}}, r.Finish()
+	return rpc.Message{Scatter: fabric.Scatter{Pieces: pieces.List, Gate: &g.gate}, Pieces: pieces}, r.Finish()
 }

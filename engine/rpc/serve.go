@@ -159,7 +159,14 @@ func (s *Session) sendReply(conn fabric.Conn, f *frame, reply Message) {
 	m := reply.outgoing(f)
 	weight := int64(1 + len(m.Header)/replyWeightBytes)
 	s.unsentReplies.Add(weight)
-	m.Done = func(error) { s.unsentReplies.Add(-weight) }
+	var spent *fabric.Pieces
+	if !f.cached {
+		spent = reply.Pieces
+	}
+	m.Done = func(error) {
+		s.unsentReplies.Add(-weight)
+		spent.Free()
+	}
 	s.send(conn, m)
 }
 

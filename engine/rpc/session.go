@@ -35,6 +35,8 @@ type Message struct {
 	LendOnly bool
 	// Scatter is only for sending. It may be read, more than once, until its gate closes.
 	Scatter fabric.Scatter
+	// Pieces, if set in the reply of a repeatable method, holds Scatter's list and is freed once that is sent.
+	Pieces *fabric.Pieces
 }
 
 // Release drops the references to the buffers.

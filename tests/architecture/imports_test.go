@@ -28,7 +28,7 @@ var layers = [][]string{
 	{"engine/fabric/tcp", "engine/fabric/shm", "engine/fabric/inproc", "hccl"},
 	{"engine/fabric/stream"},
 	{"engine/fabric", "engine/tensor"},
-	{"engine/memory", "engine/wire", "engine/metrics", "engine/logqueue"},
+	{"engine/memory", "engine/wire", "engine/metrics", "engine/logqueue", "engine/cores"},
 	{"engine/status"},
 }
 

@@ -30,6 +30,11 @@ type notice struct {
 	pin memory.Buffer
 }
 
+func (n notice) write(w *wire.Writer) {
+	w.U64(uint64(n.kind))
+	w.U64(n.id)
+}
+
 // channel carries notices about loans, beside the lanes that carry messages.
 type channel struct {
 	pipe *unixPipe
@@ -43,11 +48,23 @@ type channel struct {
 func (c *channel) post(n notice) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if !c.busy && n.kind == loanReturned && c.writeNow(n) {
+		return
+	}
 	c.queue = append(c.queue, n)
 	if !c.busy {
 		c.busy = true
 		go c.drain()
 	}
+}
+
+// writeNow saves waking a goroutine, if the socket has room. A Unix socket takes
+// so few bytes whole or not at all.
+func (c *channel) writeNow(n notice) bool {
+	record := make(wire.Writer, 0, noticeBytes)
+	n.write(&record)
+	written, _ := c.pipe.Write([][]byte{record}, nil, false) // drain meets the same error
+	return written > 0
 }
 
 func (c *channel) drain() {
@@ -73,8 +90,7 @@ func (c *channel) drain() {
 func (c *channel) write(batch []notice) error {
 	var plain wire.Writer
 	for _, n := range batch {
-		plain.U64(uint64(n.kind))
-		plain.U64(n.id)
+		n.write(&plain)
 		if n.kind != segmentOffered {
 			continue
 		}

@@ -21,6 +21,7 @@ type outgoing struct {
 	gate         *memory.Gate
 	trailer      [trailerBytes]byte
 	fewPieces    [3][]byte
+	manyPieces   *fabric.Pieces // or nil
 
 	// holders counts the writer and, if it is awaited, the confirmation.
 	holders atomic.Int32
@@ -39,7 +40,12 @@ func (c *conn) encode(kind frameKind, m fabric.Message) *outgoing {
 	f.message.Buffers = c.writeTable(&head, m)
 	head.U32(checksumIf(checksums, head[prefixBytes:]))
 
-	pieces := append(f.fewPieces[:0], head)
+	pieces := f.fewPieces[:0]
+	if len(m.Scatter.Pieces) > 1 {
+		f.manyPieces = fabric.NewPieces()
+		pieces = f.manyPieces.List
+	}
+	pieces = append(pieces, head)
 	f.left = len(head)
 	if payloadBytes := f.message.PayloadBytes(); payloadBytes > 0 {
 		for _, b := range f.message.Buffers {
@@ -57,6 +63,9 @@ func (c *conn) encode(kind frameKind, m fabric.Message) *outgoing {
 		}
 		pieces = append(pieces, f.trailer[:])
 		f.left += payloadBytes + trailerBytes
+	}
+	if f.manyPieces != nil {
+		f.manyPieces.List = pieces
 	}
 	f.rest = fabric.NewCursor(pieces)
 	return f
@@ -114,6 +123,7 @@ func (f *outgoing) letGo() {
 	if f.holders.Add(-1) > 0 {
 		return
 	}
+	f.manyPieces.Free()
 	if err := f.err.Load(); err != nil {
 		f.message.Finish(*err)
 	} else {
