@@ -8,11 +8,12 @@ package main
 
 /*
 #cgo CFLAGS: -I${SRCDIR}/../include -fvisibility=hidden
-#cgo LDFLAGS: -Wl,--wrap=pthread_create
 #include "bridge.h"
 #include "podlink/tensor.h"
 */
 import "C"
+
+import _ "podlink/capi/monitor" // for its effect
 
 func main() {}
 

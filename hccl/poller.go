@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"podlink/engine/cores"
 	"podlink/engine/status"
 )
 
@@ -182,6 +183,9 @@ func futex(word *atomic.Uint32, operation uintptr, value uint32, timeout *unix.T
 func rest(pause time.Duration) {
 	switch {
 	case pause <= 0:
+		if cores.Copiers() == 1 {
+			runtime.Gosched() // no other processor can take a goroutine that waits behind this one
+		}
 		// With few cores, the thread that is waited for may be queued behind this one.
 		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 	case pause < longestNap:

@@ -23,6 +23,7 @@ type outgoing struct {
 // received it, and the vendor reads its memory until then.
 type posted struct {
 	live, routine bool
+	size          int
 	done          func(error)
 	// lent is true if the memory is not the outbox. One of the next three keeps it.
 	lent     bool
@@ -42,17 +43,15 @@ type sender struct {
 	queue     []outgoing
 	queueHead int
 	// Send number n has slot n % window, from first up to next.
-	slots       [window]posted
-	first, next uint64
-	live        int
+	slots           [window]posted
+	first, next     uint64
+	live, liveBytes int
 	// awaited counts the messages that have a done function yet to be called.
 	awaited  int
 	finished []completion
 	retry    retry
 	// moved is when a send was last posted or finished.
 	moved time.Duration
-	// pace is how long a send has lately taken to finish after the one before it.
-	pace, lastFinish time.Duration
 
 	accepted, refused, failed, completed int64
 }
@@ -69,7 +68,8 @@ func (s *sender) hasRoom() bool { return s.next-s.first < window }
 // slack is how long the peer is sure to be busy with what is outstanding. Resting
 // that long costs nothing, and leaves the core to others.
 func (s *sender) slack() time.Duration {
-	if slack := s.pace * time.Duration(s.live) / 3; slack >= 3*spinTime && s.live > 2 {
+	const bytesPerNanosecond = 25 // the line rate of an Ascend 910B's port
+	if slack := time.Duration(s.liveBytes / bytesPerNanosecond / 2); slack >= activePause && s.live > 2 {
 		return min(slack, longestNap-1)
 	}
 	return 0
@@ -79,6 +79,11 @@ func (s *sender) noteMove(slot *posted, now time.Duration) {
 	if s.retry = (retry{}); !slot.routine {
 		s.moved = now
 	}
+}
+
+func (s *sender) retire(slot *posted) {
+	s.live, s.liveBytes = s.live-1, s.liveBytes-slot.size
+	slot.letGo()
 }
 
 func (s *sender) dequeue() {
@@ -127,6 +132,8 @@ func (c *conn) enqueue(m outgoing) {
 		if receiver := c.receiver.Load(); receiver != driving && !m.routine {
 			c.poller.poke(receiver == parked)
 		}
+	} else if len(s.queue)%window == 0 {
+		c.advanceSends(clock()) // the peer would run dry while a long list is queued
 	}
 }
 
@@ -153,11 +160,8 @@ func (c *conn) postQueued(now time.Duration) {
 		}
 		r := c.call(fnIsend, startOf(data), uintptr(m.size), typeInt8, c.raw, addressOf(&c.sends[i]))
 		if r == success {
-			if s.live == 0 {
-				s.pace, s.lastFinish = 0, now
-			}
-			slot.live, slot.routine, slot.done = true, m.routine, m.done
-			s.next, s.live, s.accepted = s.next+1, s.live+1, s.accepted+1
+			slot.live, slot.routine, slot.size, slot.done = true, m.routine, m.size, m.done
+			s.next, s.live, s.liveBytes, s.accepted = s.next+1, s.live+1, s.liveBytes+m.size, s.accepted+1
 			s.dequeue()
 			s.noteMove(slot, now)
 			continue
@@ -212,9 +216,6 @@ func (c *conn) testSends(now time.Duration) {
 		from, n = 0, window
 	}
 	listed, err := c.test(c.sends[from:from+n], s.live)
-	if listed > 0 {
-		s.pace, s.lastFinish = (now-s.lastFinish)/time.Duration(listed), now
-	}
 	for k := range listed {
 		i := from + int(c.indices[k])
 		slot := &s.slots[i]
@@ -229,8 +230,7 @@ func (c *conn) testSends(now time.Duration) {
 			s.report(slot.done, err)
 		}
 		c.sends[i] = 0
-		slot.letGo()
-		s.live--
+		s.retire(slot)
 		s.noteMove(slot, now)
 	}
 	switch {
@@ -279,8 +279,7 @@ func (c *conn) sendsFailed(cause error) {
 		if slot := &s.slots[i]; slot.live {
 			s.report(slot.done, cause)
 			if slot.done = nil; c.sends[i] == 0 {
-				slot.letGo()
-				s.live--
+				s.retire(slot)
 			}
 		}
 	}
@@ -307,7 +306,7 @@ func (c *conn) abandonSends(cause error) {
 		s.report(slot.done, cause)
 		slot.letGo()
 	}
-	for s.live = 0; s.queued(); s.dequeue() {
+	for s.live, s.liveBytes = 0, 0; s.queued(); s.dequeue() {
 		s.report(s.queue[s.queueHead].done, cause)
 	}
 }

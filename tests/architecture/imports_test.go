@@ -20,7 +20,7 @@ const root = "../.."
 // layers runs from the top down. A package imports only from layers below its own.
 var layers = [][]string{
 	{"capi"},
-	{"engine", "engine/master/graph", "engine/rpc/rpctest"},
+	{"capi/monitor", "engine", "engine/master/graph", "engine/rpc/rpctest"},
 	{"engine/feed", "engine/kvcache", "engine/master", "engine/pod", "engine/datadist"},
 	{"engine/rpc"},
 	{"engine/link", "engine/taskrunner", "engine/respcache"},
@@ -38,7 +38,7 @@ func layerOf(pkg string) int {
 
 func mayImport(pkg, imported string) bool {
 	if imported == "C" {
-		return pkg == "capi"
+		return pkg == "capi" || pkg == "capi/monitor"
 	}
 	own, isOurs := strings.CutPrefix(imported, "podlink/")
 	return !isOurs || layerOf(own) > layerOf(pkg) || pkg == "engine/datadist" && own == "engine/kvcache"

@@ -16,8 +16,11 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/exec"
+	"runtime"
 	"strconv"
 	"syscall"
+
+	"golang.org/x/sys/unix"
 )
 
 // work is what one turn moves: pulls of messages, each scattered to pieces.
@@ -126,10 +129,31 @@ func (p player) stop() {
 type contender struct{ server, client player }
 
 func start(name, program string, pools [2]*os.File) contender {
-	c := contender{startPlayer(name, program, pools[0], "server"), startPlayer(name, program, pools[1], "client")}
+	var c contender
+	onCore(1, func() { c.server = startPlayer(name, program, pools[0], "server") })
+	onCore(0, func() { c.client = startPlayer(name, program, pools[1], "client") })
 	c.server.answer()
 	c.client.answer()
 	return c
+}
+
+// onCore confines the process that start makes to the n-th core, as if it had a host to
+// itself. The kernel would often leave two that poll on one core, and the other idle.
+func onCore(n int, start func()) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	var allowed, chosen unix.CPUSet
+	check(unix.SchedGetaffinity(0, &allowed))
+	for core, skip := 0, n%allowed.Count(); chosen.Count() == 0; core++ {
+		if allowed.IsSet(core) {
+			if skip--; skip < 0 {
+				chosen.Set(core)
+			}
+		}
+	}
+	check(unix.SchedSetaffinity(0, &chosen))
+	start()
+	check(unix.SchedSetaffinity(0, &allowed))
 }
 
 // run returns the seconds that a turn took.

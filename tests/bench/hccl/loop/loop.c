@@ -4,7 +4,6 @@
  *   loop server|client */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -144,19 +143,6 @@ static void ask(HcclAddr *address) {
   }
 }
 
-/* Two spinning processes that the kernel leaves on one core would be an easy limit to beat. */
-static void take_core(int skip) {
-  cpu_set_t allowed, chosen;
-  require(sched_getaffinity(0, sizeof allowed, &allowed) == 0, "sched_getaffinity");
-  for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
-    if (CPU_ISSET(cpu, &allowed) && skip-- == 0) {
-      CPU_ZERO(&chosen);
-      CPU_SET(cpu, &chosen);
-      require(sched_setaffinity(0, sizeof chosen, &chosen) == 0, "sched_setaffinity");
-    }
-  }
-}
-
 int main(int argc, char **argv) {
   require(argc == 2, "usage: loop server|client");
   setlinebuf(stdout);
@@ -164,8 +150,6 @@ int main(int argc, char **argv) {
   require(pool != MAP_FAILED, "mmap");
   CALL(HcclRegisterGlobalMemory(pool, POOL_BYTES));
   HcclAddr address = {.ipv4 = htonl(INADDR_LOOPBACK), .port = PORT};
-  int is_server = strcmp(argv[1], "server") == 0;
-  take_core(is_server);
-  (is_server ? serve : ask)(&address);
+  (strcmp(argv[1], "server") == 0 ? serve : ask)(&address);
   return 0;
 }
