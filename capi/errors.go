@@ -62,9 +62,13 @@ func refuse(format string, args ...any) {
 // check ends the enclosing guard or attempt with err, unless it is nil. It is
 // for faults in arguments, and so names the C function.
 func check(err error) {
-	if err == nil {
-		return
+	if err != nil {
+		leave(err)
 	}
+}
+
+// leave is apart so that check is inlined.
+func leave(err error) {
 	if name := publicName(); name != "" {
 		err = status.Annotate(err, "%s", name)
 	}

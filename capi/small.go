@@ -14,15 +14,22 @@ const (
 	chunkBytes    = 4 << 10
 )
 
-// cutter holds a reference to the chunk that it is cutting up.
+// cutter is cutting a chunk up.
 type cutter struct {
-	chunk *memory.Buffer // apart, so that it can be released once the cutter is collected
-	used  int
+	*chunk // apart, so that it can be released once the cutter is collected
 }
 
+// chunk holds a reference for each piece that can still be cut, taken all at once.
+type chunk struct {
+	memory.Buffer
+	used, spare int
+}
+
+func (c *chunk) release() { c.ReleaseMany(c.spare) }
+
 var cutters = sync.Pool{New: func() any {
-	c := &cutter{chunk: new(memory.Buffer)}
-	runtime.AddCleanup(c, (*memory.Buffer).Release, c.chunk)
+	c := &cutter{new(chunk)}
+	runtime.AddCleanup(c, (*chunk).release, c.chunk)
 	return c
 }}
 
@@ -40,17 +47,19 @@ func allocate(n int, pool *memory.Pool) (memory.Buffer, error) {
 }
 
 func cut(n int) (memory.Buffer, error) {
+	const mostPieces = chunkBytes / memory.Alignment
 	c := cutters.Get().(*cutter)
-	if c.used+n > c.chunk.Len() {
+	if c.used+n > c.Len() {
 		fresh, err := memory.Alloc(chunkBytes)
 		if err != nil {
 			return memory.Buffer{}, err
 		}
-		c.chunk.Release()
-		*c.chunk, c.used = fresh, 0
+		c.release()
+		*c.chunk = chunk{Buffer: fresh.RetainMany(mostPieces), spare: 1 + mostPieces}
 	}
-	piece := c.chunk.Slice(c.used, n).Retain()
+	piece := c.Slice(c.used, n)
 	c.used += (n + memory.Alignment - 1) &^ (memory.Alignment - 1)
+	c.spare--
 	cutters.Put(c)
 	return piece, nil
 }

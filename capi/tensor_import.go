@@ -111,7 +111,11 @@ func takeData(in *C.PodlinkTensor, data []byte, pool *memory.Pool) memory.Buffer
 	}
 	copied, err := allocate(len(data), pool)
 	check(err)
-	memory.Copy(copied.Bytes(), data)
+	if len(data) <= maxSmallBytes {
+		copy(copied.Bytes(), data)
+	} else {
+		memory.Copy(copied.Bytes(), data)
+	}
 	return copied
 }
 

@@ -43,19 +43,25 @@ func (b Buffer) Slice(offset, n int) Buffer {
 }
 
 // Retain adds a reference and returns b.
-func (b Buffer) Retain() Buffer {
-	if b.block != nil && b.block.refs.Add(1) <= 1 {
+func (b Buffer) Retain() Buffer { return b.RetainMany(1) }
+
+// RetainMany adds n references at the cost of one.
+func (b Buffer) RetainMany(n int) Buffer {
+	if b.block != nil && b.block.refs.Add(int64(n)) <= int64(n) {
 		panic("memory: buffer retained after its last release")
 	}
 	return b
 }
 
 // Release drops a reference.
-func (b Buffer) Release() {
+func (b Buffer) Release() { b.ReleaseMany(1) }
+
+// ReleaseMany drops n references, of which there must be at least one.
+func (b Buffer) ReleaseMany(n int) {
 	if b.block == nil {
 		return
 	}
-	switch refs := b.block.refs.Add(-1); {
+	switch refs := b.block.refs.Add(-int64(n)); {
 	case refs > 0:
 	case refs < 0:
 		panic("memory: buffer released twice")
