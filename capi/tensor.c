@@ -5,6 +5,11 @@ PodlinkCode PodlinkTensorAllocate(PodlinkDType dtype, const int64_t *shape, int3
   return CALL_GO(goPodlinkTensorAllocate(dtype, shape, rank, tensor, error));
 }
 
+PodlinkCode PodlinkTensorAllocateShared(PodlinkDType dtype, const int64_t *shape, int32_t rank,
+                                        PodlinkTensor *tensor, PodlinkError *error) {
+  return CALL_GO(goPodlinkTensorAllocateShared(dtype, shape, rank, tensor, error));
+}
+
 PodlinkCode PodlinkTensorHold(const PodlinkTensor *tensor, PodlinkTensor *held,
                               PodlinkError *error) {
   return CALL_GO(goPodlinkTensorHold(tensor, held, error));

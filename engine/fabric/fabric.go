@@ -134,6 +134,9 @@ type Message struct {
 	Buffers []memory.Buffer
 	// LendOnly makes a buffer that cannot be lent arrive empty, not as a copy.
 	LendOnly bool
+	// Kept promises that the buffers stay as they are until the peer has answered, and
+	// are abandoned if it never does. The kernel may then read them after Done.
+	Kept bool
 	// Scatter arrives in memory that the receiver chooses.
 	Scatter Scatter
 	// Confirm delays Done until the peer's receive function has read the message.

@@ -94,7 +94,9 @@ func (c *Call) outgoing() fabric.Message {
 		f.ids, s.acks = s.acks, s.acks[:0]
 	}
 	c.sent = true
-	return c.request.outgoing(&f)
+	m := c.request.outgoing(&f)
+	m.Kept = true
+	return m
 }
 
 func (c *Call) complete(reply Message, err error) {
@@ -105,6 +107,16 @@ func (c *Call) complete(reply Message, err error) {
 	hub.latency(c.request.Method).Since(c.start)
 	c.request.Release()
 	c.done(reply, err)
+}
+
+// abandon ends a call that will get no answer. A socket may still be reading its buffers.
+func (c *Call) abandon(cause error) {
+	for _, b := range c.request.Buffers {
+		if segment, _ := b.Segment(); segment != nil && c.sent {
+			b.Retain().Abandon()
+		}
+	}
+	c.complete(Message{}, cause)
 }
 
 var errCancelled = status.Errorf(status.Cancelled, "cancelled by the caller")

@@ -179,7 +179,7 @@ func (s *Session) end(cause error) {
 	s.mu.Unlock()
 	s.replies.Close()
 	for _, c := range calls {
-		c.complete(Message{}, cause)
+		c.abandon(cause)
 	}
 }
 

@@ -163,6 +163,22 @@ def cpu_seconds(*pids: int) -> float:
     return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
 
 
+def freeze(*pids: int) -> None:
+    """Stops a contender between its turns, where it might spin or work ahead."""
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+
+
+@contextlib.contextmanager
+def awake(*pids: int) -> Iterator[None]:
+    for pid in pids:
+        os.kill(pid, signal.SIGCONT)
+    try:
+        yield
+    finally:
+        freeze(*pids)
+
+
 class Process:
     """An object in a process of its own: `Process(Class, *arguments).call("method", ...)`.
 

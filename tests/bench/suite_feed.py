@@ -1,13 +1,26 @@
 """Feeds beside tf.data service, torch's DataLoader and memcpy."""
 
 import contextlib
+import os
+import signal
 
 from feed import contenders
-from harness import HERE, Process, Sample, Target, compile_c, cpu_seconds, summarize, take_turns
+from harness import (
+    HERE,
+    Process,
+    Sample,
+    Target,
+    awake,
+    compile_c,
+    cpu_seconds,
+    summarize,
+    take_turns,
+)
 
 FABRICS = ("shm", "tcp")
 TF, MEMCPY, ONE_MEMCPY = "tf.data service", "memcpy, 2 threads", "memcpy, 1 thread"
 LOADERS = {"DataLoader, 1 worker": 1, "DataLoader, 2 workers": 2}
+SHARED = ", from share()"
 FIRST_COME, IN_C = "first come first served", "C to C"
 # For each mode: the options of serve, and those of each reader.
 MODES = {
@@ -34,9 +47,10 @@ class Field(contextlib.ExitStack):
 
         def turn():
             before = cpu_seconds(*pids)
-            for consumer in consumers:
-                consumer.start("turn", lead_in, count)
-            starts, ends = zip(*[consumer.result() for consumer in consumers], strict=True)
+            with awake(*pids):
+                for consumer in consumers:
+                    consumer.start("turn", lead_in, count)
+                starts, ends = zip(*[consumer.result() for consumer in consumers], strict=True)
             rate = count * len(consumers) / (max(ends) - min(starts))
             value = rate * self.nbytes / 1e9 if self.unit == "GB/s" else rate
             moved = (lead_in + count) * len(consumers) * self.nbytes
@@ -44,8 +58,8 @@ class Field(contextlib.ExitStack):
 
         self.turns[name] = turn
 
-    def enter_podlink(self, modes, lead_in, count):
-        worker = self.start(contenders.Worker, self.nbytes, self.loops)
+    def enter_podlink(self, modes, lead_in, count, shared=False):
+        worker = self.start(contenders.Worker, self.nbytes, self.loops, shared)
         for mode in modes:
             for fabric in FABRICS:
                 name = f"{mode} {fabric}"
@@ -59,7 +73,8 @@ class Field(contextlib.ExitStack):
                         self.start(contenders.Trainer, *where, reading, len(readers))
                         for reading in readers
                     ]
-                self.enter((mode, fabric), trainers, [worker.pid], lead_in, count // len(trainers))
+                label = f"podlink {fabric}{SHARED * shared}"
+                self.enter((mode, label), trainers, [worker.pid], lead_in, count // len(trainers))
 
     def can_run(self, module):
         if reason := self.settings.why_not(module):
@@ -75,8 +90,9 @@ class Field(contextlib.ExitStack):
     def enter_dataloaders(self, lead_in, count):
         for name, workers in LOADERS.items() if self.can_run("torch") else ():
             trainer = self.start(contenders.DataLoaderTrainer, self.nbytes, workers)
-            self.callback(trainer.call, "stop")
-            self.enter(name, [trainer], trainer.call("pids"), lead_in, count)
+            pids = trainer.call("pids")
+            self.callback(stop_loader, trainer, pids)
+            self.enter(name, [trainer], pids, lead_in, count)
 
     def enter_memcpy(self, count):
         copier = self.start(contenders.Memcpy, self.nbytes, self.loops)
@@ -95,8 +111,14 @@ class Field(contextlib.ExitStack):
         samples = take_turns(self.turns, self.settings.turns)
         others = {name: taken for name, taken in samples.items() if isinstance(name, str)}
         for mode in modes:
-            ours = {f"podlink {fabric}": samples[mode, fabric] for fabric in FABRICS}
+            ours = {key[1]: taken for key, taken in samples.items() if key[0] == mode}
             yield summarize(work(size, mode), self.unit, ours | others, targets(mode), self.notes)
+
+
+def stop_loader(trainer, pids):
+    for pid in (trainer.pid, *pids):
+        os.kill(pid, signal.SIGCONT)
+    trainer.call("stop")
 
 
 def work(size, mode):
@@ -112,6 +134,7 @@ def large_targets(mode):
         Target("podlink shm", TF, at_least=8),
         Target("podlink tcp", TF, at_least=3),
         Target("podlink shm", list(LOADERS), at_least=2),
+        *(Target(f"podlink {fabric}{SHARED}", TF) for fabric in FABRICS),
     ]
 
 
@@ -123,8 +146,8 @@ def small_targets(mode):
 def run(settings):
     if modes := [mode for mode in (*MODES, IN_C) if settings.wants(work("4 MiB", mode))]:
         with Field(settings, 4 << 20, "GB/s") as field:
-            # tf.data service prefetches deeply between turns, which a shorter one would count.
             field.enter_podlink(modes, 64, 256)
+            field.enter_podlink([mode for mode in modes if mode != IN_C], 64, 256, shared=True)
             field.enter_tf(64, 256)
             field.enter_dataloaders(8, 64)
             field.enter_memcpy(256)

@@ -4,6 +4,7 @@ from podlink import pod_state
 from podlink._callee import Call, current_call
 from podlink._cancellation import Cancellation
 from podlink._dlpack import Tensor
+from podlink._shared import share
 from podlink.compilation_cache import CompilationCache
 from podlink.errors import Code, Error
 from podlink.executor import Device, Devices, Executor, Step
@@ -58,5 +59,6 @@ __all__ = [
     "WorkerLostWarning",
     "current_call",
     "pod_state",
+    "share",
     "unique_request_id",
 ]

@@ -53,6 +53,7 @@ class CBatchList(ctypes.Structure):
 # Many of these structs at once are read and written as 64-bit words, far faster than by field.
 _TENSOR_WORDS = ctypes.sizeof(CTensor) // 8
 _BATCH_WORDS = ctypes.sizeof(CBatch) // 8
+_OWNER_WORD = CTensor.owner.offset // 8
 
 # An array up to this size is cheaper to copy than to find the address of.
 _COPY_BYTES = 32 << 10
@@ -85,9 +86,12 @@ class Packer:
 
     Small arrays are copied as they are added. Large ones are only referred to, which sets
     `borrows`: then make the call before running any code of the user's, which may change them.
+    The library does not copy a large one for which `owner_of` gives a handle.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, owner_of: Callable[[_dlpack.NDArray], int] | None = None) -> None:
+        self._owner_of = owner_of
+        self._owners: dict[int, int] = {}  # by the position of the tensor
         self.nbytes = 0
         self.borrows = False
         self._layouts: list[_Layout] = []
@@ -125,6 +129,8 @@ class Packer:
         self.borrows |= array.flags.c_contiguous
         array = np.ascontiguousarray(array)
         self._kept.append(array)
+        if self._owner_of and (owner := self._owner_of(array)):
+            self._owners[len(self._addresses)] = owner
         return array.ctypes.data
 
     def pack(self) -> CBatchList:
@@ -133,6 +139,8 @@ class Packer:
         tensors = Words("Q", b"".join(rows))
         if tensors:
             tensors[::_TENSOR_WORDS] = self._addresses
+        for position, owner in self._owners.items():
+            tensors[position * _TENSOR_WORDS + _OWNER_WORD] = owner
         batches = Words("Q", b"".join([layout.batch for layout in self._layouts]))
         if batches:
             starts = itertools.accumulate(map(len, rows[:-1]), initial=tensors.buffer_info()[0])

@@ -17,6 +17,7 @@ from podlink._blocking import FOREVER
 from podlink._dlpack import NDArray
 from podlink._handle import Handle
 from podlink._native import HANDLE, CError, function, invalid
+from podlink._shared import owner_of
 from podlink._stage import Stage, kind_of
 from podlink.errors import Error
 
@@ -53,6 +54,7 @@ class Pump:
 
     An exception from the iterator, or a value that cannot be sent, goes to one reader, and the
     iterator is asked again. With `stop_at_error` it ends the stream and goes to every reader.
+    With `lend`, shared arrays are not copied, so readers must get them copy-on-write.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class Pump:
         cardinality: int = UNKNOWN_CARDINALITY,
         *,
         stop_at_error: bool = False,
+        lend: bool = False,
         prefetch_elements: int | None = None,
         prefetch_bytes: int | None = None,
     ) -> None:
@@ -76,7 +79,8 @@ class Pump:
         self._failures: collections.deque[BaseException] = collections.deque(maxlen=4)
 
         self._lock = threading.Lock()  # guards the group, and keeps puts in order
-        self._group = Packer()
+        self._owner_of = owner_of if lend else None
+        self._group = Packer(self._owner_of)
         self._stage: Stage | None = None  # takes the group's place while it is set
         self._last_put = time.monotonic() - _LINGER_SECONDS
         self._watched = False  # the sweeper will send what is left
@@ -200,7 +204,7 @@ class Pump:
         if self._stage is not None:
             batches = self._stage.unsent()
         else:
-            batches, self._group = self._group.pack(), Packer()
+            batches, self._group = self._group.pack(), Packer(self._owner_of)
         if not batches.count:
             return
         try:

@@ -260,8 +260,8 @@ class NodeFeeds(Resource):
         reader, first come, first served.
 
         A thread of the feed's own reads the iterable. Each batch is copied before the next is asked
-        for, so the iterator may reuse its buffers. Its first exception ends the feed, and reaches
-        every reader.
+        for, so the iterator may reuse its buffers; slices of an array from share() need no copy.
+        The iterator's first exception ends the feed, and reaches every reader.
 
         Args:
             consumers: Deal the batches in rounds to this many readers, which keep in step.
@@ -278,6 +278,7 @@ class NodeFeeds(Resource):
         pump = Pump(
             batches,
             stop_at_error=True,
+            lend=True,
             prefetch_elements=prefetch_elements,
             prefetch_bytes=prefetch_bytes,
         )

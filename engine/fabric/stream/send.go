@@ -21,6 +21,7 @@ type outgoing struct {
 	gate         *memory.Gate
 	trailer      [trailerBytes]byte
 	fewPieces    [3][]byte
+	splices      []splice
 	manyPieces   *fabric.Pieces // or nil
 
 	// holders counts the writer and, if it is awaited, the confirmation.
@@ -63,6 +64,9 @@ func (c *conn) encode(kind frameKind, m fabric.Message) *outgoing {
 		}
 		pieces = append(pieces, f.trailer[:])
 		f.left += payloadBytes + trailerBytes
+		if m.Kept && c.canSplice() {
+			f.findSplices(len(head))
+		}
 	}
 	if f.manyPieces != nil {
 		f.manyPieces.List = pieces
@@ -203,17 +207,25 @@ func (l *lane) drain() {
 	}
 }
 
-// writeSome makes one write, of as many frames as share the first one's gate.
-func (l *lane) writeSome(wait bool) {
+// write makes one write, of as many frames as share the first one's gate.
+func (l *lane) write(wait bool) (int, error) {
 	w := &l.out
-	gate := w.batch[0].gate
+	first := w.batch[0]
+	if len(first.splices) > 0 {
+		return l.writeSpliced(first)
+	}
 	for _, f := range w.batch {
-		if f.gate != gate || len(w.vector) == MaxPieces {
+		if f.gate != first.gate || len(f.splices) > 0 || len(w.vector) == MaxPieces {
 			break
 		}
 		w.vector = f.rest.AppendRest(w.vector, MaxPieces)
 	}
-	n, err := l.pipe.Write(w.vector, gate, wait)
+	return l.pipe.Write(w.vector, first.gate, wait)
+}
+
+func (l *lane) writeSome(wait bool) {
+	w := &l.out
+	n, err := l.write(wait)
 	clear(w.vector)
 	w.vector = w.vector[:0]
 	switch {

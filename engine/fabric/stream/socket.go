@@ -63,6 +63,17 @@ func (p *SocketPipe) Read(pieces [][]byte, gate *memory.Gate) (int, error) {
 
 func (p *SocketPipe) Write(pieces [][]byte, gate *memory.Gate, wait bool) (int, error) {
 	p.write.prepare(pieces, gate)
+	return p.send(wait)
+}
+
+// writeFile is Write for n bytes of a file, which the kernel reads until the peer has them.
+func (p *SocketPipe) writeFile(file, offset, n int) (int, error) {
+	p.write.prepare(nil, nil)
+	p.write.file, p.write.offset, p.write.size = file, offset, n
+	return p.send(true)
+}
+
+func (p *SocketPipe) send(wait bool) (int, error) {
 	p.write.wait = wait
 	n, err := p.write.result(p.raw.Write(p.write.bound))
 	if n >= callBytes/2 {
@@ -86,6 +97,8 @@ type vectorCall struct {
 
 	vector []unix.Iovec
 	header unix.Msghdr
+	// A call with an empty vector sends from a file.
+	file, offset int
 	// size is that of the call's pieces, of which vector may hold only the first.
 	size int
 	gate *memory.Gate
@@ -144,7 +157,7 @@ func (v *vectorCall) enterKernel(fd uintptr) bool {
 	}
 	defer v.gate.Leave()
 	for {
-		switch n, _, errno := unix.RawSyscall(v.trap, fd, uintptr(unsafe.Pointer(&v.header)), v.flags); errno {
+		switch n, errno := v.call(fd); errno {
 		case 0:
 			v.n = int(n)
 			return true
@@ -156,6 +169,14 @@ func (v *vectorCall) enterKernel(fd uintptr) bool {
 			return true
 		}
 	}
+}
+
+func (v *vectorCall) call(fd uintptr) (n uintptr, errno unix.Errno) {
+	if len(v.vector) == 0 {
+		return sendFile(fd, v.file, v.offset, min(v.size, callBytes))
+	}
+	n, _, errno = unix.RawSyscall(v.trap, fd, uintptr(unsafe.Pointer(&v.header)), v.flags)
+	return n, errno
 }
 
 func (v *vectorCall) result(pollErr error) (int, error) {

@@ -11,6 +11,7 @@ import podlink
 
 POOL_BYTES = 512 << 20
 WORDS_IN_A_LINE = 8
+FROZEN_SECONDS = 3600  # the harness freezes a contender between its turns
 
 
 def order_of(nbytes):
@@ -40,9 +41,10 @@ def int64s(*values):
 
 
 class Worker:
-    def __init__(self, nbytes, loops):
-        self.rows, self.order = fill(make_pool(), nbytes), order_of(nbytes)
-        self.node, self.loops = podlink.Node(), ctypes.CDLL(loops)
+    def __init__(self, nbytes, loops, shared):
+        rows = fill(make_pool(), nbytes)
+        self.rows, self.order = podlink.share(rows) if shared else rows, order_of(nbytes)
+        self.node, self.loops = podlink.Node(peer_timeout=FROZEN_SECONDS), ctypes.CDLL(loops)
 
     def serve(self, name, options):
         self.node.serve(name, endless(self.rows, self.order), **options)
@@ -87,7 +89,7 @@ class Consumer:
 class Trainer(Consumer):
     def __init__(self, nbytes, fabric, name, address, options, consumers=1):
         super().__init__(nbytes, order_of(nbytes)[options.get("consumer", 0) :: consumers])
-        self.node = podlink.Node(listen=None, fabric=fabric)
+        self.node = podlink.Node(listen=None, fabric=fabric, peer_timeout=FROZEN_SECONDS)
         self.batches = self.node.read(name, address, connect_timeout=60, **options)
 
 

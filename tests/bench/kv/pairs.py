@@ -4,10 +4,9 @@ import contextlib
 import dataclasses
 import itertools
 import os
-import signal
 from collections.abc import Iterable, Iterator
 
-from harness import HERE, Process, Row, Sample, Settings, compile_c, cpu_seconds
+from harness import HERE, Process, Row, Sample, Settings, awake, compile_c, cpu_seconds, freeze
 
 from kv import ends
 from kv.ends import POOL_BYTES, Job
@@ -94,7 +93,7 @@ class Pair:
     def __init__(self, contender: Contender, stack: contextlib.ExitStack) -> None:
         def start() -> Process:
             end = Process(contender.end, *contender.arguments, environment=contender.environment)
-            os.kill(end.pid, signal.SIGSTOP)
+            freeze(end.pid)
             return stack.enter_context(end)
 
         self.near, self.far = start(), start()
@@ -102,17 +101,8 @@ class Pair:
         self._seeds = itertools.count()
         self._block_bytes, self._push = 0, False
 
-    def _signal(self, number: int) -> None:
-        os.kill(self.near.pid, number)
-        os.kill(self.far.pid, number)
-
-    @contextlib.contextmanager
-    def awake(self) -> Iterator[None]:
-        self._signal(signal.SIGCONT)
-        try:
-            yield
-        finally:
-            self._signal(signal.SIGSTOP)
+    def awake(self) -> contextlib.AbstractContextManager[None]:
+        return awake(self.near.pid, self.far.pid)
 
     def prepare(self, block_bytes: int, push: bool = False) -> None:
         """Cuts the pools into blocks, and moves them all once, so that every page is in use."""

@@ -1,0 +1,61 @@
+"""Arrays that feeds send without a copy."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from podlink import _batch, _dtypes
+from podlink._dlpack import NDArray
+from podlink._native import function, invalid
+from podlink.errors import Code, Error
+
+_allocate = function(
+    "PodlinkTensorAllocateShared",
+    ctypes.c_uint16,
+    ctypes.POINTER(ctypes.c_int64),
+    ctypes.c_int32,
+    ctypes.POINTER(_batch.CTensor),
+)
+_BYTE = _dtypes.code_of(np.dtype(np.uint8))
+
+
+class _Memory:
+    """The base of shared arrays. It is no buffer, so NumPy lets nobody make them writable."""
+
+    def __init__(self, room: NDArray, owner: int) -> None:
+        self._room, self.owner = room, owner
+        self.__array_interface__ = room.__array_interface__ | {"data": (room.ctypes.data, True)}
+
+
+def share(array: Any) -> NDArray:
+    """Returns a read-only copy of a NumPy array, in memory that readers on this host can map.
+
+    A feed sends its contiguous slices without copying them, so use it for data that is served
+    more than once. A reader on this host that is sent one slice can read them all.
+    """
+    if not isinstance(array, np.ndarray) or hasattr(array, "mask"):
+        raise invalid(f"only a plain NumPy array can be shared, not a {type(array).__qualname__}")
+    if array.dtype.hasobject:
+        raise invalid(f"an array of dtype {array.dtype} holds objects, which cannot be shared")
+    memory = _batch.CTensor()
+    try:
+        _allocate(_BYTE, ctypes.c_int64(max(array.nbytes, 1)), 1, memory)
+    except Error as error:
+        if error.code != Code.UNAVAILABLE:
+            raise
+        # Feeds copy this one as any other, and the node's statistics count a share failure.
+        copy = np.array(array, order="C")
+        copy.flags.writeable = False
+        return copy
+    (room,) = _batch.decode_tensors([memory], memory.owner)
+    np.ndarray(array.shape, array.dtype, room)[...] = array
+    return np.ndarray(array.shape, array.dtype, np.asarray(_Memory(room, memory.owner)))
+
+
+def owner_of(array: NDArray) -> int:
+    """The handle of the shared memory that an array lies in, or 0."""
+    base = array.base
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return base.owner if isinstance(base, _Memory) else 0
