@@ -200,7 +200,10 @@ func (f *Feed) subscribe(session *rpc.Session, m *opening) error {
 	default:
 		f.policies[m.trainer] = newGroup(f, m.trainer)
 	}
-	s := &subscription{route: route{session, m.id}, feed: f, policy: f.policies[m.trainer], consumer: m.consumer, appetite: 1}
+	s := &subscription{route: route{session, m.id}, feed: f, policy: f.policies[m.trainer], consumer: m.consumer, window: f.window, appetite: 1}
+	if session.Info().Lends {
+		s.window = min(s.window, nearbyWindowWeight)
+	}
 	if err := f.service.subscriptions.add(s.route, s); err != nil {
 		return err
 	}

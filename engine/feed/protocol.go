@@ -31,6 +31,8 @@ const (
 	// they weigh less than the feed's window, which is at most maxWindowWeight.
 	windowDeliveries = 4
 	maxWindowWeight  = 16 << 20
+	// On one host there is no network to keep full, and fewer batches stay in the processor's cache.
+	nearbyWindowWeight = 8 << 20
 	// maxSkip is the most turns that one delivery gives up.
 	maxSkip = 1024
 )

@@ -16,6 +16,7 @@ type subscription struct {
 	feed         *Feed
 	policy       policy
 	consumer     int
+	window       int
 	stopWatching func() bool
 
 	sent      uint64
@@ -62,7 +63,7 @@ func (s *subscription) hasRoom() bool {
 	for _, d := range s.unsettled {
 		total += d.weight
 	}
-	return s.awake >= s.recalled && (len(s.unsettled) < 2 || len(s.unsettled) < windowDeliveries && total < s.feed.window)
+	return s.awake >= s.recalled && (len(s.unsettled) < 2 || len(s.unsettled) < windowDeliveries && total < s.window)
 }
 
 // send takes the elements over.

@@ -169,7 +169,9 @@ func mayHaveWrites(data []byte) bool {
 	page := int(uintptr(unsafe.Pointer(&data[0]))) / pageBytes
 	for end := page + len(data)/pageBytes; page < end; page += len(table) / entryBytes {
 		entries := table[:min(len(table), (end-page)*entryBytes)]
-		if n, err := unix.Pread(fd, entries, int64(page*entryBytes)); err != nil || n != len(entries) {
+		// The call is short, and telling the scheduler of it would wake its monitor thread.
+		n, _, errno := unix.RawSyscall6(unix.SYS_PREAD64, uintptr(fd), uintptr(unsafe.Pointer(&entries[0])), uintptr(len(entries)), uintptr(page*entryBytes), 0, 0)
+		if errno != 0 || int(n) != len(entries) {
 			return true
 		}
 		for ; len(entries) > 0; entries = entries[entryBytes:] {
