@@ -41,7 +41,9 @@ func (d *lazyDeadline) Err() error {
 }
 
 func (d *lazyDeadline) stop() {
-	if d.started.Load() {
-		d.cancel()
-	}
+	d.starting.Do(func() {
+		d.timed, d.cancel = context.WithCancel(context.Background())
+		d.started.Store(true)
+	})
+	d.cancel()
 }

@@ -28,7 +28,11 @@ func GiveWay() {
 		return
 	}
 	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-	if took := time.Since(epoch) - start; took > briefTurn {
+	noteTurn(start, time.Since(epoch)-start)
+}
+
+func noteTurn(start, took time.Duration) {
+	if took > briefTurn {
 		politeFrom.Store(int64(start + rudeFactor*took))
 	}
 }

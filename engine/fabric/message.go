@@ -76,13 +76,18 @@ func (c *Cursor) Advance(n int) int {
 	return n
 }
 
-// AppendRest appends the pieces that are left to list, until list has limit of them.
-func (c *Cursor) AppendRest(list [][]byte, limit int) [][]byte {
+// AppendSome appends whole pieces to list, until it has limit of them or they hold
+// at least size bytes. It also returns their size.
+func (c *Cursor) AppendSome(list [][]byte, limit, size int) (longer [][]byte, added int) {
 	if c.Done() || len(list) >= limit {
-		return list
+		return list, 0
 	}
-	list = append(list, c.Next())
-	return append(list, c.pieces[1:min(len(c.pieces), 1+limit-len(list))]...)
+	list, added = append(list, c.Next()), len(c.Next())
+	rest, n := c.pieces[1:min(len(c.pieces), 1+limit-len(list))], 0
+	for ; n < len(rest) && added < size; n++ {
+		added += len(rest[n])
+	}
+	return append(list, rest[:n]...), added
 }
 
 // Fill copies from src into the pieces, advances, and returns the number of bytes.

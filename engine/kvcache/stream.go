@@ -2,7 +2,9 @@ package kvcache
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
+	"slices"
 	"sync"
 
 	"podlink/engine/fabric"
@@ -22,6 +24,8 @@ const (
 
 	extentBytes = 4 + 8 + 4 // on the wire
 )
+
+var le = binary.LittleEndian
 
 // streaming asks for a reading's chunks. Each answer asks for the next, on the
 // goroutine that brought it, because waking another would slow the copies down.
@@ -146,8 +150,8 @@ func (s *Service) serveRead(from *rpc.Session, body []byte) (rpc.Message, error)
 	}
 
 	cache, pieces, total := g.entry.cache, fabric.NewPieces(), 0
-	for range count {
-		tensor, offset, size := int(r.U32()), int(r.U64()), int(r.U32())
+	for extent := range slices.Chunk(r.Raw(count*extentBytes), extentBytes) {
+		tensor, offset, size := int(le.Uint32(extent)), int(le.Uint64(extent[4:])), int(le.Uint32(extent[12:]))
 		total += size
 		switch {
 		case total > maxChunkBytes:

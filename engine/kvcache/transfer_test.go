@@ -77,6 +77,25 @@ func TestTransfersMatchAPlainReference(t *testing.T) {
 	})
 }
 
+func TestLongTransfersArriveWholeWhateverTheirBlocks(t *testing.T) {
+	onEveryPath(t, func(t *testing.T, p *pair) {
+		for _, blockBytes := range []int{300, 4096, 700_001, 1<<20 + 1} {
+			blocks := (20 << 20) / blockBytes
+			near := p.addCache(t, p.near, "", bytesLayout(2, blocks, blockBytes), kvcache.ReadWrite)
+			far := p.addCache(t, p.far, "kv", near.Layout(), kvcache.ReadWrite)
+			far.scramble(uint64(blockBytes))
+			request := near.everything()
+			request.LocalBlocks = firstBlocks(blocks)
+			slices.Reverse(request.LocalBlocks) // so that no two merge
+			request.RemoteBlocks = request.LocalBlocks
+			require.NoError(t, outcome(p.remote(t, "kv").Pull(request)))
+			require.True(t, near.equals(far.data), "blocks of %d bytes", blockBytes)
+			near.Close()
+			far.Close()
+		}
+	})
+}
+
 func TestEachKindOfMemoryTakesItsFastestPath(t *testing.T) {
 	onEveryPath(t, func(t *testing.T, p *pair) {
 		near, _, remote := p.caches(t, bytesLayout(2, 8, 64))

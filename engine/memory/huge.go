@@ -71,7 +71,7 @@ func (s *Segment) makeHuge(start, end int) {
 				return
 			}
 		}
-		if err := unix.Madvise(pages, unix.MADV_COLLAPSE); err != nil && err != unix.EAGAIN { //nolint:errorlint // a bare errno
+		if err := unix.Madvise(pages, unix.MADV_COLLAPSE); err != nil && err != unix.EAGAIN {
 			return
 		}
 	}

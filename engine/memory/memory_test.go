@@ -108,9 +108,14 @@ func borrow(t *testing.T, b memory.Buffer) (view func() memory.Buffer) {
 }
 
 func TestWritesToAViewStayInIt(t *testing.T) {
+	t.Run("small pages", func(t *testing.T) { testWritesToAViewStayInIt(t, shareable+100) })
+	t.Run("huge pages", func(t *testing.T) { testWritesToAViewStayInIt(t, 5<<20) })
+}
+
+func testWritesToAViewStayInIt(t *testing.T, size int) {
 	pool := memory.NewSharedPool()
 	defer pool.Close()
-	owned := filled(t, pool, shareable+100, 1)
+	owned := filled(t, pool, size, 1)
 	defer owned.Release()
 	isolate := func() memory.Buffer {
 		v, err := owned.Isolate()

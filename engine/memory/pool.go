@@ -75,7 +75,10 @@ func AllocShared(n int) (Buffer, error) {
 	if err != nil {
 		return Buffer{}, err
 	}
-	segment.makeHuge(0, n)
+	// Huge pages are taken at once, so a size that may never be used in full must be sure to fit.
+	if n <= maxSlabBytes || n <= spareBytes()/2 {
+		segment.makeHuge(0, n)
+	}
 	s := &slab{pool: private, segment: segment, slotBytes: n, slots: 1, retired: true}
 	return s.buffer(0, n), nil
 }

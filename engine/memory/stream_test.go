@@ -26,3 +26,15 @@ func TestStreamAllEqualsCopyAtEverySizeAndAlignment(t *testing.T) {
 		require.True(t, bytes.Equal(got, want))
 	})
 }
+
+func TestCopyEqualsTheBuiltInAtEverySizeAndAlignment(t *testing.T) {
+	source := make([]byte, 2*copyStep+200)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(source)
+	rapid.Check(t, func(t *rapid.T) {
+		got, want := make([]byte, len(source)), make([]byte, len(source))
+		to, from := rapid.IntRange(0, 70).Draw(t, "to"), rapid.IntRange(0, 70).Draw(t, "from")
+		size := rapid.SampledFrom([]int{50, 32 << 10, copyStep, 2 * copyStep}).Draw(t, "size") + rapid.IntRange(-50, 50).Draw(t, "more")
+		require.Equal(t, copy(want[to:], source[from:from+size]), Copy(got[to:], source[from:from+size]))
+		require.True(t, bytes.Equal(got, want))
+	})
+}

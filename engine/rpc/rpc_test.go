@@ -269,6 +269,36 @@ func TestAPeerThatLeavesEndsTheSessionAtOnce(t *testing.T) {
 	})
 }
 
+// The kernel reads a large buffer until the peer has it, which may be after the session.
+func TestTheBuffersOfAnUnansweredCallAreNeverReused(t *testing.T) {
+	client, server := pair(t, "tcp")
+	arrived := make(chan struct{})
+	server.Handle("echo", rpc.Handler{Serve: echo})
+	server.Handle("hang", rpc.Handler{Serve: func(request *rpc.Incoming) {
+		request.Release()
+		close(arrived)
+	}})
+	session, pool := rpctest.Connect(t, client, server), memory.NewSharedPool()
+	defer pool.Close()
+	neighbour := filled(t, pool, 1<<20, 0) // keeps the segment mapped
+	defer neighbour.Release()
+	segmentAfter := func(method string) *memory.Segment {
+		reply, _ := session.Call(t.Context(), rpc.Request{Method: method, Message: rpc.Message{Buffers: []memory.Buffer{filled(t, pool, 1<<20, 1)}}})
+		reply.Release()
+		next := filled(t, pool, 1<<20, 2)
+		defer next.Release()
+		segment, _ := next.Segment()
+		return segment
+	}
+	first, _ := neighbour.Segment()
+	assert.Same(t, first, segmentAfter("echo"))
+	go func() {
+		<-arrived
+		server.Close()
+	}()
+	assert.NotSame(t, first, segmentAfter("hang"))
+}
+
 func TestCallsBeyondTheLimitAreRefusedAtOnce(t *testing.T) {
 	client, server := pair(t, "tcp")
 	server.Handle("never", rpc.Handler{Serve: func(*rpc.Incoming) {}})

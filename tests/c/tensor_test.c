@@ -23,6 +23,17 @@ static PodlinkTensor lent(int *releases) {
   return tensor;
 }
 
+static void a_part_of_a_shared_tensor_is_held_without_a_copy(void) {
+  PodlinkTensor whole, held;
+  CHECK_OK(PodlinkTensorAllocateShared(INT32, SHAPE, 2, &whole, ERROR));
+  memcpy(whole.data, values, sizeof values);
+  PodlinkTensor row = {(int32_t *)whole.data + 3, 12, SHAPE + 1, 1, INT32, whole.owner, NULL, NULL};
+  CHECK_OK(PodlinkTensorHold(&row, &held, ERROR));
+  CHECK_OK(PodlinkRelease(whole.owner, ERROR));
+  CHECK(held.data == row.data && memcmp(held.data, values + 3, 12) == 0);
+  CHECK_OK(PodlinkRelease(held.owner, ERROR));
+}
+
 static void a_borrowed_tensor_is_copied(void) {
   PodlinkTensor in = borrowed(), held;
   CHECK_OK(PodlinkTensorHold(&in, &held, ERROR));
@@ -143,6 +154,7 @@ static void sharing_races_with_release(void) {
 
 int main(void) {
   RUN(a_borrowed_tensor_is_copied);
+  RUN(a_part_of_a_shared_tensor_is_held_without_a_copy);
   RUN(a_lent_tensor_is_released_after_its_last_owner);
   RUN(a_failed_call_gives_back_every_loan_once);
   RUN(an_owner_shares_only_its_own_memory);

@@ -1,6 +1,7 @@
 """podlink as a guest in a Python process: import, fork, exit and Ctrl-C."""
 
 import itertools
+import os
 import subprocess
 import sys
 import textwrap
@@ -205,3 +206,19 @@ podlink.Node().link(other.address, 60).check(60)
 @pytest.mark.parametrize(("prepare", "call"), BLOCKED_CALLS.values(), ids=BLOCKED_CALLS)
 def test_ctrl_c_interrupts_a_blocked_call_within_200_ms(prepare, call):
     run(CTRL_C.format(prepare=prepare, call=call))
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root may read another thread's timer slack")
+def test_one_thread_of_the_library_and_none_of_the_hosts_gets_more_timer_slack():
+    run("""
+        def read(thread, name):
+            return open(f"/proc/{thread}/{name}").read()
+        usual = read(os.getpid(), "timerslack_ns")
+        with podlink.Node(fabric="tcp") as a, podlink.Node(fabric="tcp") as b:
+            a.serve("f", itertools.repeat(np.zeros(1 << 18)))
+            batches = b.read("f", a.address)
+            next(batches)
+            threads = os.listdir("/proc/self/task")
+            (slow,) = [thread for thread in threads if read(thread, "timerslack_ns") != usual]
+            assert int(slow) != os.getpid()
+    """)

@@ -125,7 +125,10 @@ class NodeCaches(Resource):
     ) -> Cache:
         encoded = None if name is None else text(name, "name")
         options = _CacheOptions(access=access)
-        handle = Handle.create(create, self._handle, encoded, *arguments, options)
+        # Zeroing a large cache takes seconds.
+        handle = interruptible(
+            lambda _: Handle.create(create, self._handle, encoded, *arguments, options)
+        )
         cache = Cache(self, handle, name, own)
         # The node keeps the cache open. What its handles refer to must not keep the node alive.
         self._caches[handle.value] = cache

@@ -30,7 +30,7 @@ type reader struct {
 func (r *reader) readFull(pieces [][]byte, size int, gate *memory.Gate) error {
 	to := fabric.NewCursor(pieces)
 	for size > 0 {
-		n, err := r.readSome(&to, gate)
+		n, err := r.readSome(&to, size, gate)
 		if errors.Is(err, fabric.ErrFenced) {
 			if err := r.discard(size); err != nil {
 				return err
@@ -44,7 +44,7 @@ func (r *reader) readFull(pieces [][]byte, size int, gate *memory.Gate) error {
 	return nil
 }
 
-func (r *reader) readSome(to *fabric.Cursor, gate *memory.Gate) (int, error) {
+func (r *reader) readSome(to *fabric.Cursor, size int, gate *memory.Gate) (int, error) {
 	if len(r.buffered) > 0 {
 		if !gate.Enter() {
 			return 0, fabric.ErrFenced
@@ -54,8 +54,8 @@ func (r *reader) readSome(to *fabric.Cursor, gate *memory.Gate) (int, error) {
 		r.buffered = r.buffered[n:]
 		return n, nil
 	}
-	r.vector = to.AppendRest(r.vector[:0], MaxPieces)
-	if len(r.vector) < MaxPieces {
+	var listed int
+	if r.vector, listed = to.AppendSome(r.vector[:0], MaxPieces, callBytes); listed == size && len(r.vector) < MaxPieces {
 		r.vector = append(r.vector, r.readAhead)
 	}
 	n, err := r.readPipe(gate)

@@ -214,11 +214,14 @@ func (l *lane) write(wait bool) (int, error) {
 	if len(first.splices) > 0 {
 		return l.writeSpliced(first)
 	}
+	room := callBytes
 	for _, f := range w.batch {
-		if f.gate != first.gate || len(f.splices) > 0 || len(w.vector) == MaxPieces {
+		if f.gate != first.gate || len(f.splices) > 0 || len(w.vector) == MaxPieces || room <= 0 {
 			break
 		}
-		w.vector = f.rest.AppendRest(w.vector, MaxPieces)
+		var added int
+		w.vector, added = f.rest.AppendSome(w.vector, MaxPieces, room)
+		room -= added
 	}
 	return l.pipe.Write(w.vector, first.gate, wait)
 }

@@ -16,7 +16,7 @@ import (
 const (
 	// callBytes keeps a system call so short that the scheduler need not hear of it. That
 	// would wake its monitor thread, which costs more than most calls.
-	callBytes = 1 << 20
+	callBytes = 2 << 20
 	// gatherBytes is how much a sleeping reader lets arrive. Woken for every packet, it would
 	// cost the sender's core a third of its time.
 	gatherBytes = 1 << 20
@@ -76,7 +76,7 @@ func (p *SocketPipe) writeFile(file, offset, n int) (int, error) {
 func (p *SocketPipe) send(wait bool) (int, error) {
 	p.write.wait = wait
 	n, err := p.write.result(p.raw.Write(p.write.bound))
-	if n >= callBytes/2 {
+	if n >= gatherBytes/2 {
 		cores.GiveWay()
 	}
 	return n, err

@@ -40,12 +40,8 @@ func (l *lane) writeSpliced(f *outgoing) (int, error) {
 	s := f.splices[0]
 	if f.left > s.start {
 		w := &l.out
-		w.vector = f.rest.AppendRest(w.vector, MaxPieces)
-		count := 0
-		for size := 0; size < f.left-s.start && count < len(w.vector); count++ {
-			size += len(w.vector[count])
-		}
-		return l.pipe.Write(w.vector[:count], nil, true)
+		w.vector, _ = f.rest.AppendSome(w.vector, MaxPieces, f.left-s.start)
+		return l.pipe.Write(w.vector, nil, true)
 	}
 	n, err := l.pipe.(*SocketPipe).writeFile(s.file, s.offset+s.start-f.left, f.left-s.end)
 	switch {

@@ -1,0 +1,72 @@
+package memory
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"unsafe"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+// hugeKibibytes says how much of the mapping that starts at data is in huge pages.
+func hugeKibibytes(t *testing.T, data []byte) (size int) {
+	maps, err := os.ReadFile("/proc/self/smaps")
+	require.NoError(t, err)
+	_, own, _ := strings.Cut(string(maps), fmt.Sprintf("\n%x-", uintptr(unsafe.Pointer(&data[0]))))
+	_, own, _ = strings.Cut(own, "ShmemPmdMapped:")
+	_, err = fmt.Sscan(own, &size)
+	require.NoError(t, err)
+	return size
+}
+
+func TestLargeSharedBuffersAndTheirViewsGetHugePages(t *testing.T) {
+	probe, err := newSegment(hugePageBytes, true)
+	require.NoError(t, err)
+	defer probe.unmap()
+	if probe.data[0] = 1; !hugePagesAllowed() || unix.Madvise(probe.data, unix.MADV_COLLAPSE) != nil {
+		t.Skip("this kernel gives shared memory no huge pages")
+	}
+	pool := NewSharedPool()
+	defer pool.Close()
+	for _, allocate := range []func(int) (Buffer, error){pool.Alloc, AllocShared} {
+		b, err := allocate(2 * hugePageBytes)
+		require.NoError(t, err)
+		clear(b.data)
+		assert.Equal(t, 4096, hugeKibibytes(t, b.data), "the slots that are not in use take no memory")
+		view, err := b.Isolate()
+		require.NoError(t, err)
+		assert.Zero(t, uintptr(unsafe.Pointer(&view.data[0]))%hugePageBytes)
+		view.Release()
+		b.Release()
+	}
+}
+
+func TestACacheThatMayNotFitIsNotTouched(t *testing.T) {
+	b, err := AllocShared(max(spareBytes()/4*3, 2*maxSlabBytes))
+	require.NoError(t, err)
+	defer b.Release()
+	assert.Zero(t, hugeKibibytes(t, b.data))
+}
+
+func TestNumbersAreReadFromTheKernelsFiles(t *testing.T) {
+	for _, tt := range []struct {
+		text, label string
+		want        int
+		ok          bool
+	}{
+		{"MemFree: 1 kB\nMemAvailable:   23 kB\n", "MemAvailable:", 23, true},
+		{"MemFree: 1 kB\n", "MemAvailable:", 0, false},
+		{"4096\n", "", 4096, true},
+		{"max\n", "", 0, false},
+	} {
+		path := filepath.Join(t.TempDir(), "file")
+		require.NoError(t, os.WriteFile(path, []byte(tt.text), 0o600))
+		n, ok := numberIn(path, tt.label)
+		assert.Equal(t, []any{tt.want, tt.ok}, []any{n, ok}, tt.text)
+	}
+}
