@@ -113,14 +113,6 @@ struct DLManagedTensorVersioned;
 PODLINK_API PodlinkCode PodlinkTensorFromDLPack(struct DLManagedTensorVersioned *managed,
                                                 PodlinkTensor *tensor, PodlinkError *error);
 
-/* PodlinkTensorAllocate for data that is filled once and served many times, in memory that readers
- * on this host can map. Feeds send any part of it that names its owner without a copy, so do not
- * write to it after that. A reader that is sent one part can read the whole. UNAVAILABLE means that
- * the system lets this process share no memory. */
-PODLINK_API PodlinkCode PodlinkTensorAllocateShared(PodlinkDType dtype, const int64_t *shape,
-                                                    int32_t rank, PodlinkTensor *tensor,
-                                                    PodlinkError *error);
-
 /* Takes `tensor` in by the rules above and gives it out as DLPack, so one with an owner is not
  * copied. The result lives until its deleter is called, whatever becomes of tensor->owner. */
 PODLINK_API PodlinkCode PodlinkTensorToDLPack(const PodlinkTensor *tensor,
