@@ -120,7 +120,7 @@ lint-c: $(call packages,lint)
 		$(CXX) -x c++ -std=c++17 -pedantic $(WARNINGS) -Iinclude -fsyntax-only $$header || exit; \
 	done
 	cd capi && $(GO) tool cgo -objdir ../out/lint -- -I../include $$($(GO) list -f '{{join .CgoFiles " "}}')
-	$(CC) $(WARNINGS) -Iinclude -Icapi -Iout/lint -fsyntax-only capi/*.c
+	$(CC) $(WARNINGS) -Iinclude -Icapi -Iout/lint -fsyntax-only capi/*.c capi/*/*.c
 
 lint-python: $(call packages,lint)
 	$(RUN_PYTHON) -m ruff check

@@ -68,7 +68,7 @@ func (s *sender) hasRoom() bool { return s.next-s.first < window }
 // slack is how long the peer is sure to be busy with what is outstanding. Resting
 // that long costs nothing, and leaves the core to others.
 func (s *sender) slack() time.Duration {
-	const bytesPerNanosecond = 25 // the line rate of an Ascend 910B's port
+	const bytesPerNanosecond = 25 // 200 Gb/s
 	if slack := time.Duration(s.liveBytes / bytesPerNanosecond / 2); slack >= activePause && s.live > 2 {
 		return min(slack, longestNap-1)
 	}

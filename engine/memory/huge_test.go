@@ -31,12 +31,20 @@ func TestLargeSharedBuffersAndTheirViewsGetHugePages(t *testing.T) {
 	if probe.data[0] = 1; !hugePagesAllowed() || unix.Madvise(probe.data, unix.MADV_COLLAPSE) != nil {
 		t.Skip("this kernel gives shared memory no huge pages")
 	}
-	pool := NewSharedPool()
-	defer pool.Close()
-	for _, allocate := range []func(int) (Buffer, error){pool.Alloc, AllocShared} {
-		b, err := allocate(2 * hugePageBytes)
-		require.NoError(t, err)
-		clear(b.data)
+	fromNewPool := func(n int) (Buffer, error) {
+		pool := NewSharedPool()
+		defer pool.Close()
+		return pool.Alloc(n)
+	}
+	for _, allocate := range []func(int) (Buffer, error){fromNewPool, AllocShared} {
+		var b Buffer
+		// A busy kernel may have none to give just then.
+		for try := 0; try < 20 && (b.Len() == 0 || hugeKibibytes(t, b.data) < 4096); try++ {
+			b.Release()
+			b, err = allocate(2 * hugePageBytes)
+			require.NoError(t, err)
+			clear(b.data)
+		}
 		assert.Equal(t, 4096, hugeKibibytes(t, b.data), "the slots that are not in use take no memory")
 		view, err := b.Isolate()
 		require.NoError(t, err)

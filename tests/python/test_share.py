@@ -11,7 +11,7 @@ from feed_actors import PATIENCE, eventually
 import podlink
 from podlink import Code
 
-ROW_ITEMS = 150_001  # over a mebibyte, and not whole pages
+ROW_ITEMS = 150_008  # over a mebibyte, and not whole pages
 MODES = [
     ({}, {}),
     ({"consumers": 1}, {"consumer": 0}),
@@ -91,6 +91,14 @@ def test_batches_take_no_memory_and_keep_the_array_until_they_are_gone():
         assert (np.array(batches) == rows(40)).all()
         del batches
         eventually(lambda: memory(worker)["mapped_bytes"] <= held - size)
+
+
+def test_batches_are_aligned_wherever_their_slices_start():
+    shared = podlink.share(rows(1)[0])
+    with podlink.Node() as node:
+        node.serve("f", (shared[start:] for start in range(9)))
+        batches = list(node.read("f", node.address, timeout=PATIENCE))
+    assert [(batch[0], batch.ctypes.data % 64) for batch in batches] == [(i, 0) for i in range(9)]
 
 
 def test_a_bare_runner_gets_a_copy_that_it_may_write_to():

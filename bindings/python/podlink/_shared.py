@@ -8,6 +8,7 @@ import numpy as np
 from podlink import _batch, _dtypes
 from podlink._dlpack import NDArray
 from podlink._native import function, invalid
+from podlink._stage import ALIGNMENT
 from podlink.errors import Code, Error
 
 _allocate = function(
@@ -54,8 +55,9 @@ def share(array: Any) -> NDArray:
 
 
 def owner_of(array: NDArray) -> int:
-    """The handle of the shared memory that an array lies in, or 0."""
+    """The handle of the shared memory that an array lies in, or 0 if it must be copied."""
     base = array.base
     while isinstance(base, np.ndarray):
         base = base.base
-    return base.owner if isinstance(base, _Memory) else 0
+    # Frameworks count on the alignment that a copy has.
+    return base.owner if isinstance(base, _Memory) and array.ctypes.data % ALIGNMENT == 0 else 0

@@ -10,7 +10,7 @@ from podlink._batch import CBatch, CBatchList, CTensor, decode_tensors, encode
 from podlink._dlpack import NDArray
 from podlink._native import function
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 _MAX_ARRAY_BYTES = 32 << 10
 _BYTE = _dtypes.code_of(np.dtype(np.uint8))
 
@@ -45,7 +45,7 @@ class Stage:
 
     def __init__(self, example: NDArray, most_rows: int, most_bytes: int) -> None:
         self._dtype, self._shape = example.dtype, example.shape
-        step = -(-example.nbytes // _ALIGNMENT) * _ALIGNMENT
+        step = -(-example.nbytes // ALIGNMENT) * ALIGNMENT
         self.capacity = count = max(1, min(most_rows, most_bytes // step))
         self._strides = (step, *np.empty_like(example, order="C").strides)
         self._offsets = np.arange(0, count * step, step, dtype=np.uintp)

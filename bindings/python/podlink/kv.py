@@ -125,10 +125,11 @@ class NodeCaches(Resource):
     ) -> Cache:
         encoded = None if name is None else text(name, "name")
         options = _CacheOptions(access=access)
-        # Zeroing a large cache takes seconds.
-        handle = interruptible(
-            lambda _: Handle.create(create, self._handle, encoded, *arguments, options)
-        )
+
+        def make(_cancellation: int = 0) -> Handle:
+            return Handle.create(create, self._handle, encoded, *arguments, options)
+
+        handle = make() if own else interruptible(make)  # zeroing a large cache takes seconds
         cache = Cache(self, handle, name, own)
         # The node keeps the cache open. What its handles refer to must not keep the node alive.
         self._caches[handle.value] = cache

@@ -226,6 +226,7 @@ func (l *lane) write(wait bool) (int, error) {
 	return l.pipe.Write(w.vector, first.gate, wait)
 }
 
+// writeSome makes one write, and finishes the frames that it completes or fails.
 func (l *lane) writeSome(wait bool) {
 	w := &l.out
 	n, err := l.write(wait)
