@@ -36,7 +36,7 @@ class Settings:
 
     @property
     def turns(self) -> int:
-        return 3 if self.quick else 9
+        return 3 if self.quick else 15
 
     def wants(self, work: str) -> bool:
         return self.only.lower() in work.lower()

@@ -84,7 +84,10 @@ def run(settings):
             contenders = {name: partial(turn, pod) for name, pod in pods.items()}
             contenders[LIMIT] = partial(work.timed, work.copy)
             targets = [Target(name, LIMIT) for name in pods]
-            yield compare(settings, f"{title}, {what}", "GB/s", contenders, targets)
+            notes = ["one word of each page is read, and on shm nothing is copied"] * (
+                what == "fetched"
+            )
+            yield compare(settings, f"{title}, {what}", "GB/s", contenders, targets, notes)
 
         contenders = {
             "beside it": partial(work.ask_again, pods["podlink tcp"], busy=True),
