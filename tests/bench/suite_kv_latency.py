@@ -103,6 +103,10 @@ def beside_a_large_transfer(settings, work, fabric):
 
 
 def run(settings):
+    # These go first, since the kernel is busy for seconds after the pools below are freed.
+    for fabric in ("shm", "tcp"):
+        if settings.wants(work := f"A 4 KiB push on a busy link, p99, {fabric}"):
+            yield beside_a_large_transfer(settings, work, fabric)
     if settings.wants(SUBMIT) or settings.wants(ONE_PULL):
         with pairs.started(settings, [*OURS, SOCKETS, *PEERS]) as (contenders, notes):
             pairs.prepare(contenders, notes, BLOCK_BYTES)
@@ -110,6 +114,3 @@ def run(settings):
                 yield submitting(settings, contenders, notes)
             if settings.wants(ONE_PULL):
                 yield from pulling_one(settings, contenders, notes)
-    for fabric in ("shm", "tcp"):
-        if settings.wants(work := f"A 4 KiB push on a busy link, p99, {fabric}"):
-            yield beside_a_large_transfer(settings, work, fabric)
