@@ -100,7 +100,8 @@ func TestADeadReadersBatchesGoToAnother(t *testing.T) {
 	first := doomed.read(plain, w).some(1234)
 	eventually(t, func() bool { return f.Stats().Taken == 1234 && f.Stats().InFlight > 0 })
 	doomed.vanish()
-	assert.Equal(t, span(0, 3000), append(first, newNode(t, "tcp").read(plain, w).rest()...))
+	// The next reader may be sent new batches before the last of the old ones have come back.
+	assert.Equal(t, span(0, 3000), sorted(first, newNode(t, "tcp").read(plain, w).rest()))
 }
 
 func TestPeekedBatchesCountOnlyOnceTaken(t *testing.T) {
