@@ -270,7 +270,9 @@ int StandinArrive(const char *peer) {
   connection *c = is_solo() ? new_connection() : NULL;
   bool arrived = c && inet_pton(AF_INET, peer, &c->peer.ipv4) == 1 && map_lanes(c, -1);
   if (arrived) {
+    static uint32_t arrivals;
     c->state = ARRIVING;
+    c->arrival = ++arrivals;
   } else if (c) {
     free_connection(c);
   }
@@ -284,7 +286,7 @@ int StandinInject(const char *peer, const void *data, size_t bytes) {
   pthread_mutex_lock(&standin_lock);
   connection *target = NULL;
   for (connection *c = connections; c < connections + MAX_HANDLES; c++) {
-    if (is_open(c) && c->solo && c->peer.ipv4 == ipv4 && (!target || c->state == ARRIVING))
+    if (is_open(c) && c->solo && c->peer.ipv4 == ipv4 && (!target || c->arrival > target->arrival))
       target = c;
   }
   notice *n = target ? &target->in->notices[target->in->posted % RING] : NULL;

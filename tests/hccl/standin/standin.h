@@ -85,6 +85,7 @@ typedef struct {
   atomic_flag in_call;
   conn_state state;
   bool dialed, solo;
+  uint32_t arrival; /* counts the clients of the solo network, which send on their newest */
   HcclAddr local, peer;
 
   int socket; /* listens, or shakes hands */
