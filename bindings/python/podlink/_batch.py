@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from podlink import _dlpack, _dtypes, _structure
-from podlink._native import HANDLE, invalid, raw_function
+from podlink._native import HANDLE, function, invalid, raw_function
 from podlink.errors import Code, Error
 
 
@@ -305,3 +305,23 @@ def decode_tensors(tensors: "list[CTensor] | ctypes.Array[CTensor]", owner: int)
         _column(tensor.dtype, tuple(tensor.shape[: tensor.rank]), None)(owned, [tensor.data])[0]
         for tensor in tensors
     ]
+
+
+ALIGNMENT = 64  # of all memory that the library allocates
+_BYTE = _dtypes.code_of(np.dtype(np.uint8))
+_ALLOCATION = (
+    ctypes.c_uint16,
+    ctypes.POINTER(ctypes.c_int64),
+    ctypes.c_int32,
+    ctypes.POINTER(CTensor),
+)
+_allocate = function("PodlinkTensorAllocate", *_ALLOCATION)
+_allocate_shared = function("PodlinkTensorAllocateShared", *_ALLOCATION)
+
+
+def allocate(nbytes: int, *, shared: bool = False) -> tuple[_dlpack.NDArray, CTensor]:
+    """Returns bytes of the library's memory and their description. The array keeps them."""
+    memory = CTensor()
+    (_allocate_shared if shared else _allocate)(_BYTE, ctypes.c_int64(nbytes), 1, memory)
+    (room,) = decode_tensors([memory], memory.owner)
+    return room, memory

@@ -1,24 +1,13 @@
 """Arrays that feeds send without a copy."""
 
-import ctypes
 from typing import Any
 
 import numpy as np
 
-from podlink import _batch, _dtypes
+from podlink._batch import ALIGNMENT, allocate
 from podlink._dlpack import NDArray
-from podlink._native import function, invalid
-from podlink._stage import ALIGNMENT
+from podlink._native import invalid
 from podlink.errors import Code, Error
-
-_allocate = function(
-    "PodlinkTensorAllocateShared",
-    ctypes.c_uint16,
-    ctypes.POINTER(ctypes.c_int64),
-    ctypes.c_int32,
-    ctypes.POINTER(_batch.CTensor),
-)
-_BYTE = _dtypes.code_of(np.dtype(np.uint8))
 
 
 class _Memory:
@@ -39,9 +28,8 @@ def share(array: Any) -> NDArray:
         raise invalid(f"only a plain NumPy array can be shared, not a {type(array).__qualname__}")
     if array.dtype.hasobject:
         raise invalid(f"an array of dtype {array.dtype} holds objects, which cannot be shared")
-    memory = _batch.CTensor()
     try:
-        _allocate(_BYTE, ctypes.c_int64(max(array.nbytes, 1)), 1, memory)
+        room, memory = allocate(max(array.nbytes, 1), shared=True)
     except Error as error:
         if error.code != Code.UNAVAILABLE:
             raise
@@ -49,7 +37,6 @@ def share(array: Any) -> NDArray:
         copy = np.array(array, order="C")
         copy.flags.writeable = False
         return copy
-    (room,) = _batch.decode_tensors([memory], memory.owner)
     np.ndarray(array.shape, array.dtype, room)[...] = array
     return np.ndarray(array.shape, array.dtype, np.asarray(_Memory(room, memory.owner)))
 

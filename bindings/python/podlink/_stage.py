@@ -5,22 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from podlink import _dtypes
-from podlink._batch import CBatch, CBatchList, CTensor, decode_tensors, encode
+from podlink._batch import ALIGNMENT, CBatch, CBatchList, CTensor, allocate, encode
 from podlink._dlpack import NDArray
-from podlink._native import function
 
-ALIGNMENT = 64
 _MAX_ARRAY_BYTES = 32 << 10
-_BYTE = _dtypes.code_of(np.dtype(np.uint8))
-
-_allocate = function(
-    "PodlinkTensorAllocate",
-    ctypes.c_uint16,
-    ctypes.POINTER(ctypes.c_int64),
-    ctypes.c_int32,
-    ctypes.POINTER(CTensor),
-)
 
 
 def kind_of(value: object) -> tuple[Any, ...] | None:
@@ -60,9 +48,7 @@ class Stage:
 
     def renew(self) -> None:
         """Starts on new memory. The old lives on in the batches that were sent from it."""
-        memory = CTensor()
-        _allocate(_BYTE, ctypes.c_int64(self.capacity * self._strides[0]), 1, memory)
-        (room,) = decode_tensors([memory], memory.owner)
+        room, memory = allocate(self.capacity * self._strides[0])
         self.rows = np.ndarray((self.capacity, *self._shape), self._dtype, room, 0, self._strides)
         self._tensors[:, CTensor.data.offset // 8] = self._offsets + memory.data
         self._tensors[:, CTensor.owner.offset // 8] = memory.owner
