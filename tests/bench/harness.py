@@ -169,10 +169,14 @@ def freeze(*pids: int) -> None:
         os.kill(pid, signal.SIGSTOP)
 
 
-@contextlib.contextmanager
-def awake(*pids: int) -> Iterator[None]:
+def thaw(*pids: int) -> None:
     for pid in pids:
         os.kill(pid, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def awake(*pids: int) -> Iterator[None]:
+    thaw(*pids)
     try:
         yield
     finally:

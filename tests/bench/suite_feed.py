@@ -1,8 +1,6 @@
 """Feeds beside tf.data service, torch's DataLoader and memcpy."""
 
 import contextlib
-import os
-import signal
 
 from feed import contenders
 from harness import (
@@ -15,6 +13,7 @@ from harness import (
     cpu_seconds,
     summarize,
     take_turns,
+    thaw,
 )
 
 FABRICS = ("shm", "tcp")
@@ -91,7 +90,8 @@ class Field(contextlib.ExitStack):
         for name, workers in LOADERS.items() if self.can_run("torch") else ():
             trainer = self.start(contenders.DataLoaderTrainer, self.nbytes, workers)
             pids = trainer.call("pids")
-            self.callback(stop_loader, trainer, pids)
+            self.callback(trainer.call, "stop")
+            self.callback(thaw, trainer.pid, *pids)  # runs first
             self.enter(name, [trainer], pids, lead_in, count)
 
     def enter_memcpy(self, count):
@@ -113,12 +113,6 @@ class Field(contextlib.ExitStack):
         for mode in modes:
             ours = {key[1]: taken for key, taken in samples.items() if key[0] == mode}
             yield summarize(work(size, mode), self.unit, ours | others, targets(mode), self.notes)
-
-
-def stop_loader(trainer, pids):
-    for pid in (trainer.pid, *pids):
-        os.kill(pid, signal.SIGCONT)
-    trainer.call("stop")
 
 
 def work(size, mode):
