@@ -12,7 +12,7 @@ import tensorflow as tf
 import torch
 
 import podlink
-from podlink import _batch, _native
+from podlink import _batch, _decode, _native
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -23,7 +23,7 @@ def through_library(value):
     packer, held = _batch.Packer(), _batch.CBatchList()
     packer.add(value)
     hold(packer.pack(), held)
-    return _batch.decode_list(held)[0]
+    return _decode.decode_list(held)[0]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import podlink
-from podlink import _batch, _native
+from podlink import _batch, _decode, _native
 
 hold = _native.function("PodlinkBatchListHold", *[ctypes.POINTER(_batch.CBatchList)] * 2)
 hold_tensor = _native.function("PodlinkTensorHold", *[ctypes.POINTER(_batch.CTensor)] * 2)
@@ -26,7 +26,7 @@ def through_library(*values):
     for value in values:
         packer.add(value)
     hold(packer.pack(), held)
-    return _batch.decode_list(held)
+    return _decode.decode_list(held)
 
 
 def with_structure(structure, value):
@@ -34,7 +34,7 @@ def with_structure(structure, value):
     text = ctypes.create_string_buffer(structure)
     batch.structure, batch.structure_bytes = ctypes.addressof(text), len(structure)
     hold(_batch.CBatchList(ctypes.addressof(batch), 1), held)
-    return _batch.decode(_batch.CBatch.from_address(held.batches))
+    return _decode.decode(_batch.CBatch.from_address(held.batches))
 
 
 def assert_same(got, want):
@@ -128,7 +128,7 @@ def test_small_arrays_are_copied_when_added():
         packer.add(reused)
     assert not packer.borrows
     hold(packer.pack(), held)
-    assert [batch[0] for batch in _batch.decode_list(held)] == [0, 1, 2]
+    assert [batch[0] for batch in _decode.decode_list(held)] == [0, 1, 2]
     packer.add(np.zeros(1 << 20))
     assert packer.borrows
 
@@ -136,7 +136,7 @@ def test_small_arrays_are_copied_when_added():
 def test_a_view_keeps_memory_until_it_is_gone():
     tensor = _batch.CTensor()
     hold_tensor(_batch.describe_tensor(np.arange(6)), tensor)
-    view = _batch.decode_tensors([tensor], tensor.owner)[0][2:]
+    view = _decode.decode_tensors([tensor], tensor.owner)[0][2:]
     gc.collect()
     view += 1
     assert view.ctypes.data == tensor.data + 16
@@ -232,11 +232,11 @@ def test_without_ml_dtypes_bfloat16_arrives_as_a_tensor():
 import ctypes, sys
 sys.modules["ml_dtypes"] = None
 import numpy as np, podlink
-from podlink import _batch, _dlpack, _dtypes, _native
+from podlink import _batch, _decode, _dlpack, _dtypes, _native
 sent, held = podlink.Tensor(np.arange(4, dtype="u2"), _dtypes.parse("bfloat16")), _batch.CTensor()
 _native.function("PodlinkTensorHold", *[ctypes.POINTER(_batch.CTensor)] * 2)(
     _batch.describe_tensor(sent), held)
-[got] = _batch.decode_tensors([held], held.owner)
+[got] = _decode.decode_tensors([held], held.owner)
 class Foreign:
     __dlpack__, __dlpack_device__ = got.__dlpack__, got.__dlpack_device__
 code, bits = _dlpack.view(Foreign())

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from podlink import _dtypes
-from podlink._batch import CTensor, decode_tensors
+from podlink._batch import CTensor
+from podlink._decode import decode_tensors
 from podlink._handle import Handle
 from podlink._native import CError, integer, invalid
 from podlink.errors import Code, Error

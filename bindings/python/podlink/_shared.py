@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from podlink._batch import ALIGNMENT, allocate
+from podlink._decode import ALIGNMENT, allocate
 from podlink._dlpack import NDArray
 from podlink._native import invalid
 from podlink.errors import Code, Error

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from podlink._batch import ALIGNMENT, CBatch, CBatchList, CTensor, allocate, encode
+from podlink._batch import CBatch, CBatchList, CTensor, encode
+from podlink._decode import ALIGNMENT, allocate
 from podlink._dlpack import NDArray
 
 _MAX_ARRAY_BYTES = 32 << 10

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from podlink._batch import CBatch, CBatchList, CTensor, Packer, decode_list
+from podlink._batch import CBatch, CBatchList, CTensor, Packer
+from podlink._decode import decode_list
 from podlink._dlpack import NDArray
 from podlink._native import function, library
 

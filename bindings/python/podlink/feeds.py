@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t
 from typing import Any, TypeVar
 
-from podlink._batch import CBatchList, decode_list
+from podlink._batch import CBatchList
 from podlink._blocking import Draining, micros, watch
+from podlink._decode import decode_list
 from podlink._handle import CBytes, Handle, Resource, fetch_json
 from podlink._native import HANDLE, Sized, function, integer, invalid, library, text
 from podlink._source import Pump

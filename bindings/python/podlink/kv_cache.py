@@ -10,8 +10,9 @@ from typing import Any, Literal
 import numpy as np
 
 from podlink import _dlpack, _dtypes
-from podlink._batch import CBatch, CTensor, decode_tensors, describe_tensor
+from podlink._batch import CBatch, CTensor, describe_tensor
 from podlink._blocking import interruptible
+from podlink._decode import decode_tensors
 from podlink._handle import Handle, Resource
 from podlink._native import HANDLE, Sized, function, invalid
 from podlink.errors import Code, Error

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from podlink._batch import CTensor, decode_tensors, describe_tensor
+from podlink._batch import CTensor, describe_tensor
 from podlink._blocking import micros
+from podlink._decode import decode_tensors
 from podlink._handle import Handle, Resource
 from podlink._native import HANDLE, CError, Sized, function, integer, invalid, raw_function, text
 from podlink.errors import Error

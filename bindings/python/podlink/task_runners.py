@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from podlink._batch import CBatch, decode
+from podlink._batch import CBatch
 from podlink._blocking import interruptible, micros, wait
+from podlink._decode import decode
 from podlink._dlpack import Tensor
 from podlink._handle import CBytes, Handle, Resource, fetch_json
 from podlink._native import HANDLE, Sized, function, integer, text

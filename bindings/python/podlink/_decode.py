@@ -1,0 +1,161 @@
+"""Views the library's tensors and batches as Python values, which keep their memory."""
+
+import ctypes
+import functools
+import itertools
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from podlink import _dlpack, _dtypes, _structure
+from podlink._batch import BATCH_WORDS, TENSOR_WORDS, CBatch, CBatchList, CTensor
+from podlink._native import HANDLE, function, raw_function
+from podlink.errors import Code, Error
+
+# ctypes cannot start a buffer at address 0, so offsets count from here.
+_ORIGIN = 4096
+_AddressSpace: Any = ctypes.c_char * 2**60
+_everything = memoryview(_AddressSpace.from_address(_ORIGIN)).cast("B")
+
+
+class _Owner(_AddressSpace):  # type: ignore[misc]
+    """The base of received arrays, which releases their memory once the last of them is gone.
+
+    It spans all addresses, so that one object serves arrays that lie anywhere. It is not released
+    at exit, when other threads may still be reading them.
+    """
+
+    handle = 0
+    # A forked child is refused, which is all that is wanted of it.
+    _release = staticmethod(raw_function("PodlinkRelease", ctypes.c_int32, HANDLE, ctypes.c_void_p))
+
+    def __del__(self) -> None:
+        self._release(self.handle, None)
+
+
+def _own(handle: int) -> _Owner:
+    owner: _Owner = _Owner.from_address(_ORIGIN)
+    owner.handle = handle
+    return owner
+
+
+def _read(address: int, nbytes: int) -> memoryview:
+    return _everything[address - _ORIGIN : address - _ORIGIN + nbytes]
+
+
+_Column = Callable[[_Owner, list[int]], list[Any]]
+
+
+def _column(code: int, shape: tuple[int, ...], dtype: _dtypes.DType | None) -> _Column:
+    """Returns a function that makes arrays of one type and shape at the addresses given."""
+    kind: Any = np.ndarray
+    if dtype is not None:
+        if code != _dtypes.OPAQUE or shape[-1:] != (dtype.itemsize,) or dtype.shape:
+            raise ValueError(f"{_dtypes.name_of(code)} of shape {shape} cannot hold dtype {dtype}")
+        shape = shape[:-1]
+    elif code in _dtypes.EXTENDED:
+        kind, dtype = _dlpack.ExtendedArray, _dtypes.ml_dtype(_dtypes.EXTENDED[code])
+        if dtype is None:
+            bits = _column(_dtypes.code_of(_dtypes.bits_dtype(code)), shape, None)
+            return lambda owner, at: [_dlpack.Tensor(array, code) for array in bits(owner, at)]
+    else:
+        dtype = _dtypes.NATIVE[code] if code in _dtypes.NATIVE else np.dtype(f"V{(code >> 8) // 8}")
+    if 0 in shape:
+        return lambda owner, at: [kind(shape, dtype) for _ in at]
+    if dtype.itemsize == 0:  # with strides of 0, no shape can make NumPy allocate
+        return lambda owner, at: [kind(shape, dtype, bytearray(8), 0, [0] * len(shape)) for _ in at]
+    strides = kind(shape, dtype, _everything).strides
+
+    def view(owner: _Owner, at: list[int]) -> list[Any]:
+        # The rows of one array are several times cheaper to make than as many arrays.
+        step = at[1] - at[0] if len(at) > 4 and 0 < len(shape) < 32 else 0
+        if step > 0 and at == list(range(at[0], at[0] + len(at) * step, step)):
+            return list(kind((len(at), *shape), dtype, owner, at[0] - _ORIGIN, (step, *strides)))
+        return [kind(shape, dtype, owner, address - _ORIGIN) for address in at]
+
+    return view
+
+
+# A structure is remembered only up to this size, so that a peer cannot make the caches large.
+_CACHED_BYTES = 64 << 10
+_cached_plan = functools.lru_cache(maxsize=256)(_structure.plan)
+
+
+def _columns(plan: _structure.Plan, types: bytes, axes: bytes) -> list[_Column]:
+    sizes = iter(memoryview(axes).cast("q"))
+    return [
+        _column(code, tuple(itertools.islice(sizes, rank)), dtype)
+        for (rank, code), dtype in zip(struct.iter_unpack("iH2x", types), plan.dtypes, strict=True)
+    ]
+
+
+_cached_columns = functools.lru_cache(maxsize=256)(_columns)
+
+
+def _decode_run(owner: _Owner, first: list[int], n: int) -> list[Any]:
+    """Decodes n batches with the layout of the first, given as its words."""
+    start, count, structure, structure_bytes = first
+    tensors = _read(start, 8 * TENSOR_WORDS * count * n).cast("Q")
+    layout = tensors[: TENSOR_WORDS * count]
+    shapes = zip(layout[2::TENSOR_WORDS], layout[3::TENSOR_WORDS], strict=True)
+    types = layout[3::TENSOR_WORDS].tobytes()
+    axes = b"".join([_read(shape, 8 * (rank & 0xFF)) for shape, rank in shapes])
+    cached = structure_bytes + len(types) + len(axes) <= _CACHED_BYTES
+    try:
+        text = _read(structure, structure_bytes).tobytes()
+        plan = (_cached_plan if cached else _structure.plan)(text, count)
+        columns = (_cached_columns if cached else _columns)(plan, types, axes)
+        addresses = tensors[::TENSOR_WORDS].tolist()
+        arrays = [column(owner, addresses[i::count]) for i, column in enumerate(columns)]
+        return list(plan.build(iter(arrays), n))
+    except Exception as error:  # NumPy has many ways to refuse what a peer made up
+        raise Error(Code.DATA_LOSS, f"a batch's structure cannot be rebuilt: {error}") from None
+
+
+def decode(batch: CBatch) -> Any:
+    """Rebuilds a batch from the library without a copy, and takes over its owner."""
+    first = [batch.tensors or 0, batch.count, batch.structure or 0, batch.structure_bytes]
+    return _decode_run(_own(batch.owner), first, 1)[0]
+
+
+def decode_list(batches: CBatchList) -> list[Any]:
+    """decode for a whole list."""
+    owner, count = _own(batches.owner), batches.count
+    words = _read(batches.batches or 0, 8 * BATCH_WORDS * count).cast("Q")
+    repeats = bytes(map(bool, words[BATCH_WORDS - 1 :: BATCH_WORDS])) + b"\0"
+    values: list[Any] = []
+    while (start := len(values)) < count:
+        first = words[start * BATCH_WORDS : start * BATCH_WORDS + 4].tolist()
+        values += _decode_run(owner, first, repeats.index(0, start + 1) - start)
+    return values
+
+
+def decode_tensors(tensors: "list[CTensor] | ctypes.Array[CTensor]", owner: int) -> list[Any]:
+    """Views tensors from the library as arrays, and takes over the owner of them all."""
+    owned = _own(owner)
+    return [
+        _column(tensor.dtype, tuple(tensor.shape[: tensor.rank]), None)(owned, [tensor.data])[0]
+        for tensor in tensors
+    ]
+
+
+ALIGNMENT = 64  # of all memory that the library allocates
+_BYTE = _dtypes.code_of(np.dtype(np.uint8))
+_ALLOCATION = (
+    ctypes.c_uint16,
+    ctypes.POINTER(ctypes.c_int64),
+    ctypes.c_int32,
+    ctypes.POINTER(CTensor),
+)
+_allocate = function("PodlinkTensorAllocate", *_ALLOCATION)
+_allocate_shared = function("PodlinkTensorAllocateShared", *_ALLOCATION)
+
+
+def allocate(nbytes: int, *, shared: bool = False) -> tuple[_dlpack.NDArray, CTensor]:
+    """Returns bytes of the library's memory and their description. The array keeps them."""
+    memory = CTensor()
+    (_allocate_shared if shared else _allocate)(_BYTE, ctypes.c_int64(nbytes), 1, memory)
+    (room,) = decode_tensors([memory], memory.owner)
+    return room, memory
