@@ -3,11 +3,11 @@
 import ctypes
 import functools
 import logging
-import threading
 
 from podlink._blocking import FOREVER, cancellation
 from podlink._handle import CBytes, Handle
 from podlink._native import HANDLE, function
+from podlink._threads import Thread
 from podlink.errors import Error
 
 logger = logging.getLogger("podlink")
@@ -47,7 +47,7 @@ def shared_log() -> Handle:
     stop = cancellation()
     # Every level is fetched, because the logger's own may change at any time.
     log = Handle.create(_create, logging.DEBUG, None, None)
-    thread = threading.Thread(target=_forward, args=(log, stop), name="podlink-log", daemon=True)
+    thread = Thread("log", _forward, log, stop)
     thread.start()
 
     def flush() -> None:

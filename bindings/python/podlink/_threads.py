@@ -1,0 +1,69 @@
+"""podlink's own Python threads, which leave the process's signals to the program's threads.
+
+A child process inherits the signal mask of the thread that starts it. So the user's code, which may
+start one, runs with the mask that a plain thread would have.
+"""
+
+import ctypes
+import functools
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any
+
+_Mask = ctypes.c_uint64 * 16  # sigset_t
+
+# signal.pthread_sigmask takes a hundred times as long, to make a set of the old mask.
+_sigmask = ctypes.PyDLL(None).pthread_sigmask
+_set_mask = functools.partial(_sigmask, int(signal.SIG_SETMASK))
+
+_FAULTS = (
+    signal.SIGBUS,
+    signal.SIGFPE,
+    signal.SIGILL,
+    signal.SIGSEGV,
+    signal.SIGSYS,
+    signal.SIGTRAP,
+)
+_ALL_BUT_FAULTS = _Mask(~sum(1 << (fault - 1) for fault in _FAULTS))
+
+
+class _Own(threading.local):
+    # On a thread of podlink's, the mask of the program's thread that it descends from.
+    inherited: Any = None
+
+
+_own = _Own()
+
+
+class Thread(threading.Thread):
+    """A daemon thread that blocks every signal, and is stopped at exit."""
+
+    def __init__(self, job: str, target: Callable[..., object], *arguments: Any) -> None:
+        super().__init__(target=target, args=arguments, name=f"podlink-{job}", daemon=True)
+
+    def start(self) -> None:
+        usual = _Mask()
+        _set_mask(None, usual)
+        self._inherited = _own.inherited or usual
+        try:
+            _set_mask(_ALL_BUT_FAULTS, None)
+            super().start()
+        finally:
+            _set_mask(usual, None)
+
+    def run(self) -> None:
+        _own.inherited = self._inherited
+        super().run()
+
+
+def unblock_signals() -> None:
+    """Call this before a Thread runs the user's code. On any other thread it does nothing."""
+    if (inherited := _own.inherited) is not None:
+        _set_mask(inherited, None)
+
+
+def block_signals() -> None:
+    """Undoes unblock_signals(). Call this before a Thread waits in the library."""
+    if _own.inherited is not None:
+        _set_mask(_ALL_BUT_FAULTS, None)
