@@ -13,14 +13,24 @@ func spareBytes() int {
 	if kibibytes, ok := numberIn("/proc/meminfo", "MemAvailable:"); ok {
 		spare = kibibytes << 10
 	}
-	// A container sees its own control group at the root, in one version or the other.
-	for _, group := range []struct{ prefix, limit, usage string }{
-		{"/sys/fs/cgroup/memory.", "max", "current"},
-		{"/sys/fs/cgroup/memory/memory.", "limit_in_bytes", "usage_in_bytes"},
+	for _, group := range Cgroups("memory") {
+		spare = min(spare, spareInCgroup(group))
+	}
+	return spare
+}
+
+func spareInCgroup(folder string) int {
+	spare := math.MaxInt
+	for _, files := range []struct{ limit, label, usage, reclaimable string }{
+		{"max", "", "current", "inactive_file"},
+		{"high", "", "current", "inactive_file"},
+		// Version 1 has the least limit of the group and all its ancestors here.
+		{"stat", "hierarchical_memory_limit", "usage_in_bytes", "total_inactive_file"},
 	} {
-		if limit, ok := numberIn(group.prefix+group.limit, ""); ok {
-			used, _ := numberIn(group.prefix+group.usage, "")
-			reclaimable, _ := numberIn(group.prefix+"stat", "inactive_file")
+		prefix := folder + "/memory."
+		if limit, ok := numberIn(prefix+files.limit, files.label); ok {
+			used, _ := numberIn(prefix+files.usage, "")
+			reclaimable, _ := numberIn(prefix+"stat", files.reclaimable)
 			spare = min(spare, limit-max(0, used-reclaimable))
 		}
 	}
