@@ -1,17 +1,70 @@
 """Epochs as a series of feeds.
 
-Each has a name of its own. Under one name, a trainer that came back before the worker had served
-it again would find the finished feed, and take that for an empty epoch.
+Each has a name of its own, so that a trainer which comes late still finds the epoch that it wants.
 """
 
-from collections.abc import Iterator
+import inspect
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
 
+from podlink._iterables import begin, whole
 from podlink.errors import Code, Error
 from podlink.feeds import Feed
 
 
 def epoch_name(name: str, epoch: int) -> str:
     return f"{name}/{epoch}" if epoch else name
+
+
+def set_epoch(source: object, epoch: int) -> None:
+    """Calls every `set_epoch` in a loader: its own, its samplers' and its data sets'."""
+    for part in _parts(source, {}):
+        if _takes_epoch(part):
+            part.set_epoch(epoch)
+        # A DataLoader keeps its iterator only if it has persistent workers, and has started them.
+        held = getattr(part, "__dict__", {})
+        kept_copies = held.get("persistent_workers") and held.get("_iterator") is not None
+        if kept_copies and any(map(_takes_epoch, _parts(part.dataset, {}))):
+            warnings.warn(
+                f"the set_epoch of {type(part.dataset).__name__} does not reach a loader's"
+                " persistent workers, unless it keeps the epoch in shared memory; use"
+                " persistent_workers=False",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+def epoch_of(source: Iterable[Any], epoch: int) -> Iterator[Any]:
+    """One pass over a source that has been told the epoch."""
+    set_epoch(source, epoch)
+    return whole(source, begin(source))
+
+
+def _takes_epoch(value: object) -> bool:
+    return inspect.getattr_static(value, "set_epoch", None) is not None
+
+
+def _is_part(value: object) -> bool:
+    """Whether a value looks like a loader, a sampler or a data set, and not like data."""
+    kind = type(value)
+    reads = hasattr(kind, "__iter__") or hasattr(kind, "__getitem__")
+    return hasattr(kind, "set_epoch") or (reads and bool(getattr(value, "__dict__", None)))
+
+
+def _parts(source: Any, seen: dict[int, object]) -> Iterator[Any]:
+    """What a source is made of, under any names, and then the source.
+
+    Inner parts come first, so that a wrapper which passes on an epoch of its own has the last word.
+    """
+    seen[id(source)] = source
+    for held in list(getattr(source, "__dict__", {}).values()):
+        members = held.values() if type(held) is dict else held
+        several = type(held) in (list, tuple, dict) and _is_part(next(iter(members), None))
+        for part in list(members) if several else [held]:
+            if id(part) not in seen and _is_part(part):
+                yield from _parts(part, seen)
+    yield source
 
 
 def serve_in_turn(feeds: Iterator[Feed], readers: int) -> None:

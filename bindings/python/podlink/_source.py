@@ -3,11 +3,12 @@
 import collections
 import contextlib
 import ctypes
-import itertools
+import os
 import threading
 import time
+import traceback
 import types
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,11 @@ from podlink._batch import CBatchList, Packer
 from podlink._blocking import FOREVER
 from podlink._dlpack import NDArray
 from podlink._handle import Handle
-from podlink._native import HANDLE, CError, function, invalid
+from podlink._iterables import begin, length_of, whole
+from podlink._native import HANDLE, CError, function
 from podlink._shared import owner_of
 from podlink._stage import Stage, kind_of
-from podlink.errors import Error
+from podlink.errors import Code, Error
 
 INFINITE_CARDINALITY = -1
 UNKNOWN_CARDINALITY = -2
@@ -40,20 +42,35 @@ _MAX_LINGER_SECONDS = 0.02
 _STREAK_FOR_A_STAGE = 16
 _STOP_SECONDS = 0.25
 
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_TRACEBACK_CHARACTERS = 2000  # the innermost, so that they fit into an error's message
+
 
 def cardinality_of(iterable: object) -> int:
     """The iterable's length, if it has one."""
-    if isinstance(iterable, Sized):
-        with contextlib.suppress(TypeError, OverflowError, NotImplementedError):
-            return len(iterable)
-    return UNKNOWN_CARDINALITY
+    length = length_of(iterable)
+    return UNKNOWN_CARDINALITY if length is None else length
+
+
+def _describe(failure: BaseException, *, traced: bool) -> CError:
+    """What readers are told of an iterator's exception. They may be in another process."""
+    error = CError.describing(failure).exception()
+    message, kind = error.message, error.type
+    if error.code in (Code.DEADLINE_EXCEEDED, Code.CANCELLED):
+        kind = kind or type(failure).__qualname__  # or it would pass for the reader's own
+    frames = traceback.extract_tb(failure.__traceback__) if traced else []
+    if theirs := [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]:
+        trace = "".join(traceback.format_list(theirs)).rstrip()[-_TRACEBACK_CHARACTERS:]
+        message += f"\nThe source's traceback (most recent call last):\n{trace}"
+    return CError.describing(Error(error.code, message, kind))
 
 
 class Pump:
     """Reads an iterable into a source. Give `source` to a runner or feed, then call start().
 
     An exception from the iterator, or a value that cannot be sent, goes to one reader, and the
-    iterator is asked again. With `stop_at_error` it ends the stream and goes to every reader.
+    iterator is asked again. With `stop_at_error` it ends the stream, and goes to every reader with
+    its traceback. A sized iterable that ends early fails.
     With `lend`, shared arrays are not copied, so readers must get them copy-on-write.
     """
 
@@ -67,11 +84,8 @@ class Pump:
         prefetch_elements: int | None = None,
         prefetch_bytes: int | None = None,
     ) -> None:
-        if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
-            hint = "; call it first" if callable(iterable) else ""
-            raise invalid(f"a source must be iterable, not a {type(iterable).__name__}{hint}")
         # On the caller's thread, where a DataLoader expects to start its workers.
-        iterator = iter(iterable)
+        iterator = begin(iterable)
         self.source = Handle.create(_create, cardinality)
         self._stop_at_error = stop_at_error
         self._group_elements = min(_GROUP_ELEMENTS, prefetch_elements or _GROUP_ELEMENTS)
@@ -87,7 +101,7 @@ class Pump:
         self._lingering = threading.Event()
         self._sweeper: threading.Thread | None = None
         self._thread = threading.Thread(
-            target=self._run, args=(iterator,), name="podlink-source", daemon=True
+            target=self._run, args=(iterable, iterator), name="podlink-source", daemon=True
         )
 
     def start(self) -> None:
@@ -112,7 +126,7 @@ class Pump:
     def cause_of(self, error: Error) -> BaseException | None:
         """The recent exception of the iterator that a reader has received as `error`, if any."""
         for failure in reversed(tuple(self._failures)):
-            if CError.describing(failure).exception().args == error.args:
+            if _describe(failure, traced=self._stop_at_error).exception().args == error.args:
                 return failure
         return None
 
@@ -120,11 +134,12 @@ class Pump:
         self.source.close()
         self._lingering.set()  # lets the sweeper see that
 
-    def _run(self, iterator: Iterator[Any]) -> None:
+    def _run(self, iterable: Iterable[Any], iterator: Iterator[Any]) -> None:
         try:
+            values = whole(iterable, iterator)
             # Either says that the runner has stopped, or that the stream is over.
             with contextlib.suppress(Error, _Stopped):
-                while (failure := self._read(iterator)) is not None and not self._stop_at_error:
+                while (failure := self._read(values)) is not None and not self._stop_at_error:
                     _put_error(self.source, failure, FOREVER, 0)
                 _end(self.source, failure)
         finally:
@@ -132,11 +147,9 @@ class Pump:
             if isinstance(iterator, types.GeneratorType):
                 iterator.close()
 
-    def _read(self, iterator: Iterator[Any]) -> CError | None:
+    def _read(self, values: Iterator[Any]) -> CError | None:
         """Sends elements until the iterator ends, or fails with what this returns."""
         failure = None
-        # Calling iter() again would restart an object that is its own iterator.
-        values = map(next, itertools.repeat(iterator))
         try:
             while (example := self._read_varied(values)) is not None:
                 if not self._read_alike(values, example):
@@ -145,7 +158,7 @@ class Pump:
             raise
         except BaseException as exception:
             self._failures.append(exception)
-            failure = CError.describing(exception)
+            failure = _describe(exception, traced=self._stop_at_error)
         with self._lock:
             self._send()
             self._stage = None

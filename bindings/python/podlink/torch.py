@@ -9,7 +9,7 @@ import torch
 
 from podlink import _addresses, _dtypes
 from podlink._dlpack import Tensor, view
-from podlink._epochs import epoch_name, serve_in_turn
+from podlink._epochs import epoch_name, serve_in_turn, set_epoch
 from podlink._native import integer, invalid
 from podlink.errors import Code, Error
 from podlink.feeds import Feed
@@ -50,8 +50,8 @@ def serve_epochs(
     """Serves one pass after another for FeedDataset, and returns when the last has been read.
 
     Args:
-        batches: A DataLoader or another iterable, or a function from an epoch to one. A loader's
-            sampler is told the epoch, if it has `set_epoch`.
+        batches: A DataLoader or another iterable, or a function from an epoch to one. Every
+            `set_epoch` is called: its own, and those of its samplers and data sets.
         epochs: The epoch to stop before, or None never to stop.
         first_epoch: Where to start, as after a checkpoint.
         readers: The number of trainers. An epoch stays until so many have seen its end.
@@ -69,9 +69,7 @@ def serve_epochs(
         source = (
             batches if isinstance(batches, Iterable) or not callable(batches) else batches(epoch)
         )
-        for part in ("sampler", "batch_sampler"):
-            if set_epoch := getattr(getattr(source, part, None), "set_epoch", None):
-                set_epoch(epoch)
+        set_epoch(source, epoch)
         return node.serve(epoch_name(name, epoch), source, **options)
 
     numbers = itertools.count(first) if end is None else range(first, end)
