@@ -11,15 +11,20 @@ import os
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from podlink._handle import Handle, Resource
+from podlink._handle import Handle, Resource, release, releasing
+from podlink._interrupts import Finalizer, is_interrupt, shielded
+from podlink._interrupts import on_main_thread as on_main_thread
 from podlink._native import HANDLE, function, invalid
+from podlink._threads import Thread
 from podlink.errors import Code, Error
 
 FOREVER = -1
 _SLICE_MICROS = 50_000
+_PATIENCE_SECONDS = 5.0
 
 _T = TypeVar("_T")
 
@@ -40,8 +45,9 @@ def cancellation() -> Handle:
     return Handle.create(_create_cancellation)
 
 
-def on_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
+def timed_out(error: Error) -> bool:
+    """Whether an Error that was just caught is a time-out of ours, and not of the user's code."""
+    return error.code == Code.DEADLINE_EXCEEDED and not error.type and not is_interrupt(error)
 
 
 def wait(attempt: Callable[[int], _T], timeout: float | None = None) -> _T:
@@ -56,8 +62,8 @@ def wait(attempt: Callable[[int], _T], timeout: float | None = None) -> _T:
             return attempt(left if last else _SLICE_MICROS)
         except Error as error:
             spent = (time.monotonic_ns() - start) // 1000
-            # A deadline that came early, or from a user's code, is the result of the work itself.
-            if last or error.code != Code.DEADLINE_EXCEEDED or error.type or spent < _SLICE_MICROS:
+            # A deadline that came early is the result of the work itself.
+            if last or spent < _SLICE_MICROS or not timed_out(error):
                 raise
         if left != FOREVER:
             left = max(0, left - spent)
@@ -73,29 +79,40 @@ def watch(attempt: Callable[[int, int], bool], timeout: float | None) -> bool:
     if 0 <= left <= _SLICE_MICROS or not on_main_thread():
         return attempt(left, 0)
     rest = FOREVER if left == FOREVER else left - _SLICE_MICROS
-    return attempt(_SLICE_MICROS, 0) or interruptible(lambda cancel: attempt(rest, cancel))
+    if attempt(_SLICE_MICROS, 0):
+        return True
+    return interruptible(lambda cancel: attempt(rest, cancel), settle=True)
 
 
-def interruptible(call: Callable[[int], _T]) -> _T:
+def interruptible(call: Callable[[int], _T], *, settle: bool = False) -> _T:
     """Runs a call that cannot be taken up again, as call(cancellation). Ctrl-C cancels it.
 
     On the main thread this costs a hand-over to another thread. An interrupted call's result is
-    dropped, so `call` should itself give what it receives an owner.
+    dropped, so `call` should itself give what it receives an owner. It gets a moment to return,
+    or with `settle` seconds, which is for a call that ends at once when it is cancelled.
     """
-    if not on_main_thread():
+    if not (on_main_thread() and _deputies.find()):
         return call(0)
+    cancel, owner = spare = _deputies.spare_cancellation()
+    outcome: list[Any] = []
+    done = threading.Lock()
+    done.acquire()
     try:
-        deputy = _idle_deputies.pop() if _idle_deputies else _Deputy()
-    except RuntimeError:  # no thread can start, as at exit
-        return call(0)
-    result: _T
-    result, failure = deputy.run(call)
-    _idle_deputies.append(deputy)
-    if failure is not None:
-        try:
-            raise failure
-        finally:
-            del failure  # the traceback refers to this frame
+        del _deputies.idle[-1:]
+        _deputies.calls.put((call, cancel.value, outcome, done))
+        while not outcome:  # a signal that went to another thread does not end the wait
+            done.acquire(timeout=2 * _SLICE_MICROS / 1e6)
+    except BaseException:
+        release.bound(cancel, None)
+        owner.detach()
+        if not outcome:
+            done.acquire(timeout=_PATIENCE_SECONDS if settle else _SLICE_MICROS / 1e6)
+        del outcome  # the traceback refers to this frame
+        raise
+    _deputies.cancellations.append(spare)
+    if outcome[1] is not None:
+        raise outcome.pop()
+    result: _T = outcome[0]
     return result
 
 
@@ -108,39 +125,61 @@ class Draining(Resource):
             interruptible(lambda _: self._handle.close())
 
 
-class _Deputy:
-    """A thread that blocks in the main thread's place."""
+class _Deputies:
+    """Threads that block in the main thread's place. Only that thread gives them work."""
 
     def __init__(self) -> None:
-        self._cancellation = cancellation()
-        self._cancellation.keep_at_exit()
-        self._calls: queue.SimpleQueue[Callable[[int], Any] | None] = queue.SimpleQueue()
-        self._outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="podlink-call", daemon=True)
-        self._thread.start()
+        self._retired = False
+        self.reset()
+
+    def reset(self) -> None:
+        self.calls: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self.idle: list[None] = []  # one item for each thread that has no call
+        self.cancellations: list[tuple[HANDLE, Finalizer]] = []
+
+    def retire(self) -> None:
+        self._retired = True
+
+    def find(self) -> bool:
+        """Sees to it that one is idle, and returns False if that cannot be done."""
+        if self._retired:
+            return False
+        if not self.idle:
+            try:
+                shielded(self._add)
+            except RuntimeError as error:  # no thread can start
+                if is_interrupt(error):
+                    raise
+                return False
+        return True
+
+    def spare_cancellation(self) -> tuple[HANDLE, Finalizer]:
+        if self.cancellations:
+            return self.cancellations.pop()
+        owner = releasing(cancel := HANDLE())
+        _create_cancellation(cancel)
+        return cancel, owner
+
+    def _add(self) -> None:
+        Thread("call", self._serve).start()
+        self.idle.append(None)
 
     def _serve(self) -> None:
-        while call := self._calls.get():
-            try:
-                self._outcomes.put((call(self._cancellation.value), None))
-            except BaseException as failure:
-                self._outcomes.put((None, failure))
-            del call  # let go of its buffers while idle
+        while True:
+            self._run(*self.calls.get())
 
-    def run(self, call: Callable[[int], Any]) -> tuple[Any, BaseException | None]:
+    def _run(self, call: Callable[[int], Any], cancel: int, outcome: list[Any], done: Any) -> None:
+        ended: tuple[Any, BaseException | None]
         try:
-            self._calls.put(call)
-            while True:
-                try:
-                    return self._outcomes.get(timeout=2 * _SLICE_MICROS / 1e6)
-                except queue.Empty:
-                    continue  # a signal that went to another thread does not end the wait
-        except BaseException:
-            self._calls.put(None)
-            self._cancellation.close()
-            self._thread.join(_SLICE_MICROS / 1e6)
-            raise
+            ended = call(cancel), None
+        except BaseException as failure:
+            ended = None, failure
+        self.idle.append(None)
+        outcome += ended
+        del call, outcome, ended  # a failure's traceback refers to this frame
+        done.release()
 
 
-_idle_deputies: list[_Deputy] = []
-os.register_at_fork(after_in_child=_idle_deputies.clear)
+_deputies = _Deputies()
+os.register_at_fork(after_in_child=_deputies.reset)
+weakref.finalize(_deputies, _deputies.retire)  # at exit, before podlink's threads are stopped

@@ -1,44 +1,42 @@
 """What a pod and a bare compilation cache share: keys, programs, and running the compiler."""
 
-import contextlib
 import ctypes
+import functools
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from podlink import _dtypes
 from podlink._batch import CTensor
 from podlink._decode import decode_tensors
-from podlink._handle import Handle
-from podlink._native import CError, integer, invalid
+from podlink._handle import release
+from podlink._interrupts import is_interrupt
+from podlink._native import HANDLE, CError, integer, invalid
 from podlink.errors import Code, Error
+
+_T = TypeVar("_T")
 
 
 class Duty:
-    """Holds the handle of a duty to compile, and gives it up when the `with` block ends.
+    """Receives the handle of a duty to compile. End with `duty.over = True; duty.give_up()`.
 
     Leaving that to the collector will not do: after Ctrl-C a traceback can keep the handle for as
-    long as a notebook is open, while the whole pod waits.
+    long as a notebook is open, while the whole pod waits. Nor will __exit__, which an interrupt
+    can skip.
     """
 
     def __init__(self) -> None:
-        self.handle = Handle(0)
-        self._over = False
+        self.handle = HANDLE()
+        self.over = False
+        self.give_up = functools.partial(release.bound, self.handle, None)
 
-    def take(self, value: int) -> None:
-        """May come from another thread, even after the block has ended."""
-        self.handle = Handle(value)
-        if self._over:
-            self.handle.close()
-
-    def __enter__(self) -> "Duty":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._over = True
-        self.handle.close()
+    def received(self) -> bool:
+        """Follows the call that fills `handle`, which another thread may finish after the end."""
+        if self.over:
+            self.give_up()
+        return bool(self.handle)
 
 
 def key_bytes(key: str | bytes, name: str) -> bytes:
@@ -101,22 +99,26 @@ def check_not_nested(scope: object, compile_fn: object) -> None:
         raise Error(Code.FAILED_PRECONDITION, "compile_fn asked for the key that it is compiling")
 
 
-@contextlib.contextmanager
-def compiling(scope: object, fail: Callable[[CError], object]) -> Iterator[None]:
-    """Surrounds the user's compiler.
+def run_compiler(work: Callable[[], _T], scope: object, fail: Callable[[CError], object]) -> _T:
+    """Runs the user's compiler.
 
     Its exception goes to `fail`, and is raised as the Error that the waiters get, since a caller
-    cannot know which of the two it will be. KeyboardInterrupt and SystemExit say nothing about
-    the program, and just pass.
+    cannot know which of the two it will be. An interrupt says nothing about the program, and just
+    passes.
     """
     mark = (threading.get_ident(), scope)
-    _in_progress.add(mark)
     try:
-        yield
+        _in_progress.add(mark)
+        return work()
     except Exception as exception:
+        if is_interrupt(exception):
+            raise
         status = CError.describing(exception)
-        with contextlib.suppress(Error):  # then a waiter takes over
+        try:
             fail(status)
+        except Error as error:  # then a waiter takes over
+            if is_interrupt(error):
+                raise
         if isinstance(exception, Error):
             raise
         raise status.exception() from exception

@@ -2,31 +2,56 @@
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from podlink import _exit
-from podlink._native import HANDLE, function, invalid
+from podlink._interrupts import Finalizer
+from podlink._native import HANDLE, Declaration, invalid
 
-_release = function("PodlinkRelease", HANDLE)
-
-_exit.register()
+# It refuses a handle that was released before, and any in a forked child. Neither matters here.
+release = Declaration("PodlinkRelease", ctypes.c_int32, HANDLE, ctypes.c_void_p)
 
 _Callbacks = dict[object, Callable[[], object]]
 _Self = TypeVar("_Self", bound="Resource")
 
 
-def _end(value: int, callbacks: _Callbacks, pid: int) -> None:
+def releasing(handle: "int | HANDLE") -> Finalizer:
+    """Releases a handle when the result is collected. A HANDLE may get its value later."""
+    return Finalizer(release.bound, handle, None)
+
+
+def _run_callbacks(callbacks: _Callbacks, pid: int) -> None:
     if pid != os.getpid():
         return  # the object is the parent's
     with contextlib.ExitStack() as stack:
-        stack.callback(_release, value)
         for callback in list(callbacks.values()):
             stack.callback(callback)
         callbacks.clear()
+
+
+# The handles that are open, oldest first.
+_open: "dict[object, weakref.ref[Handle]]" = {}
+
+
+def _close_all() -> None:
+    while _open:
+        for key, reference in reversed(_open.copy().items()):
+            try:
+                if handle := reference():
+                    handle.close()
+            except Exception:
+                sys.excepthook(*sys.exc_info())
+            _open.pop(key, None)
+
+
+_exit.register()
+weakref.finalize(_close_all, _close_all)
 
 
 class Handle:
@@ -36,23 +61,37 @@ class Handle:
     the library refuses it. A forked child releases nothing.
     """
 
+    value: int
+    _on_collection: "weakref.finalize[..., Handle] | None" = None
+
     def __init__(self, value: int) -> None:
-        self.value = value
         self._as_parameter_ = HANDLE(value)
+        self._finalizer = releasing(self._as_parameter_)
         self._callbacks: _Callbacks = {}
         self._pid = os.getpid()
-        self._finalizer = weakref.finalize(self, _end, value, self._callbacks, self._pid)
+        self._key = object()
+        if value:
+            self._adopt()
+
+    def _adopt(self) -> None:
+        self.value = self._as_parameter_.value
+        _open[self._key] = weakref.ref(self, functools.partial(_open.pop, self._key))
 
     @classmethod
     def create(cls, create: Callable[..., None], *arguments: Any) -> "Handle":
         """Calls a function whose last argument receives a new handle."""
-        out = HANDLE()
-        create(*arguments, out)
-        return cls(out.value)
+        handle = cls(0)  # the owner comes first, in case an interrupt follows the call
+        try:
+            create(*arguments, handle._as_parameter_)
+            handle._adopt()
+        except BaseException:
+            handle._finalizer.__del__()  # a traceback may live for long
+            raise
+        return handle
 
     @property
     def closed(self) -> bool:
-        return not self._finalizer.alive
+        return self._key not in _open
 
     @property
     def inherited(self) -> bool:
@@ -60,11 +99,17 @@ class Handle:
         return self._pid != os.getpid()
 
     def close(self) -> None:
-        self._finalizer()
-
-    def keep_at_exit(self) -> None:
-        """For a handle that others need while they close."""
-        self._finalizer.atexit = False
+        """An interrupt leaves the handle either open or released."""
+        try:
+            del _open[self._key]
+        except KeyError:
+            return
+        try:
+            if self._on_collection and self._on_collection.detach():
+                _run_callbacks(self._callbacks, self._pid)
+        finally:
+            self._finalizer.__del__()
+        self._finalizer.detach()
 
     def on_close(self, callback: Callable[[], object]) -> Callable[[], object]:
         """Has callback run just before the release, newest first, and returns a way to undo that.
@@ -72,6 +117,9 @@ class Handle:
         A callback that refers to the handle's owner keeps it from being collected.
         """
         key, callbacks = object(), self._callbacks
+        if not (self._on_collection or self.closed):
+            self._on_collection = weakref.finalize(self, _run_callbacks, callbacks, self._pid)
+            self._on_collection.atexit = False
         callbacks[key] = callback
         return lambda: callbacks.pop(key, None)
 
@@ -109,7 +157,7 @@ class CBytes(ctypes.Structure):
         try:
             return copy_bytes(self.data, self.size)  # type: ignore[no-any-return]
         finally:
-            _release(self.owner)
+            release.bound(self.owner, None)
 
 
 # ctypes.string_at takes a C int, and so stops at 2 GiB.
@@ -118,10 +166,18 @@ copy_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize
 )
 
 
+def fetch_into(out: Any, fetch: Callable[..., None], *arguments: Any) -> None:
+    """Calls a function whose last argument, `out`, gets an owner. An interrupt releases that."""
+    try:
+        fetch(*arguments, out)
+    except BaseException:
+        release.bound(out.owner, None)
+        raise
+
+
 def fetch_bytes(fetch: Callable[..., None], *arguments: Any) -> bytes:
     """Calls a function whose last argument is a `PodlinkBytes *`."""
-    out = CBytes()
-    fetch(*arguments, out)
+    fetch_into(out := CBytes(), fetch, *arguments)
     return out.take()
 
 

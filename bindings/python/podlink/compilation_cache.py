@@ -1,6 +1,5 @@
 """A cache of compiled programs, with references and eviction. It needs no node."""
 
-import contextlib
 import ctypes
 import enum
 from collections.abc import Callable
@@ -12,12 +11,12 @@ from podlink._compiling import (
     Duty,
     address_of,
     check_not_nested,
-    compiling,
     flat_bytes,
     key_bytes,
     own_views,
+    run_compiler,
 )
-from podlink._handle import CBytes, Handle, Resource, fetch_json
+from podlink._handle import CBytes, Handle, Resource, fetch_into, fetch_json, release
 from podlink._native import HANDLE, CError, Sized, function, integer, invalid, text
 
 
@@ -120,13 +119,15 @@ class _CCoreList(ctypes.Structure):
 
     def take(self, uid: int) -> Entry:
         entry = Entry(uid, [], [], [], [])
-        with contextlib.closing(Handle(self.owner)):
+        try:
             for core in self.cores[: self.count]:
                 key = ctypes.string_at(core.proto_key, core.proto_key_bytes)
                 entry.proto_keys.append(key.decode(errors="surrogateescape"))
                 entry.sharding_keys.append(entry.proto_keys[-1] if core.has_sharding else "")
                 entry.may_modify_variables.append(core.may_modify_variables)
                 entry.metadata.append(CBytes(core.metadata, core.metadata_bytes).take())
+        finally:
+            release.bound(self.owner, None)
         return entry
 
 
@@ -180,7 +181,7 @@ def _c_key(key: Key) -> _CKey:
     return c_key
 
 
-def _add_core(compilation: Handle, core: object) -> None:
+def _add_core(compilation: HANDLE, core: object) -> None:
     programs = core if isinstance(core, Core) else Core(core)
     for target, given in zip(FetchTarget, programs, strict=True):
         if given is None and target != FetchTarget.MAIN:
@@ -213,8 +214,7 @@ class EntryRef(Resource):
 
     def get(self) -> Program | None:
         """The program, without a copy, or None if the core has no such variant."""
-        program = _CProgram()
-        _get(self._handle, program)
+        fetch_into(program := _CProgram(), _get, self._handle)
         return program.take()
 
     def to_sub_entry_ref(self, fetch_target: FetchTarget) -> None:
@@ -251,9 +251,17 @@ class CompilationCache(Resource):
             raise invalid(f"holder must be a RefHolder or None, not {type(holder).__name__}")
         key = key if isinstance(key, Key) else Key(key)
         uid, cores = c_int64(), _CCoreList()
-        with contextlib.closing(self._get_or_compile(key, compile_fn, micros(timeout))) as entry:
+        entry = self._get_or_compile(key, compile_fn, micros(timeout))
+        try:
             _keep(entry, holder._handle if holder else 0, uid, cores)
-        return cores.take(uid.value)
+            entry.close()
+            return cores.take(uid.value)
+        except BaseException:
+            if cores.owner and not holder:  # an interrupt: nobody would drop the reference
+                self.release(uid.value)
+            release.bound(cores.owner, None)
+            entry.close()
+            raise
 
     def _get_or_compile(self, key: Key, compile_fn: Callable[[], Any], timeout_us: int) -> Handle:
         c_key = _c_key(key)
@@ -261,19 +269,23 @@ class CompilationCache(Resource):
         check_not_nested(scope, compile_fn)
 
         def begin(cancel: int) -> Handle | None:
-            entry, compilation = HANDLE(), HANDLE()
-            _begin(self._handle, c_key, timeout_us, cancel, entry, compilation)
-            duty.take(compilation.value)
-            return Handle(entry.value) if entry else None
+            _begin(self._handle, c_key, timeout_us, cancel, entry := HANDLE(), duty.handle)
+            return None if duty.received() else Handle(entry.value)
 
-        with Duty() as duty:
+        def build() -> None:
+            result = compile_fn()
+            for core in result if type(result) in (list, tuple) else [result]:
+                _add_core(duty.handle, core)
+
+        duty = Duty()
+        try:
             if entry := interruptible(begin):
                 return entry
-            with compiling(scope, lambda status: _fail(duty.handle, status)):
-                result = compile_fn()
-                for core in result if type(result) in (list, tuple) else [result]:
-                    _add_core(duty.handle, core)
+            run_compiler(build, scope, lambda status: _fail(duty.handle, status))
             return Handle.create(_complete, duty.handle)
+        finally:
+            duty.over = True
+            duty.give_up()
 
     def make_per_step_ref_holder(self) -> RefHolder:
         return RefHolder(Handle.create(_make_holder, self._handle))
@@ -296,8 +308,7 @@ class CompilationCache(Resource):
 
     def get_keys_from_uid(self, uid: int) -> list[str]:
         """The proto keys of an entry's cores."""
-        cores = _CCoreList()
-        _keys(self._handle, integer(uid, "uid"), cores)
+        fetch_into(cores := _CCoreList(), _keys, self._handle, integer(uid, "uid"))
         return cores.take(uid).proto_keys
 
     def disable_compilation(self, disabled: bool = True) -> None:

@@ -95,7 +95,11 @@ class NodeMaster(Resource):
         """Lets peers run function with Peer.call. Calls run side by side, on podlink's threads."""
         with Callees() as callees:
             handle = Handle.create(_expose, self._handle, callees.function(name, function))
-        return Exposure(handle, self._handle)
+        try:
+            return Exposure(handle, self._handle)
+        except BaseException:
+            handle.close()
+            raise
 
 
 class PeerFunctions(Resource):

@@ -9,11 +9,11 @@ from podlink._compiling import (
     Duty,
     address_of,
     check_not_nested,
-    compiling,
     device_counts,
     flat_bytes,
     key_bytes,
     own_views,
+    run_compiler,
 )
 from podlink._handle import CBytes, Handle, Resource, fetch_json
 from podlink._native import HANDLE, CError, Sized, function, integer, text
@@ -60,10 +60,14 @@ class NodePod(Resource):
         """
         counts, options = device_counts(devices_per_host), _PodOptions()
         options.cache_bytes = _budget(cache_bytes)
-        pod = Pod(self, Handle.create(_host, self._handle, counts, len(counts), options))
-        # The members need it even if this process drops its own reference.
-        pod._handle.on_close(self._handle.on_close(pod._handle.close))
-        return pod
+        handle = Handle.create(_host, self._handle, counts, len(counts), options)
+        try:
+            # The members need it even if this process drops its own reference.
+            handle.on_close(self._handle.on_close(handle.close))
+            return Pod(self, handle)
+        except BaseException:
+            handle.close()
+            raise
 
     def join_pod(
         self, address: str, timeout: float | None = 10.0, *, cache_bytes: int = 1 << 30
@@ -133,10 +137,12 @@ class Pod(Draining):
         check_not_nested(scope, compile_fn)
 
         def begin(cancel: int) -> memoryview | None:
-            program, turn = CBytes(), HANDLE()
-            _begin(self._handle, name, len(name), timeout_us, cancel, program, turn)
-            duty.take(turn.value)
-            return None if turn else _view(program)
+            program = CBytes()
+            _begin(self._handle, name, len(name), timeout_us, cancel, program, duty.handle)
+            return None if duty.received() else _view(program)
+
+        def build() -> memoryview:
+            return flat_bytes(compile_fn(), "the result of compile_fn")
 
         def fail(status: CError) -> None:
             interruptible(lambda cancel: _fail(duty.handle, status, timeout_us, cancel))
@@ -146,12 +152,15 @@ class Pod(Draining):
             _complete(duty.handle, data, len(ours), timeout_us, cancel, accepted, winner)
             return ours if accepted else _view(winner)
 
-        with Duty() as duty:
+        duty = Duty()
+        try:
             if (program := interruptible(begin)) is not None:
                 return program
-            with compiling(scope, fail):
-                ours = flat_bytes(compile_fn(), "the result of compile_fn")
+            ours = run_compiler(build, scope, fail)
             return interruptible(complete)
+        finally:
+            duty.over = True
+            duty.give_up()
 
     def stats(self) -> dict[str, Any]:
         """The role, the host configuration, and the figures of the cache or a member's copies."""

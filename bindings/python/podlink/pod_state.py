@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from podlink._blocking import Draining, interruptible, micros
 from podlink._compiling import device_counts, key_bytes
-from podlink._handle import CBytes, Handle, Resource, fetch_bytes, fetch_json
+from podlink._handle import CBytes, Handle, Resource, fetch_bytes, fetch_json, release
 from podlink._native import HANDLE, function, integer, invalid, raw_function, text
 from podlink.compilation_cache import CompilationCache, FetchTarget, Program, _CProgram, _int32
 from podlink.node import _File, _network_options, _NodeOptions
@@ -21,7 +21,6 @@ _create_manager = function("PodlinkResourceMgrCreate", c_char_p, _OUT)
 _create_resource = function("ResourceMgrCreate", *_NAME, HANDLE)
 _lookup_resource = function("ResourceMgrLookup", *_NAME, _OUT)
 _delete_resource = function("ResourceMgrDelete", *_NAME)
-_release = raw_function("PodlinkRelease", c_int32, HANDLE, c_char_p)
 _configure = function("PodlinkPodStateConfigure", POINTER(_NodeOptions))
 _address_and_port = function("GetServerAddressAndPort", POINTER(CBytes), POINTER(c_int32))
 _construct = function(
@@ -76,11 +75,11 @@ class ResourceMgr(Draining):
     def create(self, name: str, resource: PodState | CompilationCache, container: str = "") -> None:
         """Gives the manager a reference of its own. Raises ALREADY_EXISTS if the name is taken."""
         place, reference = self._name(type(resource), name, container), HANDLE()
-        _ref(resource._handle, reference)
         try:
+            _ref(resource._handle, reference)
             _create_resource(*place, reference)
         finally:
-            _release(reference, None)  # refused if the manager took it
+            release.bound(reference, None)  # refused if the manager took it
 
     def lookup(self, kind: type[_Kind], name: str, container: str = "") -> _Kind:
         """Returns a new reference, or raises NOT_FOUND."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from podlink._batch import CTensor
 from podlink._blocking import interruptible
 from podlink._decode import decode_tensors
+from podlink._handle import fetch_into
 from podlink._native import HANDLE, CError, raw_function
 from podlink.errors import Code, Error
 from podlink.llm_datadist._config import Address, LLMRole, Options
@@ -141,8 +142,7 @@ class Device:
         _deallocate(self.node, struct.pack("<q", cache_id))
 
     def get(self, cache_id: int, index: int) -> Any:
-        tensor = CTensor()
-        _get(self.node, struct.pack("<qq", cache_id, index), tensor)
+        fetch_into(tensor := CTensor(), _get, self.node, struct.pack("<qq", cache_id, index))
         return decode_tensors([tensor], tensor.owner)[0]
 
     def remove_key(self, req_id: int, prefix_id: int, model_id: int) -> None:
@@ -174,7 +174,7 @@ class Device:
             + struct.pack("<5IQQ", *map(len, lists), offsets is not None, *(offsets or (0, 0)))
             + _lists(*lists)
         )
-        interruptible(lambda cancel: _pull(self.node, packed, cancel))
+        interruptible(lambda cancel: _pull(self.node, packed, cancel), settle=True)
 
     def push(
         self,

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 
 from podlink._log import logger
+from podlink._threads import Thread, block_signals, unblock_signals
 from podlink.llm_datadist._caches import KvCache
 from podlink.llm_datadist._device import Device, Pairs
 from podlink.llm_datadist._status import (
@@ -74,7 +75,7 @@ class CacheTask:
         self._targets = [self._check(cache, config) for config in configs]
         self._results: list[LLMStatusCode | None] = [None] * len(configs)
         self._done = threading.Event()
-        threading.Thread(target=self._run, name="podlink-push", daemon=True).start()
+        Thread("push", self._run).start()
 
     @staticmethod
     def _check(cache: KvCache, config: TransferConfig) -> tuple[TransferConfig, range]:
@@ -99,9 +100,7 @@ class CacheTask:
                     for target, (_, layers) in enumerate(self._targets)
                     if layer in layers and self._results[target] is None
                 ]
-                if due and not self._synchronizer.synchronize_layer(
-                    layer, self._device.timeout_us // 1000
-                ):
+                if due and not self._synchronize(layer):
                     logger.warning("push cache %d: layer %d is not ready", self._cache_id, layer)
                     return
                 for target in due:
@@ -112,6 +111,13 @@ class CacheTask:
             failed = LLMStatusCode.LLM_FAILED
             self._results = [failed if result is None else result for result in self._results]
             self._done.set()
+
+    def _synchronize(self, layer: int) -> bool:
+        unblock_signals()
+        try:
+            return self._synchronizer.synchronize_layer(layer, self._device.timeout_us // 1000)
+        finally:
+            block_signals()
 
     def _push(self, layer: int, config: TransferConfig, layers: range) -> LLMStatusCode | None:
         """Returns the destination's result, if this layer settles it."""

@@ -1,0 +1,71 @@
+"""Living with exceptions from signal handlers, such as KeyboardInterrupt.
+
+CPython runs a handler on the main thread: as a Python function begins, after a call returns, and
+on a jump (in 3.11 and later, only a backward one). It runs none while a `for` fetches an item, in
+a `return`, or on the way into an `except` or a `finally`. So a clean-up is certain if it is the
+first call there, and is not itself written in Python.
+"""
+
+import _thread
+import functools
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
+
+
+def is_interrupt(exception: BaseException) -> bool:
+    """Whether an exception that was just caught is the program's own, and so must pass unchanged.
+
+    A handler may raise any type, even podlink.Error. It is known by its argument, a frame.
+    """
+    if not isinstance(exception, Exception):
+        return True
+    below = exception.__traceback__ and exception.__traceback__.tb_next
+    for frame, _ in traceback.walk_tb(below):
+        for value in list(frame.f_locals.values()):
+            if type(value[-1] if type(value) is tuple and value else value) is FrameType:
+                return True
+    return False
+
+
+class Finalizer:
+    """Calls a function that is not written in Python once it is collected.
+
+    A handler's exception in a __del__ written in Python is lost, and the rest of the __del__ too.
+    """
+
+    __slots__ = ("__del__",)
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self.__del__: Callable[[], object] = functools.partial(function, *arguments)
+
+    def detach(self) -> None:
+        self.__del__ = tuple
+
+
+def on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def shielded(work: Callable[[], object]) -> None:
+    """Does short work that an interrupt must not cut in two, such as starting a thread.
+
+    On the main thread it costs a new thread, and raises RuntimeError if none can start.
+    """
+    if not on_main_thread():
+        work()
+        return
+    outcome: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+
+    def run() -> None:
+        try:
+            work()
+            outcome.put(None)
+        except BaseException as failure:
+            outcome.put(failure)
+
+    _thread.start_new_thread(run, ())
+    if failure := outcome.get():
+        raise failure
