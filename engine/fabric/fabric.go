@@ -27,11 +27,14 @@ var (
 	ErrPeerClosed = status.Errorf(status.Unavailable, "the peer closed the link")
 	// ErrClosed is the fate of work on a connection that was closed on this side.
 	ErrClosed = status.Errorf(status.Unavailable, "the connection is closed")
-	// ErrWithdrawn says that the sender's gate closed before it had sent the
-	// whole scatter. What was written to the destination is not to be trusted.
+	// ErrWithdrawn says that the sender's gate closed, or its message became unwanted,
+	// before it had sent the whole payload. What was written to the destination is
+	// not to be trusted.
 	ErrWithdrawn = status.Errorf(status.Aborted, "the sender took its memory back during the transfer")
 	// ErrFenced says that the gate on this side closed before the scatter had moved.
 	ErrFenced = status.Errorf(status.Cancelled, "the memory was taken back during the transfer")
+	// ErrDropped is the fate of an unwanted message of which no byte was sent.
+	ErrDropped = status.Errorf(status.Cancelled, "the message was dropped, since nobody waits for it")
 )
 
 // Fabric makes connections.
@@ -141,6 +144,10 @@ type Message struct {
 	Scatter Scatter
 	// Confirm delays Done until the peer's receive function has read the message.
 	Confirm bool
+	// Wanted, if set, lets the fabric give the message up once it ends. The fate is
+	// then ErrDropped, or ErrFenced if the peer reads ErrWithdrawn. It is not for
+	// bare messages, nor for those that want confirmation.
+	Wanted context.Context
 	// Done, if set, is called once, when the fabric has let go of the message.
 	// It may run before Send returns, and must not block.
 	Done func(error)

@@ -90,6 +90,15 @@ func (c *Cursor) AppendSome(list [][]byte, limit, size int) (longer [][]byte, ad
 	return append(list, rest[:n]...), added
 }
 
+// AppendUpTo is AppendSome, but shortens the last piece so as to add at most size bytes.
+func (c *Cursor) AppendUpTo(list [][]byte, limit, size int) (longer [][]byte, added int) {
+	if list, added = c.AppendSome(list, limit, size); added > size {
+		last := &list[len(list)-1]
+		*last = (*last)[:len(*last)-(added-size)]
+	}
+	return list, min(added, size)
+}
+
 // Fill copies from src into the pieces, advances, and returns the number of bytes.
 func (c *Cursor) Fill(src []byte) int {
 	n := 0

@@ -58,7 +58,7 @@ func (t *Transfer) askNow(src *source) bool {
 	if src.path() != streamed || r.count != 1 || !running.tryAcquire() {
 		return false
 	}
-	r.ask(r.chunk(0, 1), func(err error) {
+	r.ask(t.context(), r.chunk(0, 1), func(err error) {
 		running.release()
 		t.finish(t.arrived(streamed, err))
 	})

@@ -31,6 +31,7 @@ var le = binary.LittleEndian
 // goroutine that brought it, because waking another would slow the copies down.
 type streaming struct {
 	*reading
+	ctx     context.Context
 	outcome chan error
 
 	mu              sync.Mutex
@@ -40,7 +41,7 @@ type streaming struct {
 
 // streamAll does not look at the plan once it has returned.
 func (r *reading) streamAll(ctx context.Context) error {
-	s := &streaming{reading: r, outcome: make(chan error, 1), inFlight: window}
+	s := &streaming{reading: r, ctx: ctx, outcome: make(chan error, 1), inFlight: window}
 	for range window {
 		s.answered(nil)
 	}
@@ -60,7 +61,7 @@ func (s *streaming) answered(err error) {
 	}
 	switch next, more, complete := s.nextChunk(); {
 	case more:
-		s.ask(next, s.answered)
+		s.ask(s.ctx, next, s.answered)
 	case complete:
 		s.end(nil)
 	}
@@ -114,15 +115,20 @@ func (r *reading) chunk(first, end int) chunk {
 	return c
 }
 
-// ask makes the call. done must not block.
-func (r *reading) ask(c chunk, done func(error)) {
-	request := rpc.Request{Method: readMethod, Message: rpc.Message{Body: c.body}, Into: fabric.Scatter{Pieces: c.into.List, Gate: &r.transfer.gate}}
+// ask makes the call, and calls it off when ctx ends. done must not block.
+func (r *reading) ask(ctx context.Context, c chunk, done func(error)) {
+	request := rpc.Request{
+		Method: readMethod, Message: rpc.Message{Body: c.body},
+		Into: fabric.Scatter{Pieces: c.into.List, Gate: &r.transfer.gate}, Wanted: ctx,
+	}
 	r.source.partner.session.Start(request, func(reply rpc.Message, err error) {
 		reply.Release()
 		switch {
 		case err == nil:
 			c.into.Free() // after a failure, the connection's reader may still be at it
 			done(nil)
+		case ctx.Err() != nil:
+			done(status.FromContext(ctx))
 		case errors.Is(err, fabric.ErrWithdrawn):
 			done(errRevoked)
 		case errors.Is(err, fabric.ErrFenced):

@@ -90,16 +90,22 @@ func (t *Transfer) abortAfter(timeout time.Duration) {
 	}
 }
 
+// context ends when the transfer is aborted. Call it once.
+func (t *Transfer) context() context.Context {
+	ctx, cancel := context.WithCancelCause(context.Background())
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.cancel = cancel; t.cause != nil {
+		cancel(t.cause)
+	}
+	return ctx
+}
+
 // run finishes the transfer with the outcome of work, on a goroutine of its own.
 func (t *Transfer) run(work func(ctx context.Context) error) {
 	t.entry.service.spawn(func() {
-		ctx, cancel := context.WithCancelCause(context.Background())
-		defer cancel(nil)
-		t.mu.Lock()
-		if t.cancel = cancel; t.cause != nil {
-			cancel(t.cause)
-		}
-		t.mu.Unlock()
+		ctx := t.context()
+		defer t.cancel(nil)
 		err := work(ctx)
 		t.dropLists()
 		t.finish(err)

@@ -229,6 +229,7 @@ func (c *Client) noteLife(s *rpc.Session) {
 func (c *Client) download(ctx context.Context, s *rpc.Session, q Query) (Program, error) {
 	reply, err := s.Call(ctx, rpc.Request{
 		Method: methodGet, Message: rpc.Message{Body: q.encode()},
+		LateIfSmall: true, // a program that comes in the reply has no lease
 		Late: releaseLate(s, func(body []byte) uint64 {
 			d, _ := parseDescription(body)
 			return d.lease

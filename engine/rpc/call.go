@@ -2,6 +2,8 @@ package rpc
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -17,6 +19,8 @@ const (
 	// smallCallBytes keeps acknowledgements from overtaking, or trailing, the
 	// cancellations of the same calls.
 	smallCallBytes = 16 << 10
+	// tinyBytes is the size up to which a request is not worth dropping.
+	tinyBytes = 1 << 10
 )
 
 // Request is a call to make.
@@ -33,6 +37,12 @@ type Request struct {
 	// Late, if set, gets the reply to a call that succeeded after Session.Call
 	// had given up on it, so that it can be undone. It must not block.
 	Late func(reply Message)
+	// LateIfSmall says that a large reply leaves nothing to undo, so the peer may drop it.
+	LateIfSmall bool
+	// Wanted, if set, cancels the call when it ends, and lets the peer drop a large
+	// reply: one with a body of over 16 KiB, or with payload that is not LendOnly.
+	// The outcome then does not say whether the call took effect.
+	Wanted context.Context
 }
 
 // Call is a call in flight.
@@ -46,6 +56,9 @@ type Call struct {
 	id        uint64
 	sent      bool
 	cancelled bool
+	unwanted  bool               // nobody waits for a large reply
+	recall    context.CancelFunc // gives up the request that was sent last; may be nil
+	unwatch   func() bool        // may be nil
 }
 
 // Start makes a call without waiting. done runs exactly once: with the reply,
@@ -60,7 +73,7 @@ func (s *Session) Start(request Request, done func(reply Message, err error)) *C
 	switch {
 	case err != nil:
 	case s.calls == nil:
-		err = s.Err()
+		err = undelivered{s.Err()}
 	case len(s.calls) >= MaxCalls:
 		err = status.Errorf(status.ResourceExhausted, "%d calls to peer %s are in flight, which is the limit", MaxCalls, s)
 	}
@@ -72,35 +85,50 @@ func (s *Session) Start(request Request, done func(reply Message, err error)) *C
 	s.lastID++
 	c.id = s.lastID
 	s.calls[c.id] = c
+	if request.Wanted != nil {
+		c.unwatch = context.AfterFunc(request.Wanted, func() {
+			defer status.Recover(s.logBug)
+			c.cancel(true, true)
+		})
+	}
 	conn := s.conn
 	if conn == nil {
 		s.mu.Unlock()
 		return c
 	}
-	m := c.outgoing()
+	m := c.outgoing(conn)
 	s.mu.Unlock()
 	s.send(conn, m)
 	return c
 }
 
 // outgoing needs the session's lock.
-func (c *Call) outgoing() fabric.Message {
+func (c *Call) outgoing(conn fabric.Conn) fabric.Message {
 	s := c.session
-	f := frame{kind: kindCall, id: c.id, name: []byte(c.request.Method), cancelled: c.cancelled}
+	f := frame{kind: kindCall, id: c.id, name: []byte(c.request.Method)}
 	if !c.request.Deadline.IsZero() {
 		f.timeout = max(time.Until(c.request.Deadline), 1)
 	}
-	if len(s.acks) > 0 && len(c.request.Body)+c.request.payloadBytes() <= smallCallBytes {
+	size := len(c.request.Body) + c.request.payloadBytes()
+	if len(s.acks) > 0 && size <= smallCallBytes {
 		f.ids, s.acks = s.acks, s.acks[:0]
 	}
 	c.sent = true
 	m := c.request.outgoing(&f)
 	m.Kept = true
+	if size > tinyBytes {
+		acks := slices.Clone(f.ids)
+		m.Wanted, c.recall = context.WithCancel(context.Background())
+		m.Done = func(fate error) { c.left(conn, acks, fate) }
+	}
 	return m
 }
 
 func (c *Call) complete(reply Message, err error) {
 	hub := c.session.hub
+	if c.unwatch != nil {
+		c.unwatch()
+	}
 	if err != nil {
 		hub.counters.failures.Add(1)
 	}
@@ -116,36 +144,20 @@ func (c *Call) abandon(cause error) {
 			b.Retain().Abandon()
 		}
 	}
+	if !c.sent {
+		cause = undelivered{cause}
+	}
 	c.complete(Message{}, cause)
 }
 
-var errCancelled = status.Errorf(status.Cancelled, "cancelled by the caller")
+// undelivered is the end of a session, for a call that it never sent.
+type undelivered struct{ error }
 
-// Cancel ends the context of the peer's handler. The call is still done only when
-// the peer answers, so its outcome says whether it took effect. A call that has
-// not reached its handler yet never does.
-func (c *Call) Cancel() { c.cancel(true) }
+func (u undelivered) Unwrap() error { return u.error }
 
-func (c *Call) cancel(tellPeer bool) {
-	s := c.session
-	s.mu.Lock()
-	if s.calls[c.id] != c || c.cancelled {
-		s.mu.Unlock()
-		return
-	}
-	c.cancelled = true
-	conn, sent := s.conn, c.sent
-	if !sent {
-		delete(s.calls, c.id)
-	}
-	s.mu.Unlock()
-	switch {
-	case !sent:
-		c.complete(Message{}, errCancelled)
-	case conn != nil && tellPeer:
-		s.send(conn, fabric.Message{Header: (&frame{kind: kindCancel, id: c.id}).encode()})
-	}
-}
+// Undelivered reports whether a call failed because its session had ended before
+// it was sent, so that it cannot have taken effect.
+func Undelivered(err error) bool { return errors.As(err, new(undelivered)) }
 
 // Call makes a call and waits. When ctx ends it cancels the call and returns at
 // once; close the gates of the request to have its memory back.
@@ -162,7 +174,7 @@ func (s *Session) Call(ctx context.Context, request Request) (Message, error) {
 	case <-ctx.Done():
 		if !w.settled.Swap(true) {
 			// The peer keeps a deadline itself, and its handler should hear of it as one.
-			call.cancel(request.Deadline.IsZero() || time.Now().Before(request.Deadline))
+			call.cancel(request.Deadline.IsZero() || time.Now().Before(request.Deadline), request.Late == nil || request.LateIfSmall)
 			return Message{}, status.Annotate(status.FromContext(ctx), "waiting for peer %s", s)
 		}
 		<-w.ready

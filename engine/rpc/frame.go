@@ -21,7 +21,8 @@ const (
 // frame holds the fields of every kind. Its byte slices alias the header.
 type frame struct {
 	kind frameKind
-	// id is a session's in an open, and otherwise a call's.
+	// id is a session's in an open, and otherwise a call's. An acknowledgement
+	// has 0, or names a call whose reply nobody waits for.
 	id uint64
 	// ids are the calls that the sender still waits for in an open, and
 	// otherwise those that it acknowledges.

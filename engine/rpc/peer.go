@@ -222,7 +222,11 @@ func (e endpoint) Receive(in fabric.Incoming) error {
 	case kindReply:
 		return c.session.receiveReply(&f, in)
 	case kindCancel:
-		return c.session.receiveCancel(f.id)
+		return c.session.receiveCancel(f.id, (*Incoming).cancel)
+	case kindAcknowledge:
+		if f.id != 0 {
+			return c.session.receiveCancel(f.id, (*Incoming).dropReply)
+		}
 	}
 	return nil
 }

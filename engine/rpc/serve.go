@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"context"
+	"errors"
 	"sync/atomic"
 	"time"
 
@@ -56,6 +57,9 @@ type Incoming struct {
 	ctx       context.Context
 	stop      func(cause error)
 	cancelled bool
+	// wanted is made on first use.
+	wanted       context.Context
+	loseInterest context.CancelFunc
 }
 
 // Context ends when the caller cancels, its deadline passes, the session ends or
@@ -123,14 +127,21 @@ func (r *Incoming) answer(reply Message, err error) {
 	s, repeatable := r.Session, r.token == respcache.Token{}
 	s.mu.Lock()
 	r.cancel()
-	if repeatable && s.requests[r.id] == r {
-		delete(s.requests, r.id)
+	if repeatable && !reply.large() {
+		s.forget(r)
 	}
 	s.mu.Unlock()
 	if repeatable {
 		s.sendReply(r.conn, &frame{id: r.id, err: err}, reply)
 	} else {
 		s.replies.Finish(r.token, response(reply), err)
+	}
+}
+
+// forget needs the lock.
+func (s *Session) forget(r *Incoming) {
+	if s.requests[r.id] == r {
+		delete(s.requests, r.id)
 	}
 }
 
@@ -163,9 +174,22 @@ func (s *Session) sendReply(conn fabric.Conn, f *frame, reply Message) {
 	if !f.cached {
 		spent = reply.Pieces
 	}
-	m.Done = func(error) {
+	id, cached := f.id, f.cached
+	var r *Incoming
+	if reply.large() {
+		r, m.Wanted = s.interest(id)
+	}
+	m.Done = func(fate error) {
 		s.unsentReplies.Add(-weight)
 		spent.Free()
+		if r != nil && !cached && r.conn == conn {
+			s.mu.Lock()
+			s.forget(r)
+			s.mu.Unlock()
+		}
+		if errors.Is(fate, fabric.ErrDropped) {
+			s.sendReply(conn, &frame{id: id, cached: cached, err: errCancelled}, Message{})
+		}
 	}
 	s.send(conn, m)
 }
@@ -206,6 +230,9 @@ func (s *Session) receiveCall(conn fabric.Conn, f *frame, in fabric.Incoming) er
 			return refusal // the next connection brings it again
 		}
 	}
+	if errors.Is(refusal, fabric.ErrWithdrawn) && in.ScatterLen() == 0 {
+		refusal = errCancelled // nothing else cuts buffers short
+	}
 	if !handler.Repeatable {
 		var duplicate bool
 		if r.token, duplicate = s.replies.Queue(int64(id), 0, sendCached); duplicate {
@@ -213,7 +240,10 @@ func (s *Session) receiveCall(conn fabric.Conn, f *frame, in fabric.Incoming) er
 			return nil
 		}
 	}
-	s.admit(r)
+	if overtaken := s.admit(r); overtaken && refusal == nil {
+		r.Release()
+		refusal = errCancelled
+	}
 	if refusal != nil {
 		r.Fail(refusal)
 		return nil
@@ -251,30 +281,15 @@ func (s *Session) checkRoom() error {
 	return nil
 }
 
-func (s *Session) admit(r *Incoming) {
+// admit reports whether the request was cancelled while it arrived.
+func (s *Session) admit(r *Incoming) (overtaken bool) {
 	s.hub.counters.served.Add(1)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	earlier, known := s.requests[r.id]
-	if known && earlier == nil {
-		r.cancelled = true
-	}
 	earlier.cancel() // a repeatable request whose connection broke
 	s.requests[r.id] = r
-}
-
-func (s *Session) receiveCancel(id uint64) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if r, known := s.requests[id]; known {
-		r.cancel()
-		return nil
-	}
-	if err := s.checkRoom(); err != nil {
-		return err
-	}
-	s.requests[id] = nil
-	return nil
+	return known && earlier == nil
 }
 
 // acknowledged frees what was kept for calls that the peer is done with.

@@ -116,26 +116,40 @@ func (s *Session) Context() context.Context { return s.ctx }
 // fabric.ErrPeerClosed if the peer left on purpose.
 func (s *Session) Err() error { return context.Cause(s.ctx) }
 
+func (s *Session) logBug(err error) { s.hub.log.Error("a call failed", "peer", s.name, "error", err) }
+
 func (s *Session) unanswered() []uint64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.Collect(maps.Keys(s.calls))
 }
 
-// resume sends every unanswered call over a new connection.
+// resume sends every unanswered call over a new connection, and stubs for those
+// that were cancelled.
 func (s *Session) resume(conn fabric.Conn) {
 	info := conn.Info()
 	s.info.Store(&info)
 	s.mu.Lock()
 	s.conn, s.acks = conn, nil // the open has acknowledged everything
 	var messages []fabric.Message
+	var shed []Message
 	for _, c := range slices.SortedFunc(maps.Values(s.calls), func(a, b *Call) int { return cmp.Compare(a.id, b.id) }) {
 		if c.sent {
 			s.hub.counters.resent.Add(1)
 		}
-		messages = append(messages, c.outgoing())
+		if c.unwanted {
+			messages = append(messages, c.disinterest())
+		}
+		if c.cancelled {
+			messages, shed = append(messages, c.stub(nil)), append(shed, c.shed())
+		} else {
+			messages = append(messages, c.outgoing(conn))
+		}
 	}
 	s.mu.Unlock()
+	for _, content := range shed {
+		content.Release()
+	}
 	for _, m := range messages {
 		s.send(conn, m)
 	}

@@ -13,11 +13,16 @@ import (
 // A frame is a prefix, the header, a table of buffers, a checksum of those two,
 // the buffers that are not lent, the scatter, and a trailer if any payload
 // bytes came before it. Checksums are 0 when they are off.
+//
+// Where both sides know of parts, a mark stands between every two parts of the
+// payload, and says whether the frame goes on.
 const (
 	prefixBytes     = 24
 	tableEntryBytes = 32
 	checksumBytes   = 4
 	trailerBytes    = 8
+	markBytes       = 4
+	partBytes       = 1 << 20
 )
 
 type frameKind uint8
@@ -29,7 +34,7 @@ const (
 	kindFarewell
 )
 
-// The two marks of a trailer differ in every bit.
+// The two marks differ in every bit.
 const (
 	markWhole     = 0x5a5a5a5a
 	markWithdrawn = 0xa5a5a5a5

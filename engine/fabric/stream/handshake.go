@@ -56,6 +56,7 @@ type Terms struct {
 
 	config       Config
 	checksums    bool
+	parts        bool
 	beatInterval time.Duration
 }
 
@@ -72,6 +73,8 @@ type greeting struct {
 	hasSecret bool
 	checksums bool
 	silence   time.Duration
+	// parts is true if the sender knows of payloads in parts.
+	parts bool
 	// The rest matters only from the dialer.
 	linkToken uint64
 	place     place
@@ -79,7 +82,7 @@ type greeting struct {
 }
 
 func (c Config) greeting() greeting {
-	return greeting{identity: c.Identity, hasSecret: c.Secret != "", checksums: c.Checksums, silence: c.Silence}
+	return greeting{identity: c.Identity, hasSecret: c.Secret != "", checksums: c.Checksums, silence: c.Silence, parts: true}
 }
 
 func (g greeting) encode() []byte {
@@ -98,10 +101,11 @@ func (g greeting) encode() []byte {
 	nonce := make([]byte, nonceBytes)
 	_, _ = rand.Read(nonce) // cannot fail
 	w.Raw(nonce)
+	w.Bool(g.parts)
 	return w
 }
 
-// parseGreeting ignores bytes after the nonce, which later releases may add.
+// parseGreeting ignores bytes after the last field, which later releases may add.
 func parseGreeting(record []byte) (greeting, error) {
 	r := wire.NewReader(record)
 	g := greeting{
@@ -114,6 +118,7 @@ func parseGreeting(record []byte) (greeting, error) {
 	}
 	from := r.Bytes()
 	r.Raw(nonceBytes)
+	g.parts = r.Len() > 0 && r.Bool()
 	switch {
 	case g.from.UnmarshalBinary(from) != nil:
 		r.Failf("the sender's address is unreadable")
@@ -133,6 +138,7 @@ func (c Config) agree(peer greeting, linkToken uint64) Terms {
 		},
 		config:       c,
 		checksums:    c.Checksums || peer.checksums,
+		parts:        peer.parts,
 		beatInterval: min(c.Silence, peer.silence) / beatsPerSilence,
 	}
 }

@@ -3,6 +3,7 @@ package stream
 import (
 	"encoding/binary"
 	"errors"
+	"math"
 
 	"podlink/engine/fabric"
 	"podlink/engine/memory"
@@ -155,7 +156,7 @@ func (in *incoming) Read(dst fabric.Scatter) ([]memory.Buffer, error) {
 		err = refusal
 	case in.copiedBytes+in.prefix.scatterBytes == 0:
 	case refusal != nil:
-		err = in.lane.in.discard(int(in.copiedBytes) + in.ScatterLen() + trailerBytes)
+		_, err = in.readPayload(nil, fabric.Scatter{})
 	default:
 		refusal, err = in.readPayload(buffers, dst)
 	}
@@ -195,38 +196,39 @@ func (in *incoming) obtainBuffers() (buffers []memory.Buffer, first error) {
 	return buffers, first
 }
 
-// readPayload reads to the end of the frame. A refusal spoils only this message.
+// readPayload reads to the end of the frame, and drops what has nowhere to go. A
+// refusal spoils only this message.
 func (in *incoming) readPayload(buffers []memory.Buffer, dst fabric.Scatter) (refusal, err error) {
 	r := &in.lane.in
+	if r.partLeft = math.MaxInt; in.lane.conn.terms.parts {
+		r.partLeft = partBytes
+	}
 	var copied [][]byte
-	for i, entry := range in.table {
-		if entry.loan.ID == 0 {
-			copied = append(copied, buffers[i].Bytes())
+	for i, b := range buffers {
+		if in.table[i].loan.ID == 0 {
+			copied = append(copied, b.Bytes())
 		}
 	}
-	if err := r.readFull(copied, int(in.copiedBytes), nil); err != nil {
-		return nil, err
+	trailer := in.scratch[:trailerBytes]
+	if err = r.readParts(copied, int(in.copiedBytes), nil); err == nil {
+		err = r.readParts(dst.Pieces, in.ScatterLen(), dst.Gate)
 	}
-	dropped := len(dst.Pieces) == 0 && in.ScatterLen() > 0
-	if dropped {
-		err = r.discard(in.ScatterLen())
-	} else if err = r.readFull(dst.Pieces, in.ScatterLen(), dst.Gate); errors.Is(err, fabric.ErrFenced) {
+	if errors.Is(err, fabric.ErrFenced) {
 		refusal, err = err, nil
 	}
-	trailer := in.scratch[:trailerBytes]
 	if err == nil {
 		err = r.readRecord(trailer)
 	}
-	if err != nil {
-		return nil, err
+	if err == nil {
+		err = checkMark(trailer)
 	}
 
-	switch mark := binary.LittleEndian.Uint32(trailer); {
-	case mark == markWithdrawn:
-		return fabric.ErrWithdrawn, nil
-	case mark != markWhole:
-		return nil, errChecksum
-	case refusal != nil || dropped || !in.lane.conn.terms.checksums:
+	switch skipped := len(dst.Pieces) == 0 && in.ScatterLen() > 0 || len(copied) == 0 && in.copiedBytes > 0; {
+	case errors.Is(err, fabric.ErrWithdrawn):
+		return err, nil
+	case err != nil:
+		return nil, err
+	case refusal != nil || skipped || !in.lane.conn.terms.checksums:
 		return refusal, nil
 	case !dst.Gate.Enter():
 		return fabric.ErrFenced, nil

@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"context"
 	"encoding/binary"
 	"errors"
 	"sync"
@@ -16,13 +17,22 @@ import (
 type outgoing struct {
 	message      fabric.Message // its Buffers are the ones that were not lent
 	rest         fabric.Cursor
-	left         int
+	size, left   int
 	scatterBytes int
 	gate         *memory.Gate
 	trailer      [trailerBytes]byte
 	fewPieces    [3][]byte
 	splices      []splice
 	manyPieces   *fabric.Pieces // or nil
+
+	wanted    context.Context // or nil
+	unwatch   func() bool     // or nil
+	state     atomic.Uint32
+	lends     bool
+	withdrawn bool
+	// marks counts those still to send, which are in neither rest nor left.
+	marks, untilMark, markSent int
+	mark                       [markBytes]byte
 
 	// holders counts the writer and, if it is awaited, the confirmation.
 	holders atomic.Int32
@@ -31,14 +41,14 @@ type outgoing struct {
 
 func (c *conn) encode(kind frameKind, m fabric.Message) *outgoing {
 	checksums := c.terms.checksums
-	f := &outgoing{message: m, scatterBytes: m.Scatter.Len()}
+	f := &outgoing{message: m, scatterBytes: m.Scatter.Len(), wanted: m.Wanted}
 	f.holders.Store(1)
 
 	head := make(wire.Writer, 0, prefixBytes+len(m.Header)+len(m.Buffers)*tableEntryBytes+checksumBytes)
 	prefix{kind, m.Confirm, len(m.Header), len(m.Buffers), uint64(f.scatterBytes)}.write(&head, checksums)
 	head.Raw(m.Header)
 	f.message.Header = nil // or a frame that waits would hold it twice
-	f.message.Buffers = c.writeTable(&head, m)
+	f.message.Buffers, f.lends = c.writeTable(&head, m)
 	head.U32(checksumIf(checksums, head[prefixBytes:]))
 
 	pieces := f.fewPieces[:0]
@@ -64,6 +74,9 @@ func (c *conn) encode(kind frameKind, m fabric.Message) *outgoing {
 		}
 		pieces = append(pieces, f.trailer[:])
 		f.left += payloadBytes + trailerBytes
+		if c.terms.parts {
+			f.marks, f.untilMark = (payloadBytes-1)/partBytes, len(head)+partBytes
+		}
 		if m.Kept && c.canSplice() {
 			f.findSplices(len(head))
 		}
@@ -71,12 +84,12 @@ func (c *conn) encode(kind frameKind, m fabric.Message) *outgoing {
 	if f.manyPieces != nil {
 		f.manyPieces.List = pieces
 	}
-	f.rest = fabric.NewCursor(pieces)
+	f.rest, f.size = fabric.NewCursor(pieces), f.left
 	return f
 }
 
 // writeTable lends what it can, and returns the buffers that must be copied.
-func (c *conn) writeTable(w *wire.Writer, m fabric.Message) (copied []memory.Buffer) {
+func (c *conn) writeTable(w *wire.Writer, m fabric.Message) (copied []memory.Buffer, lends bool) {
 	for _, b := range m.Buffers {
 		entry := tableEntry{size: uint64(b.Len())}
 		if c.lender != nil {
@@ -84,6 +97,7 @@ func (c *conn) writeTable(w *wire.Writer, m fabric.Message) (copied []memory.Buf
 		}
 		switch {
 		case entry.loan.ID != 0:
+			lends = true
 		case m.LendOnly:
 			entry.size = 0
 			b.Release()
@@ -92,19 +106,20 @@ func (c *conn) writeTable(w *wire.Writer, m fabric.Message) (copied []memory.Buf
 		}
 		entry.write(w)
 	}
-	return copied
+	return copied, lends
 }
 
 var filler [64 << 10]byte
 
-// withdraw lets go of a scatter whose gate has closed. The frame keeps its
-// length, so that the pipe stays usable, and its trailer tells the peer.
+// withdraw lets go of a scatter whose gate has closed. Zeros keep the pipe
+// usable up to the next mark or the trailer, which tells the peer.
 func (f *outgoing) withdraw() {
 	f.gate = nil
 	unsent := min(f.left-trailerBytes, f.scatterBytes)
 	if unsent <= 0 {
 		return
 	}
+	f.withdrawn = true
 	var pieces [][]byte
 	for before := f.left - trailerBytes - unsent; before > 0; {
 		pieces = append(pieces, f.rest.Next())
@@ -119,8 +134,10 @@ func (f *outgoing) withdraw() {
 }
 
 func (f *outgoing) fail(err error) {
-	f.err.CompareAndSwap(nil, &err)
-	f.letGo()
+	if f.take() {
+		f.err.CompareAndSwap(nil, &err)
+		f.letGo()
+	}
 }
 
 func (f *outgoing) letGo() {
@@ -172,6 +189,7 @@ func (l *lane) send(f *outgoing) {
 	}
 	w.queuedBytes.Add(int64(f.left))
 	if w.busy {
+		l.watch(f)
 		w.queue = append(w.queue, f)
 		w.mu.Unlock()
 		return
@@ -207,28 +225,61 @@ func (l *lane) drain() {
 	}
 }
 
-// write makes one write, of as many frames as share the first one's gate.
+// write makes one write, of as many frames as share the first one's gate. It ends
+// at a mark, since what follows depends on that.
 func (l *lane) write(wait bool) (int, error) {
 	w := &l.out
 	first := w.batch[0]
 	if len(first.splices) > 0 {
 		return l.writeSpliced(first)
 	}
-	room := callBytes
+	room := partBytes
 	for _, f := range w.batch {
-		if f.gate != first.gate || len(f.splices) > 0 || len(w.vector) == MaxPieces || room <= 0 {
+		if f.gate != first.gate || len(f.splices) > 0 || len(w.vector) == MaxPieces || f != first && f.size > room {
+			break
+		}
+		if !l.begin(f) {
+			continue
+		}
+		if f.marks > 0 {
+			w.appendPart(f, f.untilMark)
 			break
 		}
 		var added int
-		w.vector, added = f.rest.AppendSome(w.vector, MaxPieces, room)
+		w.vector, added = f.rest.AppendSome(w.vector, MaxPieces, callBytes)
 		room -= added
 	}
 	return l.pipe.Write(w.vector, first.gate, wait)
 }
 
+// partLeft returns how much of the frame may be written before its next mark.
+func (f *outgoing) partLeft() int {
+	if f.marks > 0 {
+		return f.untilMark
+	}
+	return f.left
+}
+
+// appendPart lists up to size bytes of the current part, and its mark if they reach that.
+func (w *writer) appendPart(f *outgoing, size int) {
+	var added int
+	if size = min(size, f.partLeft()); size > 0 {
+		w.vector, added = f.rest.AppendUpTo(w.vector, MaxPieces, size)
+	}
+	if f.marks > 0 && added == f.untilMark && len(w.vector) < MaxPieces {
+		w.vector = append(w.vector, f.nextMark())
+	}
+}
+
 // writeSome makes one write, and finishes the frames that it completes or fails.
 func (l *lane) writeSome(wait bool) {
 	w := &l.out
+	for !l.begin(w.batch[0]) {
+		w.batch[0] = nil
+		if w.batch = w.batch[1:]; len(w.batch) == 0 {
+			return
+		}
+	}
 	n, err := l.write(wait)
 	clear(w.vector)
 	w.vector = w.vector[:0]
@@ -242,26 +293,32 @@ func (l *lane) writeSome(wait bool) {
 		}
 		w.batch = nil
 	default:
-		w.account(n)
+		l.account(n)
 	}
 }
 
 // account finishes the frames that n more written bytes complete.
-func (w *writer) account(n int) {
+func (l *lane) account(n int) {
+	w := &l.out
 	w.sentBytes.Add(uint64(n))
-	w.queuedBytes.Add(-int64(n))
 	finished := 0
 	for n > 0 {
-		f := w.batch[finished]
-		taken := f.rest.Advance(n)
-		n -= taken
-		if f.left -= taken; f.left == 0 {
+		if f := w.batch[finished]; f.state.Load() != dropped {
+			taken := f.rest.Advance(min(n, f.partLeft()))
+			w.queuedBytes.Add(-int64(taken))
+			n, f.left, f.untilMark = n-taken, f.left-taken, f.untilMark-taken
+			if f.marks > 0 {
+				n -= l.passMark(f, n)
+			}
+			if f.left > 0 {
+				break
+			}
+			w.queuedFrames.Add(-1)
 			f.letGo()
-			w.batch[finished] = nil
-			finished++
 		}
+		w.batch[finished] = nil
+		finished++
 	}
-	w.queuedFrames.Add(-int64(finished))
 	if finished == len(w.batch) {
 		w.batch = w.batch[:0]
 	} else {

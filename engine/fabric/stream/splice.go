@@ -38,12 +38,11 @@ func (f *outgoing) findSplices(headBytes int) {
 // writeSpliced writes a part of the frame's next splice, or of what comes before that.
 func (l *lane) writeSpliced(f *outgoing) (int, error) {
 	s := f.splices[0]
-	if f.left > s.start {
-		w := &l.out
-		w.vector, _ = f.rest.AppendSome(w.vector, MaxPieces, f.left-s.start)
-		return l.pipe.Write(w.vector, nil, true)
+	if f.left > s.start || f.partLeft() == 0 {
+		l.out.appendPart(f, f.left-s.start)
+		return l.pipe.Write(l.out.vector, nil, true)
 	}
-	n, err := l.pipe.(*SocketPipe).writeFile(s.file, s.offset+s.start-f.left, f.left-s.end)
+	n, err := l.pipe.(*SocketPipe).writeFile(s.file, s.offset+s.start-f.left, min(f.left-s.end, f.partLeft()))
 	switch {
 	case err != nil:
 		f.splices = nil // a sandbox may refuse sendfile, and a plain write finds a broken socket too
