@@ -57,10 +57,10 @@ class Field(contextlib.ExitStack):
 
         self.turns[name] = turn
 
-    def enter_podlink(self, modes, lead_in, count, shared=False):
+    def enter_podlink(self, modes, lead_in, count, shared=False, fabrics=FABRICS):
         worker = self.start(contenders.Worker, self.nbytes, self.loops, shared)
         for mode in modes:
-            for fabric in FABRICS:
+            for fabric in fabrics:
                 name = f"{mode} {fabric}"
                 if mode == IN_C:
                     where = (self.nbytes, fabric, name, worker.call("serve_from_c", name))

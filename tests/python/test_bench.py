@@ -1,4 +1,4 @@
-"""The benchmark's arithmetic, and its reading of traces."""
+"""The benchmark's arithmetic, its reading of traces, and its comparison of two trees."""
 
 import gzip
 import importlib
@@ -24,6 +24,16 @@ def test_a_ratio_is_taken_within_each_turn_against_the_best_rival(load):
     assert [(r.against, r.value, r.met) for r in row.ratios] == [("fast", 2, False)]
     assert "2.00x fast (≥ 2.5: **missed**)" in load("report").line(row)
     assert harness.summarize("work", "ms", samples, targets).ratios[0].against == "slow"
+
+
+def test_a_comparison_times_each_tree_only_on_its_own_library(load, tmp_path, monkeypatch):
+    monkeypatch.delenv("PODLINK_LIBRARY", raising=False)
+    compare = load("compare")
+    (work,) = [work for work in compare.works() if work[0] == "Call, 4 MiB in and out, shm"]
+    (ratio,) = compare.measure({"new": compare.ROOT, "old": compare.ROOT}, 1, *work).ratios
+    assert (ratio.of, ratio.against, ratio.at_most) == ("new", "old", 1.11)
+    with pytest.raises(SystemExit, match=f"should run the library of {tmp_path}"):
+        compare.measure({"new": compare.ROOT, "empty": tmp_path}, 1, *work)
 
 
 @pytest.mark.parametrize(

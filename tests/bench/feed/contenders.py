@@ -69,13 +69,16 @@ class Consumer:
         start = time.monotonic()
         total = self.read(count)
         end = time.monotonic()
+        self.check(lead_in, count, total)
+        return start, end
+
+    def check(self, lead_in, count, total):
         first = self.position + lead_in
         expected = self.order[np.arange(first, first + count + 1) % len(self.order)]
         self.position = first + count + 1
         assert total is None or total == expected[:-1].sum() * (self.nbytes // 64)
         following = np.asarray(next(self.batches))
         assert following.nbytes == self.nbytes and (following == expected[-1]).all()
-        return start, end
 
     def read(self, count):
         batches = itertools.islice(self.batches, count)
@@ -91,6 +94,14 @@ class Trainer(Consumer):
         super().__init__(nbytes, order_of(nbytes)[options.get("consumer", 0) :: consumers])
         self.node = podlink.Node(listen=None, fabric=fabric, peer_timeout=FROZEN_SECONDS)
         self.batches = self.node.read(name, address, connect_timeout=60, **options)
+
+
+class SharingTrainer(Trainer):
+    """One of several readers of a first-come feed, which cannot know what row comes next."""
+
+    def check(self, lead_in, count, total):
+        following = next(self.batches)
+        assert following.nbytes == self.nbytes and (following == following[0]).all()
 
 
 class TrainerInC(Trainer):

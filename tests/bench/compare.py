@@ -1,0 +1,212 @@
+"""Times this checkout beside another commit, in turns, and reports the ratios.
+
+The commit is built under out/bench/commits. Results go to out/bench: compare.json and compare.md.
+The exit status is 1 if a bulk row has less than 90% of that commit's speed.
+"""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import report
+from harness import (
+    HERE,
+    OUT,
+    ROOT,
+    Process,
+    Row,
+    Sample,
+    Settings,
+    Target,
+    compile_c,
+    summarize,
+    take_turns,
+)
+from run import machine
+
+sys.path.append(str(ROOT / "bindings" / "python"))
+
+import suite_feed
+from feed import contenders
+from kv import ends, pairs
+from suite_kv_latency import BLOCK_BYTES as SMALL_BYTES
+from suite_steps import microseconds
+
+import podlink
+
+OURS, FLOOR = "this checkout", 0.9
+FABRICS = ("shm", "tcp")
+# For each size: its bytes, its unit, and the untimed and timed batches of a turn.
+FEEDS = {"4 MiB": (4 << 20, "GB/s", 32, 128), "1 KiB": (1 << 10, "elements/s", 8_000, 50_000)}
+TWO_READERS = f"{suite_feed.FIRST_COME}, 2 readers"
+BLOCK_BYTES, KV_TURN_BYTES, SMALL_PULLS = 32 << 10, 256 << 20, 1000
+# For each size: its bytes, and the calls in a turn.
+CALLS = {"4 MiB": (4 << 20, 40), "8 bytes": (8, 1000)}
+
+
+def build(revision: str) -> Path:
+    """Returns the root of a built copy of a commit."""
+    git = ["git", "-C", ROOT]
+    found = subprocess.run(
+        [*git, "rev-parse", "-q", "--verify", "--end-of-options", f"{revision}^{{commit}}"],
+        stdout=subprocess.PIPE,
+        text=True,
+        check=False,
+    )
+    if found.returncode:
+        sys.exit(f"{revision!r} is not a commit of this repository")
+    tree = OUT / "commits" / found.stdout.strip()
+    if not tree.exists():
+        tree.parent.mkdir(parents=True, exist_ok=True)
+        files = subprocess.check_output([*git, "archive", tree.name])
+        unfinished = Path(tempfile.mkdtemp(dir=tree.parent))
+        subprocess.run(["tar", "-x", "-C", unfinished], input=files, check=True)
+        unfinished.rename(tree)
+    subprocess.run(["make", "-s", "-C", tree], check=True)
+    return tree
+
+
+@contextlib.contextmanager
+def spawning_from(tree: Path) -> Iterator[None]:
+    """Processes that start meanwhile import a tree's package, which loads that tree's library."""
+    earlier = set(multiprocessing.active_children())
+    sys.path.insert(0, packages := str(tree / "bindings" / "python"))
+    try:
+        yield
+    finally:
+        sys.path.remove(packages)
+    for child in set(multiprocessing.active_children()) - earlier:
+        mappings = Path(f"/proc/{child.pid}/maps").read_text().splitlines()
+        loaded = {line.split(maxsplit=5)[-1] for line in mappings if "libpodlink" in line}
+        if loaded != {str((tree / "out" / "libpodlink.so").resolve())}:
+            sys.exit(f"a process that should run the library of {tree} has loaded {loaded}")
+
+
+# Each of these starts one tree's processes, and returns a function that takes one turn.
+
+
+def feed(stack, size, mode, fabric):
+    nbytes, unit, lead_in, count = FEEDS[size]
+    field = stack.enter_context(suite_feed.Field(Settings(), nbytes, unit))
+    if mode == TWO_READERS:
+        worker = field.start(contenders.Worker, nbytes, field.loops, False)
+        where = (nbytes, fabric, mode, worker.call("serve", mode, {}))
+        readers = [field.start(contenders.SharingTrainer, *where, {}) for _ in range(2)]
+        field.enter(mode, readers, [worker.pid], lead_in, count // 2)
+    else:
+        field.enter_podlink([mode], lead_in, count, fabrics=[fabric])
+    (turn,) = field.turns.values()
+    return turn
+
+
+def prepared_pair(stack, fabric, memory, block_bytes, push):
+    compile_c(HERE / "kv" / "raw.c", "-O3", "-shared", "-fPIC")
+    pair = pairs.Pair(pairs.Contender(ends.Podlink, (fabric, memory == "allocated")), stack)
+    pair.prepare(block_bytes, push)
+    return pair
+
+
+def transfer(stack, direction, memory, fabric):
+    pair = prepared_pair(stack, fabric, memory, BLOCK_BYTES, direction == "push")
+    return functools.partial(pair.move, KV_TURN_BYTES // BLOCK_BYTES)
+
+
+def small_pull(stack, fabric):
+    pair = prepared_pair(stack, fabric, "allocated", SMALL_BYTES, False)
+
+    def turn():
+        seconds, _ = pair.run("pull_each", SMALL_PULLS, [1] * SMALL_PULLS)
+        return Sample(np.median(seconds) * 1e6)
+
+    return turn
+
+
+class Echo:
+    """Either end of a call that returns its argument."""
+
+    def __init__(self, fabric):
+        self.node = podlink.Node(fabric=fabric)
+        self.node.expose("echo", lambda x: x)
+
+    def address(self):
+        return self.node.address
+
+    def link(self, address):
+        self.peer = self.node.link(address, ends.PATIENCE)
+
+    def time_calls(self, nbytes, count):
+        call = functools.partial(self.peer.call, "echo", sent := np.arange(nbytes // 8))
+        assert np.array_equal(call(), sent)
+        return microseconds(call, count)()
+
+
+def call(stack, size, fabric):
+    near, far = (stack.enter_context(Process(Echo, fabric)) for _ in range(2))
+    near.call("link", far.call("address"))
+    return functools.partial(near.call, "time_calls", *CALLS[size])
+
+
+def works():
+    """Yields each row's name, its unit, whether it is bulk, and how to start it."""
+    for (size, (_, unit, *_)), fabric in itertools.product(FEEDS.items(), FABRICS):
+        for mode in [*suite_feed.MODES, *[TWO_READERS] * (size == "4 MiB")]:
+            yield f"{suite_feed.work(size, mode)}, {fabric}", unit, True, feed, size, mode, fabric
+    for case in itertools.product(("pull", "push"), ("allocated", "registered"), FABRICS):
+        yield "KV {}, 32 KiB blocks, {}, {}".format(*case), "GB/s", True, transfer, *case
+    for fabric in FABRICS:
+        yield f"One 4 KiB pull, {fabric}", "µs", False, small_pull, fabric
+    for size, fabric in itertools.product(CALLS, FABRICS):
+        yield f"Call, {size} in and out, {fabric}", "µs", size == "4 MiB", call, size, fabric
+
+
+def measure(trees, turns, name, unit, bulk, start, *arguments) -> Row:
+    with contextlib.ExitStack() as stack:
+        rivals = {}
+        for label, tree in trees.items():
+            with spawning_from(tree):
+                rivals[label] = start(stack, *arguments)
+        samples = take_turns(rivals, turns)
+    bound = {"at_least": FLOOR} if unit.endswith("/s") else {"at_most": round(1 / FLOOR, 2)}
+    return summarize(name, unit, samples, [Target(*trees, **bound if bulk else {})])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("revision", metavar="REV", help="the commit to compare with")
+    parser.add_argument(
+        "--only", nargs="+", default=[], metavar="TEXT", help="only rows named with all of these"
+    )
+    parser.add_argument("--turns", type=int, default=11, help="for each side (default: 11)")
+    arguments = parser.parse_args()
+    wanted = [w for w in works() if all(text.lower() in w[0].lower() for text in arguments.only)]
+    if not wanted:
+        parser.error("\n  ".join(["no row is so named; the rows are:", *(w[0] for w in works())]))
+    if arguments.turns < 1:
+        parser.error("--turns must be 1 or more")
+    os.environ.pop("PODLINK_LIBRARY", None)
+    trees = {OURS: ROOT, arguments.revision: build(arguments.revision)}
+    subprocess.run(["make", "-s", "-C", ROOT], check=True)
+
+    rows = []
+    print(report.HEADER)
+    for work in wanted:
+        rows.append(measure(trees, arguments.turns, *work))
+        print(report.line(rows[-1]).replace("<br>", "; "), flush=True)
+    report.save(rows, machine(), OUT / "compare.json")
+    (OUT / "compare.md").write_text(report.table(rows))
+    missed = [row.work for row in rows if row.ratios[0].met is False]
+    print(f"\nsee {OUT / 'compare.md'}", *(f"too slow: {work}" for work in missed), sep="\n")
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
