@@ -161,9 +161,9 @@ def encode(value: object) -> CBatch:
 def describe_tensor(value: object, *, in_place: bool = False) -> CTensor:
     """Describes one array or DLPack tensor, with no structure, and keeps it alive.
 
-    One that is not contiguous is copied, or with `in_place` refused.
+    One whose memory is not simply its values in order is copied, or with `in_place` refused.
     """
-    code, array = _dlpack.view(value)
+    code, array = _dlpack.view(value, in_place=in_place)
     if code == _dtypes.OPAQUE:
         raise invalid(f"dtype {array.dtype} is not a number or bool in this machine's byte order")
     if not array.flags.c_contiguous:

@@ -1,25 +1,24 @@
-"""DLPack for the types that NumPy lacks.
+"""Views any tensor as an array, and gives DLPack the types that NumPy lacks.
 
 NumPy makes and consumes every capsule, as unsigned integers of the right width, and only the type
 in the capsule is rewritten. So no deleter is ever Python code.
 """
 
 import ctypes
-import sys
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from podlink import _dtypes
+from podlink import _dtypes, _frameworks
 from podlink._native import invalid
 
 NDArray = npt.NDArray[Any]
 
 _CPU = 1
 _HOST_DEVICES = (_CPU, 3, 11)  # with the pinned memory of CUDA and ROCm
-# Where the type lies in the struct that each kind of capsule points to.
-_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+# Where the DLTensor lies in the struct that each kind of capsule points to.
+_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -29,14 +28,25 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def _code_in(capsule: object) -> ctypes.c_uint16:
+class _DLTensor(ctypes.Structure):
+    """The first fields of DLPack's struct."""
+
+    _fields_ = [
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint16),
+    ]
+
+
+def _tensor_in(capsule: object) -> _DLTensor:
     name = _capsule_name(capsule)
-    return ctypes.c_uint16.from_address(_capsule_pointer(capsule, name) + _CODE_OFFSETS[name])
+    return _DLTensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
 
 
 def _export(bits: NDArray, code: int, options: dict[str, Any]) -> Any:
     capsule = bits.__dlpack__(**options)
-    _code_in(capsule).value = code
+    _tensor_in(capsule).code = code
     return capsule
 
 
@@ -98,49 +108,67 @@ class Tensor:
 
 
 class _Producer:
-    """Offers NumPy a tensor in a type that it takes, and remembers the true one."""
+    """Offers NumPy a tensor in a type that it takes, and remembers what the true export was."""
 
     def __init__(self, tensor: Any) -> None:
         self._tensor = tensor
         self.code = 0
+        self.has_memory = False
 
     def __dlpack__(self, /, **options: Any) -> Any:
         capsule = self._tensor.__dlpack__(**options)
-        code = _code_in(capsule)
-        self.code = code.value
+        exported = _tensor_in(capsule)
+        self.code, self.has_memory = exported.code, bool(exported.data)
         if self.code in _dtypes.EXTENDED:
-            code.value = _dtypes.code_of(_dtypes.bits_dtype(self.code))
+            exported.code = _dtypes.code_of(_dtypes.bits_dtype(self.code))
         return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (_CPU, 0)
 
 
-def view(value: Any) -> tuple[int, NDArray]:
-    """Returns the type code of an array or DLPack tensor, and its memory as an array. No copy."""
-    if isinstance(value, np.ndarray):
-        return _dtypes.code_of(value.dtype), np.asarray(value)
+def view(value: Any, *, in_place: bool = False) -> tuple[int, NDArray]:
+    """Returns the type code of an array or DLPack tensor, and its true values as an array.
+
+    Every tensor but a plain NumPy array enters podlink here. The array is the tensor's own memory,
+    unless only a copy has its values: with `in_place`, such a tensor is refused.
+    """
     if isinstance(value, Tensor):
         return value._code, value.bits
-    kind = f"{type(value).__module__}.{type(value).__qualname__}"
     if not hasattr(value, "__dlpack__"):
-        raise invalid(f"a {kind} is neither a NumPy array nor a DLPack tensor")
+        raise invalid(f"a {type_name(type(value))} is neither a NumPy array nor a DLPack tensor")
     try:
-        if _in_host_memory(value):
-            producer = _Producer(value.detach() if is_torch(value) else value)
-            array = np.from_dlpack(producer)
-            return producer.code, array
+        if not isinstance(value, np.ndarray):
+            return _import(value, in_place)
+        if _frameworks.is_masked(value):
+            raise ValueError("it would lose its mask; use its data and its mask as two arrays")
+    except Exception as error:  # each framework has its own
+        raise invalid(f"a {type_name(type(value))} cannot be read: {error}") from error
+    return _dtypes.code_of(value.dtype), np.asarray(value)
+
+
+def _import(tensor: Any, in_place: bool) -> tuple[int, NDArray]:
+    if is_torch(tensor):
+        tensor = _frameworks.plain_torch(tensor, in_place)
+    else:
+        _frameworks.check_jax(tensor)
+        _frameworks.check_tensorflow(tensor)
+        if (device := tensor.__dlpack_device__())[0] not in _HOST_DEVICES:
+            raise _frameworks.on_device(getattr(tensor, "device", None) or device)
+    producer = _Producer(tensor)
+    try:
+        array = np.from_dlpack(producer)
     except Exception as error:
-        raise invalid(f"this {kind} cannot be read through DLPack: {error}") from error
-    device = getattr(value, "device", None) or value.__dlpack_device__()
-    raise invalid(f"a {kind} is on device {device}; copy it to host memory first, as with .cpu()")
+        dtype = getattr(tensor, "dtype", "unknown")
+        raise ValueError(f"its DLPack export, of dtype {dtype}, failed: {error}") from error
+    if array.size and not producer.has_memory:  # NumPy has allocated some in its place
+        raise ValueError("it has no storage of its own")
+    return producer.code, array
 
 
 def is_torch(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return isinstance(value, _frameworks.loaded_class("torch", "Tensor"))
 
 
-def _in_host_memory(tensor: Any) -> bool:
-    if is_torch(tensor):  # it has devices that DLPack does not know
-        return bool(tensor.device.type == "cpu")
-    return tensor.__dlpack_device__()[0] in _HOST_DEVICES
+def type_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")

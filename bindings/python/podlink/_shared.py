@@ -6,6 +6,7 @@ import numpy as np
 
 from podlink._decode import ALIGNMENT, allocate
 from podlink._dlpack import NDArray
+from podlink._frameworks import is_masked
 from podlink._native import invalid
 from podlink.errors import Code, Error
 
@@ -24,7 +25,7 @@ def share(array: Any) -> NDArray:
     A feed sends its contiguous slices without copying them, so use it for data that is served
     more than once. A reader on this host that is sent one slice can read them all.
     """
-    if not isinstance(array, np.ndarray) or hasattr(array, "mask"):
+    if not isinstance(array, np.ndarray) or is_masked(array):
         raise invalid(f"only a plain NumPy array can be shared, not a {type(array).__qualname__}")
     if array.dtype.hasobject:
         raise invalid(f"an array of dtype {array.dtype} holds objects, which cannot be shared")

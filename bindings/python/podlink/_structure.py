@@ -83,17 +83,11 @@ class Flattened:
             return self._leaf("str", np.frombuffer(value.encode(errors="surrogatepass"), np.uint8))
         if isinstance(value, (bytes, bytearray, memoryview)):
             return self._leaf("bytes", np.frombuffer(bytes(value), np.uint8))
-        if isinstance(value, np.ndarray) and hasattr(value, "mask"):
-            raise invalid(
-                "a masked array would lose its mask; send its data and mask as two arrays"
-            )
         if not hasattr(value, "__dlpack__"):
             raise invalid(
-                f"a batch cannot hold a {type(value).__qualname__}, since nothing is pickled; use"
+                f"a batch cannot hold a {_dlpack.type_name(value)}, since nothing is pickled; use"
                 " arrays, tensors, numbers, bytes, str and None, in tuples, lists and dicts"
             )
-        if _dlpack.is_torch(value):
-            value = value.resolve_conj().resolve_neg()
         code, array = _dlpack.view(value)
         return self._leaf("array", array, code)
 
