@@ -7,6 +7,7 @@ A structure is JSON. Each leaf but null stands for the next tensor:
     ["tuple" or "list", child...]
     ["dict", [key...], child...]
     ["namedtuple", name, [field...], child...]
+    [_columns.NODE, column]           many plain values: the one value of that column
 """
 
 import collections
@@ -14,16 +15,18 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from podlink import _dlpack, _dtypes
+from podlink import _columns, _dlpack, _dtypes
 from podlink._dlpack import NDArray
 from podlink._native import invalid
+from podlink.errors import Error
 
 MAX_DEPTH = 32
+MAX_TENSORS = 65536  # PODLINK_MAX_BATCH_TENSORS
 MAX_NAMEDTUPLE_FIELDS = 1024
 
 Spec = tuple[int, tuple[int, ...]]  # a type code and a shape
@@ -34,12 +37,19 @@ _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.comple
 class Flattened:
     """A value's arrays, their specs, and its structure as nested tuples."""
 
-    __slots__ = ("arrays", "specs", "tree")
+    __slots__ = ("_path", "arrays", "specs", "tree")
 
     def __init__(self, value: object) -> None:
         self.arrays: list[NDArray] = []
         self.specs: list[Spec] = []
-        self.tree = self._node(value, 0)
+        self._path: list[str | int] = []  # the keys of a refused part, innermost first
+        try:
+            self.tree = self._node(value, 0)
+        except Error as error:
+            if not self._path:
+                raise
+            where = "".join(f"[{key!r:.60}]" for key in reversed(self._path))
+            raise Error(error.code, f"at {where}: {error.message}") from error.__cause__
 
     def _leaf(self, tag: str, array: NDArray, code: int = 0) -> Any:
         code = code or _dtypes.code_of(array.dtype)
@@ -57,16 +67,45 @@ class Flattened:
             return self._other_leaf(value)
         if depth == MAX_DEPTH:
             raise invalid(f"a batch nests more than {MAX_DEPTH} deep, or contains itself")
+        unfit = None
+        if _columns.is_worthwhile(value):
+            try:
+                return self._in_columns(value, depth)
+            except _columns.Unfit as reason:
+                unfit = reason.kind
+        before = len(self.arrays)
+        tree = self._container(value, depth)
+        if (tensors := len(self.arrays) - before) > MAX_TENSORS:
+            raise _too_many(value, tensors, unfit)
+        return tree
+
+    def _in_columns(self, value: Any, depth: int) -> Any:
+        columns = _columns.Columns(value, MAX_DEPTH - depth)
+        for array in columns.arrays:
+            self._leaf("array", array)
+        return (_columns.NODE, columns.tree)
+
+    def _container(self, value: Any, depth: int) -> Any:
         head: tuple[Any, ...]
+        keys: Sequence[str | int] = range(len(value))
         if isinstance(value, list):
             head = ("list",)
         elif not isinstance(value, tuple):
-            head, value = ("dict", tuple(map(_key, value))), value.values()
+            keys = tuple(map(_key, value))
+            head, value = ("dict", keys), value.values()
         elif fields := getattr(value, "_fields", None):
-            head = ("namedtuple", type(value).__name__, tuple(fields))
+            keys = tuple(fields)
+            head = ("namedtuple", type(value).__name__, keys)
         else:
             head = ("tuple",)
-        return (*head, *[self._node(child, depth + 1) for child in value])
+        children = []
+        try:
+            for child in value:
+                children.append(self._node(child, depth + 1))
+        except Error:
+            self._path.append(keys[len(children)])
+            raise
+        return (*head, *children)
 
     def _other_leaf(self, value: Any) -> Any:
         if value is None:
@@ -74,8 +113,7 @@ class Flattened:
         if isinstance(value, np.generic):
             return self._leaf("scalar", np.asarray(value))
         if isinstance(value, int) and not -(2**63) <= value < 2**63:
-            digits = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
-            return self._leaf("bigint", np.frombuffer(digits, np.uint8))
+            return self._leaf("bigint", np.frombuffer(_columns.digits_of(value), np.uint8))
         for kind, dtype in _NUMBERS.items():
             if isinstance(value, kind):
                 return self._leaf("number", np.array(value, dtype))
@@ -85,8 +123,8 @@ class Flattened:
             return self._leaf("bytes", np.frombuffer(bytes(value), np.uint8))
         if not hasattr(value, "__dlpack__"):
             raise invalid(
-                f"a batch cannot hold a {_dlpack.type_name(value)}, since nothing is pickled; use"
-                " arrays, tensors, numbers, bytes, str and None, in tuples, lists and dicts"
+                f"a batch cannot hold a {_dlpack.type_name(type(value))}, since nothing is pickled;"
+                " use arrays, tensors, numbers, bytes, str and None, in tuples, lists and dicts"
             )
         code, array = _dlpack.view(value)
         return self._leaf("array", array, code)
@@ -97,7 +135,20 @@ def _key(key: object) -> str | int:
         return key
     if isinstance(key, (int, np.integer)) and not isinstance(key, bool):
         return int(key)
-    raise invalid(f"a dict in a batch has the key {key!r}, but keys must be str or int")
+    raise invalid(
+        f"a dict in a batch has the key {key!r:.80}, a {_dlpack.type_name(type(key))}, but keys"
+        " must be str or int"
+    )
+
+
+def _too_many(container: Any, tensors: int, unfit: type | None) -> Error:
+    items = container.values() if isinstance(container, Mapping) else container
+    kind = unfit or collections.Counter(map(type, items)).most_common(1)[0][0]
+    return invalid(
+        f"a {_dlpack.type_name(type(container))} with items of type {_dlpack.type_name(kind)} needs"
+        f" {tensors} tensors, but the limit is {MAX_TENSORS}; stack arrays into one, and keep plain"
+        " numbers and strings in lists of their own"
+    )
 
 
 def dump(tree: Any) -> bytes:
@@ -156,6 +207,10 @@ def _builder(tree: Any, dtypes: list[_dtypes.DType | None], depth: int) -> Build
         case ["array" | "scalar" as tag, dtype]:
             dtypes.append(_dtypes.rebuild(dtype))
             return _leaf_builder(tag)
+        case [_columns.NODE, column]:
+            read, tensors = _columns.reader(column, MAX_DEPTH - depth)
+            dtypes += [None] * tensors
+            return _columns_builder(read, tensors)
         case _ if depth == MAX_DEPTH:
             raise ValueError(f"it nests more than {MAX_DEPTH} deep")
     make, children = _container(tree)
@@ -171,23 +226,27 @@ def _leaf_builder(tag: str) -> Builder:
     return lambda columns, n: map(_CONVERSIONS[tag], next(columns))
 
 
+def _columns_builder(read: _columns.Reader, tensors: int) -> Builder:
+    def build(arrays: tuple[Any, ...]) -> Any:
+        (value,) = read(iter(arrays))
+        return value
+
+    return lambda columns, n: map(build, zip(*itertools.islice(columns, tensors), strict=True))
+
+
 def _container(tree: Any) -> tuple[Callable[[Iterable[Any]], Any], list[Any]]:
     match tree:
         case ["tuple", *children]:
             return tuple, children
         case ["list", *children]:
             return list, children
-        case ["dict", list(keys), *children] if _are_keys(keys, len(children)):
+        case ["dict", list(keys), *children] if _columns.are_keys(keys, len(children)):
             return lambda row: dict(zip(keys, row)), children  # noqa: B905 (checked; strict is slow)
         case ["namedtuple", str(name), list(fields), *children] if (
             len(fields) == len(children) <= MAX_NAMEDTUPLE_FIELDS
         ):
             return _namedtuple(name, tuple(fields))._make, children
     raise ValueError(f"{tree!r:.80} is not a known node")
-
-
-def _are_keys(keys: list[Any], count: int) -> bool:
-    return all(type(key) in (str, int) for key in keys) and len(keys) == len(set(keys)) == count
 
 
 @functools.lru_cache(maxsize=256)
