@@ -29,6 +29,7 @@ from typing import Any
 import numpy as np
 
 from podlink._dlpack import NDArray
+from podlink._interrupts import is_interrupt
 
 # A podlink that does not know the node quotes its name in the error.
 NODE = "columns (update podlink to read them)"
@@ -197,7 +198,9 @@ def _small_numbers(kind: type, values: list[Any]) -> NDArray | None:
         return None
     try:
         written = marshal.dumps(values, 2)
-    except ValueError:
+    except ValueError as error:
+        if is_interrupt(error):
+            raise
         return None
     start, step = 5, {bool: 1, int: 5, float: 9}[kind]
     if len(written) != start + step * len(values):

@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from podlink import _dtypes, _frameworks
+from podlink._interrupts import is_interrupt
 from podlink._native import invalid
 
 NDArray = npt.NDArray[Any]
@@ -143,6 +144,8 @@ def view(value: Any, *, in_place: bool = False) -> tuple[int, NDArray]:
         if _frameworks.is_masked(value):
             raise ValueError("it would lose its mask; use its data and its mask as two arrays")
     except Exception as error:  # each framework has its own
+        if is_interrupt(error):
+            raise
         raise invalid(f"a {type_name(type(value))} cannot be read: {error}") from error
     return _dtypes.code_of(value.dtype), np.asarray(value)
 
@@ -159,6 +162,8 @@ def _import(tensor: Any, in_place: bool) -> tuple[int, NDArray]:
     try:
         array = np.from_dlpack(producer)
     except Exception as error:
+        if is_interrupt(error):
+            raise
         dtype = getattr(tensor, "dtype", "unknown")
         raise ValueError(f"its DLPack export, of dtype {dtype}, failed: {error}") from error
     if array.size and not producer.has_memory:  # NumPy has allocated some in its place

@@ -7,6 +7,8 @@ A refusal is a ValueError with the reason. No framework is imported here.
 import sys
 from typing import Any
 
+from podlink._interrupts import is_interrupt
+
 
 def loaded_class(module: str, name: str) -> Any:
     """A class for isinstance, which matches nothing if the program has not imported it."""
@@ -81,7 +83,9 @@ def _check_storage(tensor: Any) -> None:
     try:
         storage = tensor.untyped_storage()
         has = storage.nbytes() if storage.data_ptr() else 0
-    except RuntimeError:
+    except RuntimeError as error:
+        if is_interrupt(error):
+            raise
         raise ValueError(
             "it has no storage of its own, as inside a transform of torch.func"
         ) from None

@@ -22,6 +22,7 @@ import numpy as np
 
 from podlink import _columns, _dlpack, _dtypes
 from podlink._dlpack import NDArray
+from podlink._interrupts import is_interrupt
 from podlink._native import invalid
 from podlink.errors import Error
 
@@ -46,7 +47,7 @@ class Flattened:
         try:
             self.tree = self._node(value, 0)
         except Error as error:
-            if not self._path:
+            if not self._path or is_interrupt(error):
                 raise
             where = "".join(f"[{key!r:.60}]" for key in reversed(self._path))
             raise Error(error.code, f"at {where}: {error.message}") from error.__cause__
