@@ -4,12 +4,21 @@ import (
 	"context"
 	"sync"
 
+	"golang.org/x/sync/semaphore"
+
 	"podlink/engine/status"
 )
 
 // quota bounds the memory that transfers hold. Transfers of one program share
 // their part, and one that is larger than the whole quota runs alone.
+//
+// They get in by order of arrival, even those that would share or fit, or a large
+// one might never find room.
 type quota struct {
+	// front is held by the transfer that is next. It cannot count the bytes itself,
+	// since the limit changes and programs are shared.
+	front *semaphore.Weighted
+
 	mu      sync.Mutex
 	limit   int64
 	used    int64
@@ -18,7 +27,7 @@ type quota struct {
 }
 
 func newQuota(limit int64) *quota {
-	return &quota{limit: limit, sharers: map[any]int{}, changed: make(chan struct{})}
+	return &quota{front: semaphore.NewWeighted(1), limit: limit, sharers: map[any]int{}, changed: make(chan struct{})}
 }
 
 func (q *quota) setLimit(limit int64) {
@@ -35,7 +44,10 @@ func (q *quota) wake() {
 
 // acquire waits for room for the program that key stands for.
 func (q *quota) acquire(ctx context.Context, key any, size int) (release func(), err error) {
-	for {
+	if q.front.Acquire(ctx, 1) == nil {
+		defer q.front.Release(1)
+	}
+	for ctx.Err() == nil {
 		changed, admitted := q.admit(key, int64(size))
 		if admitted {
 			return func() { q.release(key, int64(size)) }, nil
@@ -43,9 +55,9 @@ func (q *quota) acquire(ctx context.Context, key any, size int) (release func(),
 		select {
 		case <-changed:
 		case <-ctx.Done():
-			return nil, status.Annotate(status.FromContext(ctx), "wait for %d bytes of the server's memory quota", size)
 		}
 	}
+	return nil, status.Annotate(status.FromContext(ctx), "wait for %d bytes of the server's memory quota", size)
 }
 
 func (q *quota) admit(key any, size int64) (changed <-chan struct{}, admitted bool) {
