@@ -11,6 +11,10 @@ import (
 	"podlink/engine/status"
 )
 
+// maxLeftoverBytes is the largest pull whose data is left to arrive after it has ended.
+// No message calls a pull off, so a larger one costs its connection, if that comes back.
+const maxLeftoverBytes = 1 << 20
+
 // Pull fetches rows or blocks from a prompt node that this node has linked to. It
 // ends at the request's time-out, or with ctx. Once it has returned, for whatever
 // reason, nothing more is written to the destination.
@@ -56,6 +60,9 @@ func (s *Service) pull(ctx context.Context, p pullRequest, start time.Time) erro
 	err = op.Exchange(ctx, control(question), receiver.receive)
 	answered, refusal := receiver.outcome() // first, since closing the gate makes the receiver fail
 	data.gate.Close()
+	if err != nil && op.Link().Info().Native && data.bytes() > maxLeftoverBytes {
+		op.Break(err)
+	}
 	if refusal != nil {
 		return refusal
 	}
