@@ -52,8 +52,11 @@ func (s *Service) Claim(ctx context.Context, peer *rpc.Peer, key string) (blocks
 	return blocks, explainHold("claim", peer, key, err)
 }
 
-// Decline ends a peer's hold without pulling it.
+// Decline ends a peer's hold, once this node's earlier pulls of it have ended.
 func (s *Service) Decline(ctx context.Context, peer *rpc.Peer, key string) error {
+	if err := awaitPulls(ctx, s.pulls.inFlight(holdName{peer, key})); err != nil {
+		return explainHold("decline", peer, key, err)
+	}
 	return explainHold("decline", peer, key, s.withHold(ctx, peer, key, func(p *partner) error {
 		_, err := p.call(ctx, declineMethod, wire.Writer(key))
 		return err
@@ -64,11 +67,7 @@ func (s *Service) withHold(ctx context.Context, peer *rpc.Peer, key string, work
 	if err := checkText("key", key); err != nil {
 		return err
 	}
-	p, err := s.reach(ctx, peer)
-	if err != nil {
-		return err
-	}
-	return work(p)
+	return s.withPartner(ctx, peer, nil, work)
 }
 
 func explainHold(verb string, peer *rpc.Peer, key string, err error) error {
@@ -78,6 +77,9 @@ func explainHold(verb string, peer *rpc.Peer, key string, err error) error {
 // PullHeld starts copying the blocks of a peer's hold, which stand in for the
 // request's RemoteBlocks. Success ends the hold unless it is kept, as for a pull
 // of some layers. A pull that fails leaves it to be tried again.
+//
+// A pull that would end the hold first waits for this node's earlier pulls of it.
+// If one of those fails, and has layers that this one lacks, so does this one.
 func (s *Service) PullHeld(peer *rpc.Peer, key string, request Request, keep bool) (*Transfer, error) {
 	explain := func(err error) error { return explainHold("pull", peer, key, err) }
 	if err := checkText("key", key); err != nil {
@@ -93,20 +95,31 @@ func (s *Service) PullHeld(peer *rpc.Peer, key string, request Request, keep boo
 	if err != nil {
 		return nil, explain(err)
 	}
-	tag := request.Tag
-	t.runWith(peer, func(ctx context.Context, p *partner) error {
-		c, err := p.claim(ctx, key)
-		if err != nil {
+	tag, name := request.Tag, holdName{peer, key}
+	var earlier []*Transfer
+	if !keep {
+		earlier = s.pulls.inFlight(name)
+	}
+	s.pulls.add(name, t)
+	t.run(func(ctx context.Context) error {
+		// Before it takes a turn, which the earlier ones may need.
+		if err := awaitPulls(ctx, earlier); err != nil {
 			return err
 		}
-		switch err := t.readClaimed(ctx, p, c); {
-		case err == nil:
-			return p.settle(ctx, c, keep, tag)
-		case isRevoked(err):
-			return cmp.Or(p.settle(ctx, c, true, ""), err) // the owner knows why
-		default:
-			return err
-		}
+		return t.inTurn(ctx, peer, func(p *partner) error {
+			c, err := p.claim(ctx, key)
+			if err = cmp.Or(err, checkNoneLost(earlier, t.plan.from.layers)); err != nil {
+				return err
+			}
+			switch err := t.readClaimed(ctx, p, c); {
+			case err == nil:
+				return p.settle(ctx, c, keep, tag)
+			case isRevoked(err):
+				return cmp.Or(p.settle(ctx, c, true, ""), err) // the owner knows why
+			default:
+				return err
+			}
+		})
 	})
 	t.abortAfter(request.Timeout)
 	return t, nil
@@ -121,5 +134,6 @@ func (t *Transfer) readClaimed(ctx context.Context, p *partner, c claim) error {
 	if err := t.fit(src.Layout); err != nil {
 		return err
 	}
+	t.begun = true
 	return t.read(ctx, src, c.grant)
 }

@@ -1,6 +1,7 @@
 package kvcache
 
 import (
+	"context"
 	"slices"
 	"time"
 
@@ -110,7 +111,7 @@ func (s *Service) newHold(key string, cache *Cache, blocks []int64, lease time.D
 func (s *Service) publish(h *hold, peer *rpc.Peer) error {
 	var session *rpc.Session
 	if peer != nil {
-		if session = peer.Current(); session == nil {
+		if session = peer.Refresh(context.Background()); session == nil {
 			return status.Errorf(status.Unavailable, "peer %q is lost", peer.Address())
 		}
 		if err := s.checkOwn(session); err != nil {

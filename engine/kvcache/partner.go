@@ -3,6 +3,7 @@ package kvcache
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -110,6 +111,20 @@ func (s *Service) reach(ctx context.Context, peer *rpc.Peer) (*partner, error) {
 	return s.meet(session)
 }
 
+// withPartner runs work with the peer's present life. If that turns out to be over,
+// it runs it with the next, unless work has set *begun. begun may be nil.
+func (s *Service) withPartner(ctx context.Context, peer *rpc.Peer, begun *bool, work func(*partner) error) error {
+	for {
+		p, err := s.reach(ctx, peer)
+		if err != nil {
+			return err
+		}
+		if err = work(p); begun != nil && *begun || !p.session.ShouldRetry(err, true) {
+			return err
+		}
+	}
+}
+
 // checkOwn refuses a session of another node's link.
 func (s *Service) checkOwn(session *rpc.Session) error {
 	s.mu.Lock()
@@ -166,6 +181,8 @@ func watchProcess(info fabric.Info) int {
 	return fd
 }
 
+var errExited = errors.New("has exited")
+
 // checkAlive notices a peer's death before its session does. Its memory would
 // otherwise stay readable until then.
 func (p *partner) checkAlive() error {
@@ -176,7 +193,7 @@ func (p *partner) checkAlive() error {
 	if p.process >= 0 {
 		process := [1]unix.PollFd{{Fd: int32(p.process), Events: unix.POLLIN}}
 		if n, _ := unix.Poll(process[:], 0); n > 0 {
-			return status.Errorf(status.Unavailable, "peer %s has exited", p.session)
+			return status.Errorf(status.Unavailable, "peer %s %w", p.session, errExited)
 		}
 	}
 	return p.session.Err()

@@ -107,8 +107,8 @@ func (t *Transfer) push(ctx context.Context, destination *source) error {
 		}
 	}
 	switch {
-	case err == nil:
-		return nil
+	case err == nil || rpc.Undelivered(err):
+		return err
 	case session.Err() != nil:
 		return t.leaveUnfenced(err)
 	case ctx.Err() != nil:

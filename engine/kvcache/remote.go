@@ -3,6 +3,7 @@ package kvcache
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync/atomic"
 
 	"podlink/engine/rpc"
@@ -40,14 +41,15 @@ func (s *Service) Remote(peer *rpc.Peer, name string) (*Remote, error) {
 
 // Describe returns the cache's layout.
 func (r *Remote) Describe(ctx context.Context) (Description, error) {
-	p, err := r.service.reach(ctx, r.peer)
-	if err == nil {
-		var src *source
-		if src, err = r.open(ctx, p); err == nil {
-			return src.Description, nil
-		}
+	var src *source
+	err := r.service.withPartner(ctx, r.peer, nil, func(p *partner) (err error) {
+		src, err = r.open(ctx, p)
+		return err
+	})
+	if err != nil {
+		return Description{}, r.explain("open", err)
 	}
-	return Description{}, r.explain("open", err)
+	return src.Description, nil
 }
 
 // ready returns the source if it is open on a live session.
@@ -81,7 +83,7 @@ func (r *Remote) open(ctx context.Context, p *partner) (*source, error) {
 	return src, err
 }
 
-var errRestarted = errors.New("the peer has restarted")
+var errRestarted = fmt.Errorf("the peer has %w", rpc.ErrRestarted)
 
 // explain says which operation failed, and turns a lost grant into staleness.
 func (r *Remote) explain(verb string, err error) error {
@@ -89,7 +91,7 @@ func (r *Remote) explain(verb string, err error) error {
 	switch {
 	case isRevoked(err):
 		err = status.Errorf(status.FailedPrecondition, "the cache is stale: the peer has closed it; %s", advice)
-	case errors.Is(err, errRestarted):
+	case errors.Is(err, rpc.ErrRestarted) && r.bound.Load() != nil:
 		err = status.Errorf(status.FailedPrecondition, "the cache is stale: %w; %s", err, advice)
 	}
 	return status.Annotate(err, "%s cache %q of peer %q", verb, r.name, r.peer.Address())
@@ -122,29 +124,34 @@ func (t *Transfer) fitRemote(src *source) error {
 
 // run runs work once the remote cache is open and the transfer has its turn.
 func (r *Remote) run(t *Transfer, work func(ctx context.Context, src *source) error) {
-	t.runWith(r.peer, func(ctx context.Context, p *partner) error {
-		src, err := r.open(ctx, p)
-		if err == nil {
-			err = t.fitRemote(src)
+	t.run(func(ctx context.Context) error {
+		err := t.inTurn(ctx, r.peer, func(p *partner) error {
+			src, err := r.open(ctx, p)
+			if err == nil {
+				err = t.fitRemote(src)
+			}
+			if err != nil {
+				return err
+			}
+			t.begun = true
+			return work(ctx, src)
+		})
+		if errors.Is(err, errExited) {
+			if next := r.peer.Refresh(ctx); next != nil && next.Info().Life != r.bound.Load().life {
+				return errRestarted
+			}
 		}
-		if err != nil {
-			return err
-		}
-		return work(ctx, src)
+		return err
 	})
 }
 
-// runWith runs work once the transfer has its turn with a peer.
-func (t *Transfer) runWith(peer *rpc.Peer, work func(ctx context.Context, p *partner) error) {
-	t.run(func(ctx context.Context) error {
-		p, err := t.entry.service.reach(ctx, peer)
-		if err == nil {
-			err = p.running.acquire(ctx)
-		}
-		if err != nil {
+// inTurn runs work once the transfer has its turn with a peer.
+func (t *Transfer) inTurn(ctx context.Context, peer *rpc.Peer, work func(*partner) error) error {
+	return t.entry.service.withPartner(ctx, peer, &t.begun, func(p *partner) error {
+		if err := p.running.acquire(ctx); err != nil {
 			return err
 		}
 		defer p.running.release()
-		return work(ctx, p)
+		return work(p)
 	})
 }

@@ -61,6 +61,7 @@ type Service struct {
 	meters meters
 	events *Queue[Event]
 	tasks  sync.WaitGroup
+	pulls  heldPulls
 
 	mu        sync.Mutex
 	closed    bool
@@ -92,6 +93,7 @@ func NewService(hub *rpc.Hub) *Service {
 		hub: hub, meters: newMeters(hub.Metrics()), events: NewQueue[Event](),
 		entries: map[*entry]struct{}{}, names: map[string]*entry{}, grants: map[uint64]*grant{},
 		holds: map[string]*hold{}, partners: map[*rpc.Session]*partner{},
+		pulls: heldPulls{byHold: map[holdName]map[*Transfer]struct{}{}},
 	}
 	hub.Handle(findMethod, rpc.Handler{Serve: answering(s.serveFind), Repeatable: true})
 	hub.Handle(openMethod, rpc.Handler{Serve: answering(s.serveOpen), Repeatable: true})

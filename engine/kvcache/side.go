@@ -19,6 +19,10 @@ func (l Layers) all() bool { return l == Layers{} }
 
 func (l Layers) contains(tensor int) bool { return l.all() || l.First <= tensor && tensor < l.End }
 
+func (l Layers) includes(other Layers) bool {
+	return l.all() || !other.all() && l.First <= other.First && other.End <= l.End
+}
+
 func (l Layers) count(layout Layout) int {
 	if l.all() {
 		return layout.Tensors

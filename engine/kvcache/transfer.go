@@ -38,6 +38,8 @@ type Transfer struct {
 	// bytes is the size of the plan, once that is known.
 	bytes    atomic.Int64
 	unfenced atomic.Bool
+	// begun is set by the transfer's goroutine before any byte moves.
+	begun bool
 
 	ending sync.Once
 	done   chan struct{}

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math/rand/v2"
@@ -205,6 +206,10 @@ func (h *Handler) connect(ctx context.Context, route fabric.Route, helloID uint6
 func (l *Link) redial(pause time.Duration) {
 	h := l.handler
 	for sleep(l.ctx, pause, l.hurry) {
+		h.mu.Lock()
+		failed := l.dialFailed
+		l.dialFailed = nil
+		h.mu.Unlock()
 		ctx, cancel := context.WithTimeout(l.ctx, max(h.config.PeerTimeout/2, time.Second))
 		s, err := h.connect(ctx, l.route, l.helloID)
 		cancel()
@@ -215,9 +220,40 @@ func (l *Link) redial(pause time.Duration) {
 			unwanted.drop(ErrUnlinked)
 			return
 		}
+		if failed != nil {
+			close(failed)
+		}
 		h.log.Debug("redial failed", "peer", l.Address(), "error", err)
 		pause = h.longer(pause)
 	}
+}
+
+// ReturnPatience bounds AwaitReturn.
+const ReturnPatience = time.Second
+
+// AwaitReturn gives a broken connection to a native peer one chance to come back:
+// it dials at once, if this side does, and waits for the outcome. It reports whether
+// the link has a connection.
+func (l *Link) AwaitReturn(ctx context.Context) bool {
+	mu := &l.handler.mu
+	mu.Lock()
+	if up := l.session.err() == nil; up || !l.session.info.Native {
+		mu.Unlock()
+		return up
+	}
+	l.adopted, l.dialFailed = cmp.Or(l.adopted, make(chan struct{})), cmp.Or(l.dialFailed, make(chan struct{}))
+	adopted, failed := l.adopted, l.dialFailed
+	mu.Unlock()
+	signal(l.hurry)
+	select {
+	case <-adopted:
+		return true
+	case <-failed:
+	case <-l.ctx.Done():
+	case <-ctx.Done():
+	case <-time.After(ReturnPatience):
+	}
+	return false
 }
 
 // longer returns the pause that follows another. Several dials fit into the time

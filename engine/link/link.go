@@ -31,16 +31,19 @@ type Link struct {
 	hurry chan struct{}
 
 	// The handler's lock guards the rest.
-	clusterID     uint64
-	endpoint      Endpoint // set before the first session is ready
-	session       *session // the latest
-	next          *session // greeted, and waiting to take the latest one's place
-	lost          bool
-	unlinking     bool
-	superseded    bool // the peer seems to have started anew
-	reconnections int
-	use           use
-	phases        map[string]*Timing
+	clusterID uint64
+	endpoint  Endpoint // set before the first session is ready
+	session   *session // the latest
+	next      *session // greeted, and waiting to take the latest one's place
+	// These are made when somebody waits. The first is closed when next takes that
+	// place, and the second when a dial that has not begun yet fails.
+	adopted, dialFailed chan struct{}
+	lost                bool
+	unlinking           bool
+	superseded          bool // the peer seems to have started anew
+	reconnections       int
+	use                 use
+	phases              map[string]*Timing
 }
 
 func (h *Handler) newLink(first *session, route fabric.Route, clusterID uint64) *Link {
@@ -202,6 +205,10 @@ func (l *Link) adopt() *session {
 	l.session, l.next, l.lost = s, nil, false
 	if l.dialed && !l.requested {
 		l.clusterID = s.info.ClusterID
+	}
+	if l.adopted != nil {
+		close(l.adopted)
+		l.adopted = nil
 	}
 	l.reconnections++
 	h.tallies.reconnections.Add(1)

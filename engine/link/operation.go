@@ -60,6 +60,7 @@ func (l *Link) Hold(ctx context.Context) (*Operation, error) {
 }
 
 func (l *Link) hold(ctx context.Context) (*Operation, error) {
+	l.AwaitReturn(ctx) // if not, the operation's first exchange says why
 	mu := &l.handler.mu
 	mu.Lock()
 	defer mu.Unlock()

@@ -89,18 +89,22 @@ func (m method[Q, R]) read(reply rpc.Message, err error) (response R, _ error) {
 
 // call returns when ctx ends. If the call succeeds after that, undo is told.
 func (m method[Q, R]) call(ctx context.Context, peer *rpc.Peer, request Q, undo func(*rpc.Session, R)) (R, error) {
-	s, out, err := m.prepare(ctx, peer, request)
-	if err != nil {
-		return m.read(rpc.Message{}, err)
-	}
-	if undo != nil {
-		out.Late = func(reply rpc.Message) {
-			if response, err := m.read(reply, nil); err == nil {
-				undo(s, response)
+	for {
+		s, out, err := m.prepare(ctx, peer, request)
+		if err != nil {
+			return m.read(rpc.Message{}, err)
+		}
+		if undo != nil {
+			out.Late = func(reply rpc.Message) {
+				if response, err := m.read(reply, nil); err == nil {
+					undo(s, response)
+				}
 			}
 		}
+		if reply, err := s.Call(ctx, out); !s.ShouldRetry(err, m.name == devicesMethod.name) {
+			return m.read(reply, err)
+		}
 	}
-	return m.read(s.Call(ctx, out))
 }
 
 // post makes a call whose outcome nobody waits for.
@@ -113,6 +117,7 @@ func (m method[Q, R]) post(s *rpc.Session, request Q) {
 type outcome[R any] struct {
 	response R
 	err      error
+	retry    bool
 }
 
 // start makes a call that does not end with ctx. Its response holds no values.
@@ -124,7 +129,7 @@ func (m method[Q, R]) start(ctx context.Context, peer *rpc.Peer, request Q) (*rp
 	done := make(chan outcome[R], 1)
 	return s.Start(out, func(reply rpc.Message, err error) {
 		response, err := m.read(reply, err)
-		done <- outcome[R]{response, err}
+		done <- outcome[R]{response, err, s.ShouldRetry(err, false)}
 	}), done, nil
 }
 
@@ -136,6 +141,9 @@ func (m method[Q, R]) carryOut(ctx context.Context, peer *rpc.Peer, request Q) e
 	}
 	select {
 	case o := <-done:
+		if o.retry {
+			return m.carryOut(ctx, peer, request)
+		}
 		return o.err
 	case <-ctx.Done():
 		return status.Annotate(status.FromContext(ctx), "waiting for peer %q", peer.Address())
@@ -161,6 +169,9 @@ func (r *remote) ExtendSession(ctx context.Context, request ExtendSessionRequest
 	}
 	select {
 	case o := <-done:
+		if o.retry {
+			return r.ExtendSession(ctx, request)
+		}
 		return o.response, o.err
 	case <-ctx.Done():
 		call.Cancel()

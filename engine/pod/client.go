@@ -166,10 +166,14 @@ func (c *Client) runFetch(ctx context.Context, q Query, f *fetch) {
 	defer func() { c.finish(q, f, s, program, err) }()
 	defer status.Recover(func(bug error) { err = bug })
 	defer f.cancel()
-	if s, err = c.session(ctx); err == nil {
+	for again := true; again; again = s.ShouldRetry(err, true) {
+		if s, err = c.session(ctx); err != nil {
+			return
+		}
 		c.noteLife(s)
-		defer c.meters.fetchTime.Since(time.Now())
+		start := time.Now()
 		program, err = c.download(ctx, s, q)
+		c.meters.fetchTime.Since(start)
 	}
 }
 

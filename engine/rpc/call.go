@@ -2,7 +2,6 @@ package rpc
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -43,6 +42,8 @@ type Request struct {
 	// reply: one with a body of over 16 KiB, or with payload that is not LendOnly.
 	// The outcome then does not say whether the call took effect.
 	Wanted context.Context
+	// Harmless lets Peer.Call repeat a call that an earlier session may have run.
+	Harmless bool
 }
 
 // Call is a call in flight.
@@ -149,15 +150,6 @@ func (c *Call) abandon(cause error) {
 	}
 	c.complete(Message{}, cause)
 }
-
-// undelivered is the end of a session, for a call that it never sent.
-type undelivered struct{ error }
-
-func (u undelivered) Unwrap() error { return u.error }
-
-// Undelivered reports whether a call failed because its session had ended before
-// it was sent, so that it cannot have taken effect.
-func Undelivered(err error) bool { return errors.As(err, new(undelivered)) }
 
 // Call makes a call and waits. When ctx ends it cancels the call and returns at
 // once; close the gates of the request to have its memory back.

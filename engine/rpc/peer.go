@@ -9,6 +9,7 @@ import (
 
 	"podlink/engine/fabric"
 	"podlink/engine/link"
+	"podlink/engine/memory"
 	"podlink/engine/status"
 )
 
@@ -91,14 +92,20 @@ func (p *Peer) whyAbsent() error {
 	return p.lastErr
 }
 
-// Call makes a call on the current or the next session.
+// Call makes a call on the current or the next session, and again if ShouldRetry says so.
 func (p *Peer) Call(ctx context.Context, request Request) (Message, error) {
-	s, err := p.Session(ctx)
-	if err != nil {
-		request.Release()
-		return Message{}, err
+	defer request.Release()
+	for {
+		s, err := p.Session(ctx)
+		if err != nil {
+			return Message{}, err
+		}
+		attempt := request
+		attempt.Buffers = memory.RetainAll(request.Buffers)
+		if reply, err := s.Call(ctx, attempt); !s.ShouldRetry(err, request.Harmless) {
+			return reply, err
+		}
 	}
-	return s.Call(ctx, request)
 }
 
 func (p *Peer) hold() bool {
@@ -153,11 +160,11 @@ func (p *Peer) open(c *connection, f *frame) error {
 	}
 	s, info := p.Current(), c.Info()
 	if s != nil && (s.id != f.id || s.life != info.Life) {
-		what := "gave up on this node while it was out of reach"
+		what := errGaveUp
 		if s.life != info.Life {
-			what = "restarted"
+			what = ErrRestarted
 		}
-		p.endSession(status.Errorf(status.Unavailable, "peer %s %s", s, what))
+		p.endSession(status.Errorf(status.Unavailable, "peer %s %w", s, what))
 		s = nil
 	}
 	if s == nil {
