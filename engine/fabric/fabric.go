@@ -165,9 +165,16 @@ type Incoming interface {
 	// buffers. UNAVAILABLE means that the connection broke; after any other
 	// error, such as ErrWithdrawn or ErrFenced, it is still sound.
 	//
-	// A lent buffer follows what its owner writes. Between processes, writes to
-	// it stay in the borrower; within one process it is the very same memory.
+	// A lent buffer follows what its owner writes, unless it could not be mapped
+	// and is a copy; see Follower. Between processes, writes to it stay in the
+	// borrower; within one process it is the very same memory.
 	Read(dst Scatter) ([]memory.Buffer, error)
+}
+
+// Follower is an Incoming whose lent buffers may arrive as copies.
+type Follower interface {
+	// Follow, before Read, asks for them read-only and in place, or else empty.
+	Follow()
 }
 
 // Overtaker is an Incoming of a fabric whose messages can overtake one another.

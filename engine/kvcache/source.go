@@ -180,7 +180,7 @@ func (src *source) choosePath() {
 		return i < len(src.borrowed) && src.borrowed[i].Len() == size && addressOf(src.borrowed[i].Bytes())%slotBytes == 0
 	}
 	if !borrowed(0, boardSlots*slotBytes) {
-		src.reportFallback(status.Errorf(status.Unavailable, "the peer could not share memory"))
+		src.reportFallback(status.Errorf(status.Unavailable, "the peer could not share memory, or this process has no room to map it"))
 		return
 	}
 	src.board, src.pid = src.borrowed[0].Bytes(), info.PID
@@ -216,7 +216,7 @@ func (p *partner) open(ctx context.Context, cache, grant uint64) (*source, error
 	}
 	var w wire.Writer
 	w.U64(grant)
-	reply, err := p.session.Call(ctx, rpc.Request{Method: openMethod, Message: rpc.Message{Body: w}})
+	reply, err := p.session.Call(ctx, rpc.Request{Method: openMethod, Message: rpc.Message{Body: w}, Follow: true})
 	if err != nil {
 		return nil, recognizeRevoked(err)
 	}

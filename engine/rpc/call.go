@@ -44,6 +44,9 @@ type Request struct {
 	Wanted context.Context
 	// Harmless lets Peer.Call repeat a call that an earlier session may have run.
 	Harmless bool
+	// Follow is for a reply whose lent buffers must show what the peer writes later;
+	// see fabric.Follower.
+	Follow bool
 }
 
 // Call is a call in flight.
@@ -201,6 +204,11 @@ func (s *Session) receiveReply(f *frame, in fabric.Incoming) error {
 	s.mu.Unlock()
 	if c == nil {
 		return status.Errorf(status.InvalidArgument, "malformed message: a reply to call %d, which is not in flight", f.id)
+	}
+	if c.request.Follow {
+		if follower, ok := in.(fabric.Follower); ok {
+			follower.Follow()
+		}
 	}
 	reply, err := Message{}, f.err
 	if into := c.request.Into; err == nil && into.Len() != in.ScatterLen() {

@@ -32,6 +32,12 @@ type Lender interface {
 	Close()
 }
 
+// Follower is a Lender whose Borrow may copy.
+type Follower interface {
+	// Follow is Borrow for fabric.Follower.
+	Follow(loan Loan, size int) (memory.Buffer, error)
+}
+
 type conn struct {
 	terms  Terms
 	lender Lender // nil if buffers are always copied

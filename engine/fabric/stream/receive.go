@@ -53,6 +53,7 @@ type incoming struct {
 	table       []tableEntry
 	copiedBytes uint64 // of the buffers that are not lent
 	read        bool
+	follow      bool
 	owed        bool // Read has made the confirmation due
 
 	scratch [prefixBytes]byte
@@ -64,6 +65,9 @@ func (in *incoming) ScatterLen() int { return int(in.prefix.scatterBytes) }
 
 // Ended implements fabric.Overtaker.
 func (in *incoming) Ended() <-chan struct{} { return in.lane.conn.ended }
+
+// Follow implements fabric.Follower.
+func (in *incoming) Follow() { in.follow = true }
 
 func (in *incoming) readHead() (err error) {
 	c, r := in.lane.conn, &in.lane.in
@@ -83,7 +87,7 @@ func (in *incoming) readHead() (err error) {
 	if size > cap(in.head) {
 		in.head = make([]byte, size)
 	}
-	in.head, in.read, in.owed = in.head[:size], false, false
+	in.head, in.read, in.follow, in.owed = in.head[:size], false, false, false
 	if err := r.readRecord(in.head); err != nil {
 		return err
 	}
@@ -185,7 +189,7 @@ func (in *incoming) obtainBuffers() (buffers []memory.Buffer, first error) {
 	for i, entry := range in.table {
 		var err error
 		if entry.loan.ID != 0 {
-			buffers[i], err = in.lane.conn.lender.Borrow(entry.loan, int(entry.size))
+			buffers[i], err = in.borrow(entry)
 		} else if first == nil {
 			buffers[i], err = memory.Alloc(int(entry.size))
 		}
@@ -194,6 +198,13 @@ func (in *incoming) obtainBuffers() (buffers []memory.Buffer, first error) {
 		}
 	}
 	return buffers, first
+}
+
+func (in *incoming) borrow(entry tableEntry) (memory.Buffer, error) {
+	if follower, ok := in.lane.conn.lender.(Follower); ok && in.follow {
+		return follower.Follow(entry.loan, int(entry.size))
+	}
+	return in.lane.conn.lender.Borrow(entry.loan, int(entry.size))
 }
 
 // readPayload reads to the end of the frame, and drops what has nowhere to go. A
