@@ -2,7 +2,6 @@ package feed
 
 import (
 	"context"
-	"errors"
 	"math/rand/v2"
 	"sync"
 	"time"
@@ -90,7 +89,8 @@ type Feed struct {
 }
 
 // Serve offers a source's batches under a name, and takes the source over even if
-// it fails. The name of a feed that has been read to its end may be used again.
+// it fails. The name of a feed that has been read to its end may be used again. A
+// source that ends before its cardinality has failed.
 func (s *Service) Serve(name string, source *taskrunner.Source, options ServeOptions) (*Feed, error) {
 	f, err := s.newFeed(name, source, options)
 	if err == nil {
@@ -102,6 +102,11 @@ func (s *Service) Serve(name string, source *taskrunner.Source, options ServeOpt
 		source.CloseUnused()
 		return nil, status.Annotate(err, "serve feed %.100q", name)
 	}
+	// Readers learn of a failure after the batches before it. Monitoring must not wait for them.
+	context.AfterFunc(source.Failed(), func() {
+		defer status.Recover(s.logBug)
+		f.fail(context.Cause(source.Failed()))
+	})
 	return f, nil
 }
 
@@ -168,7 +173,7 @@ func (s *Service) find(name string) (*Feed, error) {
 	return nil, status.Errorf(status.NotFound, "%w; its feeds include %.100q", errNotServed, some)
 }
 
-func (s *Service) serveOpen(request *rpc.Incoming) {
+func (s *Service) serveOpen(ctx context.Context, request *rpc.Incoming) (rpc.Message, error) {
 	request.Release()
 	var m opening
 	var f *Feed
@@ -176,14 +181,13 @@ func (s *Service) serveOpen(request *rpc.Incoming) {
 	if err == nil {
 		f, err = s.find(m.name)
 	}
-	if err == nil {
-		err = f.subscribe(request.Session, &m)
-	}
 	if err != nil {
-		request.Fail(err)
-		return
+		return rpc.Message{}, err
 	}
-	request.Reply(rpc.Message{Body: encode(&f.id)})
+	if f.clearSeats(ctx, request.Session, &m); ctx.Err() != nil {
+		return rpc.Message{}, status.FromContext(ctx)
+	}
+	return rpc.Message{Body: encode(&f.id)}, f.subscribe(request.Session, &m)
 }
 
 func (f *Feed) subscribe(session *rpc.Session, m *opening) error {
@@ -221,10 +225,9 @@ func (f *Feed) subscribe(session *rpc.Session, m *opening) error {
 }
 
 // isConsumed needs the lock.
-func (f *Feed) isConsumed() bool {
-	if len(f.subscriptions) > 0 {
-		return false
-	}
+func (f *Feed) isConsumed() bool { return len(f.subscriptions) == 0 && f.isExhausted() }
+
+func (f *Feed) isExhausted() bool {
 	for _, p := range f.policies {
 		if p.exhausted() {
 			return true
@@ -233,10 +236,16 @@ func (f *Feed) isConsumed() bool {
 	return false
 }
 
+// isSpent is isConsumed, but for latecomers that are only being told of the end.
 func (f *Feed) isSpent() bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.isConsumed()
+	for s := range f.subscriptions {
+		if !s.over || len(s.unsettled) > 0 {
+			return false
+		}
+	}
+	return f.isExhausted()
 }
 
 // Wait returns once the source is over, users have taken its batches, and every
@@ -250,18 +259,11 @@ func (f *Feed) Wait(ctx context.Context, readers int) error {
 			return status.Errorf(status.Cancelled, "wait for feed %q: it was closed before it had been read to its end", f.name)
 		}
 		if ctx.Err() != nil {
-			return status.Annotate(status.FromContext(ctx), "wait for feed %q, which has %d readers and has had %d more", f.name, len(f.subscriptions), f.departed)
+			err := status.Annotate(status.FromContext(ctx), "wait for feed %q, which has %d readers and has had %d more", f.name, len(f.subscriptions), f.departed)
+			return withHoldup(err, f.holdup())
 		}
 	}
 	return status.Annotate(f.failure, "the source of feed %q failed", f.name)
-}
-
-// endingOf turns the reason that a source is over into what readers are told.
-func endingOf(final error) ending {
-	if errors.Is(final, taskrunner.ErrEnd) {
-		return ending{kind: finished}
-	}
-	return ending{kind: failed, err: status.Annotate(final, "its source failed")}
 }
 
 // Close stops the source and frees the name. Readers keep what has reached them, and
@@ -319,8 +321,10 @@ type ServedStats struct {
 	// Dropped counts the batches of a coordinated feed's incomplete rounds.
 	Dropped    int64 `json:"dropped"`
 	CacheBytes int64 `json:"cache_bytes"`
-	// Finished is true once the feed has been read to its end.
+	// Finished is true once the feed has been read to a clean end.
 	Finished bool `json:"finished"`
+	// Error is the source's, if it has failed.
+	Error string `json:"error"`
 }
 
 // Stats returns the current figures.
@@ -330,7 +334,12 @@ func (f *Feed) Stats() ServedStats {
 	defer f.mu.Unlock()
 	stats := ServedStats{
 		Name: f.name, Mode: f.mode.String(), Readers: len(f.subscriptions), Produced: runner.Produced,
-		Taken: f.taken, Returned: f.returned, Dropped: f.dropped, CacheBytes: runner.WindowBytes, Finished: f.isConsumed(),
+		Taken: f.taken, Returned: f.returned, Dropped: f.dropped, CacheBytes: runner.WindowBytes,
+	}
+	if f.failure != nil {
+		stats.Error = f.failure.Error()
+	} else {
+		stats.Finished = f.isConsumed()
 	}
 	for s := range f.subscriptions {
 		for _, d := range s.unsettled {

@@ -5,20 +5,15 @@ import (
 	"time"
 )
 
-const (
-	// recallAfter is how long a reader may keep batches while another has none.
-	recallAfter = 20 * time.Millisecond
-	// resumeWithin is how long batches that a trainer gave back are kept for it,
-	// outside the cache.
-	resumeWithin = time.Minute
-)
+// resumeWithin is how long batches that a trainer gave back are kept for it,
+// outside the cache.
+const resumeWithin = time.Minute
 
 // group gives each batch to one of its readers. It is all the readers of a
 // first-come-first-served feed, or those of one trainer at a cross-trainer feed.
 //
-// Its readers see the end only when users have taken every batch. That cannot
-// deadlock, because batches that lie unused at one reader are recalled for one
-// that is hungry, and a reader answers a recall without its user.
+// Its readers see the end only when users have taken every batch. recall.go says
+// why that cannot deadlock.
 type group struct {
 	supply
 	readers        []*subscription
@@ -46,6 +41,11 @@ func (g *group) left(s *subscription, _ error) {
 
 func (g *group) settled(_ *subscription, d *delivery) {
 	g.unsettled -= len(d.elements)
+	if d.taken > 0 {
+		for _, s := range g.readers {
+			s.vainRecalls = 0
+		}
+	}
 	g.feed.release(d.elements[:d.taken])
 	g.putBack(d.elements[d.taken:])
 }
@@ -99,27 +99,6 @@ func needier(a, b *subscription) bool {
 		return len(a.unsettled) < len(b.unsettled)
 	}
 	return a.lastSent.Before(b.lastSent)
-}
-
-// relieveHunger recalls the batches that have lain longest, if a reader needs them.
-// It does so at most once in recallAfter, as the first recall is often enough.
-func (g *group) relieveHunger() {
-	if g.recall.isSet || !slices.ContainsFunc(g.readers, func(s *subscription) bool { return s.hungry }) {
-		return
-	}
-	var holder *subscription
-	for _, s := range g.readers {
-		if len(s.unsettled) > 0 && s.recalled < s.sent && (holder == nil || s.unsettled[0].sentAt.Before(holder.unsettled[0].sentAt)) {
-			holder = s
-		}
-	}
-	if holder == nil {
-		return
-	}
-	if time.Since(holder.unsettled[0].sentAt) >= recallAfter {
-		holder.recall()
-	}
-	g.recall.set()
 }
 
 func (g *group) expire() {

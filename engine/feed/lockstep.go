@@ -11,6 +11,9 @@ type lockstep struct {
 	reader *Reader
 	turns  []*upstream // nil until every worker has answered
 	next   int
+	// inquiry is set for a while after a worker was asked for its holdup.
+	inquiry *alarm
+	asking  bool
 }
 
 // begin tells the workers whom this consumer reads, once all have answered.

@@ -18,11 +18,16 @@ type pace struct {
 	since    time.Time
 	taken    int
 	waited   time.Duration
+	// busy is about the longest that a recent delivery kept the user away.
+	busy time.Duration
+	// decoding is how long the user last took from a Peek to its first Take.
+	decoding time.Duration
 }
 
 // measure fits the appetite to a period. The time that the user waited for batches does not count.
 func (p *pace) measure(now time.Time, period time.Duration) {
 	if busy := max(now.Sub(p.since)-p.waited, 1); !p.since.IsZero() {
+		p.busy = max(busy, p.busy-p.busy/8)
 		fits := period * time.Duration(p.taken) / busy
 		// One burst or one stall changes it only so much.
 		p.appetite = max(1, p.appetite/2, min(int(fits), 2*p.appetite, maxDeliveryBatches))

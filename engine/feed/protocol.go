@@ -5,12 +5,19 @@ import (
 	"podlink/engine/wire"
 )
 
-// A reader calls the first four methods, and a worker the others.
+// A reader calls these methods.
 const (
-	methodOpen    = "feed.open"    // opening → identity
-	methodReport  = "feed.report"  // report
-	methodLeave   = "feed.leave"   // nothing; answered once every delivery is settled
-	methodAgree   = "feed.agree"   // ballot → verdict
+	methodOpen     = "feed.open"     // opening → identity
+	methodReport   = "feed.report"   // report
+	methodLeave    = "feed.leave"    // nothing; answered once every delivery is settled
+	methodAgree    = "feed.agree"    // ballot → verdict
+	methodIdentify = "feed.identify" // a feed's name → identity
+	methodHoldup   = "feed.holdup"   // nothing → text that names the consumers which are waited for
+)
+
+// A worker calls these.
+const (
+	methodPing    = "feed.ping"    // needs no subscription
 	methodDeliver = "feed.deliver" // label and batches → receipt
 	methodRecall  = "feed.recall"  // recall
 	methodEnd     = "feed.end"     // ending; answered once every delivery has arrived
@@ -91,6 +98,11 @@ type nothing struct{}
 
 func (nothing) write(*wire.Writer) {}
 func (nothing) read(*wire.Reader)  {}
+
+type text string
+
+func (m *text) write(w *wire.Writer) { w.Text(string(*m)) }
+func (m *text) read(r *wire.Reader)  { *m = text(r.Text()) }
 
 // opening asks for a subscription.
 type opening struct {
@@ -188,7 +200,7 @@ func (m *receipt) read(r *wire.Reader) {
 	m.appetite = readBounded(r, "a reader's appetite", 0, maxDeliveryBatches)
 }
 
-// recall has a reader settle its first deliveries now, whether taken or not.
+// recall has a reader settle its first deliveries soon, whether taken or not.
 type recall struct{ deliveries uint64 }
 
 func (m *recall) write(w *wire.Writer) { w.U64(m.deliveries) }

@@ -60,24 +60,27 @@ type Reader struct {
 	opening        opening
 	connectTimeout time.Duration
 	allowLost      bool
-	workers        []*worker
-	ctx            context.Context //nolint:containedctx // the life of the followers
+	endsSeen       map[identity]bool // as of its start
+	ctx            context.Context   //nolint:containedctx // the life of the followers
 	stop           context.CancelFunc
 	followers      sync.WaitGroup
 	closing        sync.Once
 
 	mu       monitor
+	workers  []*worker
 	lockstep *lockstep // nil unless the feed is coordinated
 	ready    []slot
-	shown    int // how many of ready the latest Peek returned
+	shown    int       // how many of ready the latest Peek returned
+	shownAt  time.Time // when, until the first Take
+	waiting  int       // calls that are blocked
 	// complaints are errors of single workers that the user has yet to see.
 	complaints []error
 	final      error
 
-	pace             pace
-	resting          []*upstream
-	unreported       []*arrival
-	progress, hunger *alarm
+	pace                      pace
+	resting                   []*upstream
+	unreported                []*arrival
+	progress, hunger, keeping *alarm
 	// wantedAt is 1 + taken, as of the last time that no batch was ready. watchedAt is
 	// what it was when the hunger alarm was set.
 	wantedAt, watchedAt int64
@@ -88,7 +91,11 @@ type Reader struct {
 }
 
 // Read starts to read a feed from the workers at those addresses. It does not wait for
-// them, so their faults are reported by Next.
+// them, so their faults are reported by Next. A host name stands for every node that
+// answers at one of its addresses.
+//
+// If this node has had the end of a worker's feed before, the reader waits briefly for a new
+// one of that name. Failing that it gets nothing from there; see WorkerStats.Reread.
 func (s *Service) Read(name string, addresses []string, options ReadOptions) (*Reader, error) {
 	r, err := s.newReader(name, addresses, options)
 	if err != nil {
@@ -104,7 +111,7 @@ func (s *Service) Read(name string, addresses []string, options ReadOptions) (*R
 	s.activeReaders.Add(1)
 	context.AfterFunc(r.ctx, func() { s.activeReaders.Add(-1) })
 	for _, w := range r.workers {
-		r.followers.Go(w.follow)
+		r.followers.Go(w.start)
 	}
 	return r, nil
 }
@@ -136,7 +143,10 @@ func (s *Service) newReader(name string, addresses []string, options ReadOptions
 	}
 	if r.opening.mode == coordinated {
 		r.lockstep = &lockstep{reader: r}
+		r.lockstep.inquiry = newAlarm(&r.mu, inquiryPeriod, r.lockstep.inquireAgain, s.logBug)
 	}
+	r.endsSeen = s.ends.of(r.opening)
+	r.keeping = newAlarm(&r.mu, recallAfter/2, r.returnRecalled, s.logBug)
 	r.progress = newAlarm(&r.mu, deliveryTime, r.reportProgress, s.logBug)
 	r.hunger = newAlarm(&r.mu, hungerAfter, r.checkHunger, s.logBug)
 	return r, nil
@@ -183,6 +193,7 @@ func (r *Reader) finish(err error, left func() func(error)) {
 	r.stop()
 	r.progress.stop()
 	r.hunger.stop()
+	r.keeping.stop()
 	for _, w := range r.workers {
 		r.leave(w.upstream, left)
 	}
@@ -257,6 +268,8 @@ type WorkerStats struct {
 	State  string `json:"state"`
 	Fabric string `json:"fabric"`
 	Taken  int64  `json:"taken"`
+	// Reread is true if this node had read that worker's feed to its end before.
+	Reread bool `json:"reread"`
 }
 
 // Stats returns the current figures.
@@ -268,7 +281,7 @@ func (r *Reader) Stats() ReaderStats {
 		Losses: r.losses, LastLosses: append([]string{}, r.lastLosses...),
 	}
 	for _, w := range r.workers {
-		described := WorkerStats{Address: w.address, State: string(w.state), Taken: w.taken}
+		described := WorkerStats{Address: w.address, State: string(w.state), Taken: w.taken, Reread: w.reread}
 		if w.upstream != nil {
 			described.Fabric = w.upstream.session.Info().Fabric
 		}

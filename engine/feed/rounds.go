@@ -1,6 +1,7 @@
 package feed
 
 import (
+	"cmp"
 	"slices"
 
 	"podlink/engine/status"
@@ -16,7 +17,9 @@ import (
 type rounds struct {
 	supply
 	seats   []*subscription
+	first   *subscription // the one that has been seated longest
 	started bool
+	ended   bool // a whole set has been told of the source's end
 	skip    int
 
 	// sent holds the rounds that no consumer is known to have begun. It has its own
@@ -45,7 +48,7 @@ func (r *rounds) join(s *subscription) error {
 	if other := r.seats[s.consumer]; other != nil {
 		return status.Errorf(status.AlreadyExists, "consumer %d is reading already, from %s; give each its own index", s.consumer, other.session)
 	}
-	r.seats[s.consumer] = s
+	r.seats[s.consumer], r.first = s, cmp.Or(r.first, s)
 	return nil
 }
 
@@ -65,7 +68,7 @@ func (r *rounds) left(s *subscription, why error) {
 // dismiss ends every consumer's subscription. A new set may then join.
 func (r *rounds) dismiss(m ending) {
 	seats := r.seats
-	r.seats, r.started = make([]*subscription, len(seats)), false
+	r.seats, r.first, r.started = make([]*subscription, len(seats)), nil, false
 	for _, s := range seats {
 		if s != nil {
 			s.end(m)
@@ -118,7 +121,8 @@ func (r *rounds) advance() {
 	case r.final != nil:
 		r.drop(len(r.queue))
 		r.feed.release(r.pop(len(r.queue)))
-		if r.started {
+		if r.started || r.ended && r.unsettled == 0 {
+			r.ended = true
 			r.dismiss(endingOf(r.final))
 		}
 	default:

@@ -13,7 +13,10 @@ package feed
 
 import (
 	"cmp"
+	"context"
 	"maps"
+	"net"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -28,6 +31,8 @@ type Service struct {
 	hub           *rpc.Hub
 	meters        meters
 	activeReaders atomic.Int64
+	ends          ends
+	lookup        func(ctx context.Context, network, host string) ([]netip.Addr, error)
 
 	mu            sync.Mutex // never held while taking a feed's or a reader's lock
 	closed        bool
@@ -38,7 +43,8 @@ type Service struct {
 }
 
 type meters struct {
-	served, servedBytes, returned, dropped, read, readBytes, missed, workersLost *metrics.Counter
+	served, servedBytes, returned, dropped, read, readBytes, missed *metrics.Counter
+	workersLost, sourcesFailed, rereads                             *metrics.Counter
 
 	sourceWait, readWait *metrics.Histogram
 }
@@ -47,18 +53,24 @@ type meters struct {
 func NewService(hub *rpc.Hub) *Service {
 	m := hub.Metrics()
 	s := &Service{hub: hub, feeds: map[string]*Feed{}, readers: map[*Reader]struct{}{}, meters: meters{
-		served:      m.Counter("feed_batches_served_total"),
-		servedBytes: m.Counter("feed_served_bytes_total"),
-		returned:    m.Counter("feed_batches_returned_total"),
-		dropped:     m.Counter("feed_batches_dropped_total"),
-		read:        m.Counter("feed_batches_read_total"),
-		readBytes:   m.Counter("feed_read_bytes_total"),
-		missed:      m.Counter("feed_batches_missed_total"),
-		workersLost: m.Counter("feed_workers_lost_total"),
-		sourceWait:  m.Histogram("feed_source_wait_seconds"),
-		readWait:    m.Histogram("feed_read_wait_seconds"),
+		served:        m.Counter("feed_batches_served_total"),
+		servedBytes:   m.Counter("feed_served_bytes_total"),
+		returned:      m.Counter("feed_batches_returned_total"),
+		dropped:       m.Counter("feed_batches_dropped_total"),
+		read:          m.Counter("feed_batches_read_total"),
+		readBytes:     m.Counter("feed_read_bytes_total"),
+		missed:        m.Counter("feed_batches_missed_total"),
+		workersLost:   m.Counter("feed_workers_lost_total"),
+		sourcesFailed: m.Counter("feed_sources_failed_total"),
+		rereads:       m.Counter("feed_rereads_total"),
+		sourceWait:    m.Histogram("feed_source_wait_seconds"),
+		readWait:      m.Histogram("feed_read_wait_seconds"),
 	}}
-	hub.Handle(methodOpen, rpc.Handler{Serve: s.serveOpen})
+	s.lookup = net.DefaultResolver.LookupNetIP
+	hub.Handle(methodOpen, rpc.Handler{Serve: rpc.Blocking(s.serveOpen)})
+	hub.Handle(methodIdentify, rpc.Handler{Serve: s.serveIdentify, Repeatable: true})
+	hub.Handle(methodHoldup, rpc.Handler{Serve: routed(&s.subscriptions, (*subscription).serveHoldup), Repeatable: true})
+	hub.Handle(methodPing, rpc.Handler{Serve: servePing, Repeatable: true})
 	hub.Handle(methodReport, rpc.Handler{Serve: routed(&s.subscriptions, (*subscription).serveReport), Repeatable: true})
 	hub.Handle(methodLeave, rpc.Handler{Serve: routed(&s.subscriptions, (*subscription).serveLeave)})
 	hub.Handle(methodAgree, rpc.Handler{Serve: rpc.Blocking(s.serveAgree)})

@@ -26,7 +26,9 @@ type subscription struct {
 	hungry    bool
 	// A reader whose batches were recalled rests until its user asks for one.
 	recalled, awake uint64
-	roster          uint64
+	// vainRecalls counts the recalls from this reader since any user took a batch.
+	vainRecalls int
+	roster      uint64
 
 	// over is set when nothing more will be sent, and informed once the reader knows.
 	over, informed bool
@@ -128,12 +130,6 @@ func (s *subscription) count(d *delivery) {
 	s.feed.taken += int64(d.taken)
 	s.feed.service.meters.served.Add(d.taken)
 	s.feed.service.meters.servedBytes.Add(bytes)
-}
-
-func (s *subscription) recall() {
-	m := recall{deliveries: s.sent}
-	s.recalled = s.sent
-	s.feed.mu.later(func() { s.tell(methodRecall, &m, nil) })
 }
 
 // end tells the reader that nothing more will come, unless that is settled already.

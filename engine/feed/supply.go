@@ -98,13 +98,9 @@ func (f *Feed) take(trainer string, n int) (elements []taskrunner.Element, err e
 	case *taskrunner.Caching:
 		elements, err = runner.Take(context.Background(), trainer, quota, elements)
 	}
-	if err != nil && !errors.Is(err, taskrunner.ErrEnd) {
+	if err = f.checkEnd(err); err != nil && !errors.Is(err, taskrunner.ErrEnd) {
 		f.source.Fail(err)
-		f.mu.Lock()
-		defer f.mu.Unlock()
-		if !f.closed {
-			f.failure = cmp.Or(f.failure, err)
-		}
+		f.fail(err)
 	}
 	return elements, err
 }

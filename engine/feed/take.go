@@ -2,6 +2,7 @@ package feed
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -50,6 +51,10 @@ func (r *Reader) Peek(ctx context.Context) ([]tensor.Batch, error) {
 	if err := r.await(ctx, r.pace.appetite); err != nil {
 		return nil, err
 	}
+	if errors.Is(ctx.Err(), context.Canceled) {
+		// The caller may have peeked again since, and must not take what this one shows.
+		return nil, r.interrupted(ctx)
+	}
 	next := r.ready[:min(len(r.ready), r.pace.appetite)]
 	batches, total := make([]tensor.Batch, 0, len(next)), 0
 	for _, s := range next {
@@ -58,7 +63,7 @@ func (r *Reader) Peek(ctx context.Context) ([]tensor.Batch, error) {
 		}
 		batches = append(batches, s.batch().Retain())
 	}
-	r.shown = len(batches)
+	r.shown, r.shownAt = len(batches), time.Now()
 	return batches, nil
 }
 
@@ -67,6 +72,9 @@ func (r *Reader) Peek(ctx context.Context) ([]tensor.Batch, error) {
 func (r *Reader) Take() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if !r.shownAt.IsZero() {
+		r.pace.decoding, r.shownAt = time.Since(r.shownAt), time.Time{}
+	}
 	if r.shown == 0 || r.final != nil {
 		return false
 	}
@@ -89,21 +97,37 @@ func (r *Reader) await(ctx context.Context, wanted int) error {
 			return nil
 		}
 		if err := r.outcome(); err != nil {
+			if errors.Is(err, ErrEnd) {
+				r.service.ends.note(r)
+			}
 			r.finish(err, nil)
 			break
 		}
 		r.wantedAt = r.taken + 1
 		r.watchHunger()
+		if r.lockstep != nil {
+			r.lockstep.inquire()
+		}
 		if ctx.Err() != nil {
-			return status.Annotate(status.FromContext(ctx), "wait for a batch of feed %q", r.name)
+			return r.interrupted(ctx)
 		}
 		start := time.Now()
+		r.waiting++
 		r.mu.wait(ctx)
+		r.waiting--
 		waited := time.Since(start)
 		r.pace.waited += waited
 		r.service.meters.readWait.Observe(waited)
 	}
 	return r.final
+}
+
+func (r *Reader) interrupted(ctx context.Context) error {
+	err := status.Annotate(status.FromContext(ctx), "wait for a batch of feed %q", r.name)
+	if r.lockstep == nil {
+		return err
+	}
+	return withHoldup(err, r.lockstep.holdup())
 }
 
 func (r *Reader) nextComplaint() (err error) {
@@ -151,23 +175,11 @@ func (r *Reader) reportProgress() {
 
 // dropSettled forgets the batches that have gone back to their workers.
 func (r *Reader) dropSettled() {
-	before := len(r.ready)
-	r.ready = slices.DeleteFunc(r.ready, func(s slot) bool { return s.arrival.request == nil })
-	if len(r.ready) < before {
-		r.shown = 0
+	isSettled := func(s slot) bool { return s.arrival.request == nil }
+	if first := slices.IndexFunc(r.ready, isSettled); first >= 0 {
+		r.shown = min(r.shown, first)
+		r.ready = slices.DeleteFunc(r.ready, isSettled)
 	}
-}
-
-// rouse tells the workers that recalled their batches that the user is back.
-func (r *Reader) rouse() {
-	for _, u := range r.resting {
-		if u.resting = false; len(r.ready) == 0 {
-			u.reportHunger()
-		} else {
-			u.report(report{})
-		}
-	}
-	r.resting = nil
 }
 
 func (r *Reader) watchHunger() {

@@ -2,6 +2,7 @@ package feed
 
 import (
 	"slices"
+	"time"
 
 	"podlink/engine/fabric/inproc"
 	"podlink/engine/memory"
@@ -38,6 +39,7 @@ type upstream struct {
 	waiting   []*arrival
 	begun     uint64
 	undecided bool
+	holdup    string // why the worker sends no more just now, if it has said
 }
 
 // arrival is a delivery as a reader sees it.
@@ -48,6 +50,7 @@ type arrival struct {
 	buffers []memory.Buffer
 	batches []tensor.Batch
 
+	arrivedAt               time.Time
 	merged, taken, reported int
 }
 
@@ -60,7 +63,7 @@ func (u *upstream) failure() error {
 	if u == nil || u.undecided || !u.isComplete() || u.ending.kind < failed {
 		return nil
 	}
-	return u.worker.describe(u.ending.err)
+	return u.worker.describe(lasting(u.ending.err))
 }
 
 func (u *upstream) serveDeliver(request *rpc.Incoming, body *wire.Reader) (err error) {
@@ -125,18 +128,19 @@ func (u *upstream) arrive(a *arrival) error {
 
 func (u *upstream) admit(a *arrival) {
 	r := u.reader()
-	switch {
-	case a.sequence < u.recalled:
-		a.settle()
-	case r.lockstep != nil:
-		u.waiting = append(u.waiting, a)
+	if r.lockstep != nil {
+		u.waiting, u.holdup = append(u.waiting, a), ""
 		if a.skip > 0 {
 			a.settle() // or a consumer that is busy would keep the worker from sending more
 		}
-	default:
-		for i := range a.batches {
-			r.ready = append(r.ready, slot{a, i})
-		}
+		return
+	}
+	a.arrivedAt = time.Now()
+	for i := range a.batches {
+		r.ready = append(r.ready, slot{a, i})
+	}
+	if a.sequence < u.recalled {
+		r.keeping.set()
 	}
 }
 
@@ -156,8 +160,9 @@ func (a *arrival) settle() {
 	})
 }
 
-// giveBack settles the deliveries that match, whatever the user has seen of them.
-func (u *upstream) giveBack(match func(*arrival) bool) {
+// settleFrom settles a delivery and those after it, whatever the user has seen of them.
+func (u *upstream) settleFrom(sequence uint64) {
+	match := func(a *arrival) bool { return a.sequence >= sequence }
 	for _, a := range slices.Clone(u.unsettled) {
 		if match(a) {
 			a.settle()
@@ -165,10 +170,6 @@ func (u *upstream) giveBack(match func(*arrival) bool) {
 	}
 	u.waiting = slices.DeleteFunc(u.waiting, match)
 	u.reader().dropSettled()
-}
-
-func (u *upstream) settleFrom(sequence uint64) {
-	u.giveBack(func(a *arrival) bool { return a.sequence >= sequence })
 	clear(u.early)
 }
 
@@ -192,27 +193,6 @@ func (u *upstream) reportHunger() {
 		u.hungryAt, u.resting = u.received+1, false
 		u.report(report{hungry: true})
 	}
-}
-
-func (u *upstream) serveRecall(request *rpc.Incoming, body *wire.Reader) error {
-	var m recall
-	if err := decode(body, &m); err != nil {
-		return err
-	}
-	r := u.reader()
-	if r.lockstep != nil {
-		return status.Errorf(status.InvalidArgument, "malformed message: rounds cannot be recalled")
-	}
-	defer request.Reply(rpc.Message{})
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if m.deliveries > u.recalled {
-		u.recalled, u.resting, u.hungryAt = m.deliveries, true, 0
-		r.resting = append(r.resting, u)
-		u.giveBack(func(a *arrival) bool { return a.sequence < min(u.recalled, u.received) })
-		r.mu.broadcast()
-	}
-	return nil
 }
 
 func (u *upstream) serveEnd(request *rpc.Incoming, body *wire.Reader) error {

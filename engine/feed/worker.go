@@ -40,34 +40,57 @@ type worker struct {
 	// broke off. lostEarlier is the first loss that turned out to be for good.
 	err, loss, lostEarlier error
 	taken                  int64
+	reread                 bool
 }
 
 func (w *worker) describe(err error) error {
 	return status.Annotate(err, "read feed %q from %q", w.reader.name, w.address)
 }
 
+// start is follow for an address that the user gave.
+func (w *worker) start() {
+	defer status.Recover(func(bug error) { w.giveUp(faulty, bug) })
+	if w.persist(w.resolve) {
+		w.follow()
+	}
+}
+
 // follow keeps a subscription going until the feed there ends or the reader does.
 func (w *worker) follow() {
-	r := w.reader
 	defer status.Recover(func(bug error) { w.giveUp(faulty, bug) })
-	for patience := r.connectTimeout; r.ctx.Err() == nil; {
-		u, peer, err := w.subscribeWithin(patience)
-		switch {
-		case err == nil:
-			lost := w.attend(u)
-			peer.Release()
-			if !lost {
-				return
-			}
-			patience = r.connectTimeout
-		case isPassing(err) && r.lockstep == nil:
-			w.giveUp(absent, err)
-			patience = -1
-		default:
-			w.giveUp(faulty, err)
+	w.awaitNextFeed()
+	for again := true; again; {
+		var u *upstream
+		var peer *rpc.Peer
+		subscribe := func(ctx context.Context) (err error) {
+			u, peer, err = w.subscribe(ctx)
+			return err
+		}
+		if !w.persist(subscribe) {
 			return
 		}
+		again = w.attend(u)
+		peer.Release()
 	}
+}
+
+// persist reports whether a step succeeded. Past the connect time-out the worker counts as
+// absent, and is still looked for.
+func (w *worker) persist(step func(context.Context) error) bool {
+	r := w.reader
+	for patience := r.connectTimeout; r.ctx.Err() == nil; patience = -1 {
+		err := w.retry(patience, step)
+		switch {
+		case err == nil:
+			return true
+		case isPassing(err) && r.lockstep == nil:
+			w.giveUp(absent, err)
+		default:
+			w.giveUp(faulty, err)
+			return false
+		}
+	}
+	return false
 }
 
 // isPassing reports whether a later attempt to subscribe may succeed.
@@ -76,8 +99,8 @@ func isPassing(err error) bool {
 	return code == status.NotFound || code == status.Unavailable || code == status.DeadlineExceeded
 }
 
-// subscribeWithin tries for ever if patience is negative.
-func (w *worker) subscribeWithin(patience time.Duration) (*upstream, *rpc.Peer, error) {
+// retry tries for ever if patience is negative.
+func (w *worker) retry(patience time.Duration, step func(context.Context) error) error {
 	ctx := w.reader.ctx
 	if patience >= 0 {
 		var cancel context.CancelFunc
@@ -86,9 +109,9 @@ func (w *worker) subscribeWithin(patience time.Duration) (*upstream, *rpc.Peer, 
 	}
 	var last error
 	for pause := firstRetryPause; ; pause = min(2*pause, maxRetryPause) {
-		u, peer, err := w.subscribe(ctx)
+		err := step(ctx)
 		if err == nil || !isPassing(err) {
-			return u, peer, err
+			return err
 		}
 		if last == nil || ctx.Err() == nil {
 			last = err
@@ -99,7 +122,7 @@ func (w *worker) subscribeWithin(patience time.Duration) (*upstream, *rpc.Peer, 
 			if status.CodeOf(last) != status.NotFound {
 				last = status.Errorf(status.Unavailable, "no worker answered within %v; check the address, or allow more time: %v", patience, last)
 			}
-			return nil, nil, last
+			return last
 		}
 	}
 }
@@ -208,6 +231,9 @@ func (w *worker) conclude(u *upstream) (complete bool) {
 	case u.ending.kind == finished:
 		u.noteMissed(u.ending.missed)
 		w.state = done
+		if r.endsSeen[u.feed] {
+			w.noteReread()
+		}
 	default:
 		w.state, w.err = faulty, u.failure()
 		r.complain(w.err)
@@ -241,8 +267,12 @@ func (r *Reader) noteLoss(w *worker, cause error) {
 	} else {
 		w.state = absent
 	}
+	r.warnOfLoss(w.address, w.loss)
+}
+
+func (r *Reader) warnOfLoss(address string, loss error) {
 	r.losses++
-	r.lastLosses = append(r.lastLosses[max(0, len(r.lastLosses)+1-keptLosses):], w.loss.Error())
+	r.lastLosses = append(r.lastLosses[max(0, len(r.lastLosses)+1-keptLosses):], loss.Error())
 	r.service.meters.workersLost.Add(1)
-	r.mu.later(func() { r.service.hub.Log().Warn("lost a worker", "feed", r.name, "worker", w.address, "error", cause) })
+	r.mu.later(func() { r.service.hub.Log().Warn("lost a worker", "feed", r.name, "worker", address, "error", loss) })
 }

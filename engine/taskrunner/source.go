@@ -34,6 +34,8 @@ type Source struct {
 	iterator    Iterator
 	ctx         context.Context //nolint:containedctx // the life of the stream
 	stop        context.CancelFunc
+	failed      context.Context //nolint:containedctx // see Failed
+	markFailed  context.CancelCauseFunc
 	closing     chan struct{} // closed by Close
 	finished    chan struct{} // closed after the iterator
 
@@ -67,6 +69,7 @@ func Pull(it Iterator, cardinality int64) *Source {
 func Push(cardinality int64) *Source {
 	s := &Source{cardinality: cardinality, closing: make(chan struct{}), finished: make(chan struct{})}
 	s.ctx, s.stop = context.WithCancel(context.Background())
+	s.failed, s.markFailed = context.WithCancelCause(context.Background())
 	s.readers.L, s.room.L = &s.mu, &s.mu
 	s.queue.setLimits(Options{}, 1)
 	return s
@@ -106,6 +109,7 @@ func (s *Source) PutError(ctx context.Context, failure error) error {
 		return s.cancelled
 	}
 	s.queue.addFailure(unwrapEnd(failure))
+	s.noteFailure(failure)
 	s.changed()
 	return nil
 }
@@ -135,10 +139,20 @@ func (s *Source) isFinal(failure error) bool {
 func (s *Source) finish(failure error) {
 	if s.queue.final == nil && s.cancelled == nil {
 		s.queue.final = unwrapEnd(failure)
+		s.noteFailure(failure)
 		s.room.Broadcast()
 		s.changed()
 	}
 }
+
+func (s *Source) noteFailure(failure error) {
+	if !errors.Is(failure, ErrEnd) {
+		s.markFailed(failure)
+	}
+}
+
+// Failed ends, with that cause, at the stream's first error, before any call has got it.
+func (s *Source) Failed() context.Context { return s.failed }
 
 func (s *Source) changed() {
 	if s.runner != nil {

@@ -8,7 +8,7 @@ from podlink._shared import share
 from podlink.compilation_cache import CompilationCache
 from podlink.errors import Code, Error
 from podlink.executor import Device, Devices, Executor, Step
-from podlink.feeds import Feed, Reader, WorkerLostWarning
+from podlink.feeds import Feed, FinishedFeedWarning, Reader, WorkerLostWarning
 from podlink.kv_cache import Cache, CacheEvent, CacheInfo
 from podlink.kv_transfer import Transfer
 from podlink.local_master import LocalMaster
@@ -41,6 +41,7 @@ __all__ = [
     "Executor",
     "Exposure",
     "Feed",
+    "FinishedFeedWarning",
     "FirstComeFirstServedTaskRunner",
     "GetElementResult",
     "LocalMaster",

@@ -6,6 +6,7 @@ import functools
 import itertools
 import operator
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t
@@ -88,6 +89,12 @@ def _patiently(call: Callable[[int, int], _T], timeout: float | None) -> _T:
     return results.pop()
 
 
+def _seconds_to(deadline: float | None) -> float | None:
+    if deadline is None:
+        return None
+    return min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)
+
+
 def _show(reader: Handle, timeout_us: int, cancellation: int) -> tuple[list[Any], int]:
     """The next batches, which are not yet taken, and how often a worker has been lost."""
     batches, losses = CBatchList(), c_int64()
@@ -107,6 +114,14 @@ def _taking(reader: Handle, shown: list[Any]) -> Iterator[Any]:
 
 class WorkerLostWarning(RuntimeWarning):
     """A reader has lost a worker, and carries on with the others."""
+
+
+class FinishedFeedWarning(RuntimeWarning):
+    """A node has read a feed again after its end, and got nothing from it."""
+
+
+def _warn_of_reread(message: str) -> None:
+    warnings.warn(message, FinishedFeedWarning, stacklevel=6)
 
 
 class _Counted(Draining):
@@ -153,7 +168,8 @@ class Feed(_Counted):
         try:
             _patiently(functools.partial(_wait, self._handle, count), timeout)
         except Error as error:
-            raise error from self._pump.failure if error.type else None
+            own = error.code in (Code.DEADLINE_EXCEEDED, Code.CANCELLED)
+            raise error from None if own else self._pump.failure
 
     def __repr__(self) -> str:
         return f"<podlink.Feed {self.name!r}{', closed' * self.closed}>"
@@ -173,37 +189,75 @@ class Reader(_Counted):
         self._name = name
         self._handle = handle
         self._timeout = timeout
-        self._refilling = threading.Lock()
+        self._refilling = threading.RLock()
+        self._refills = 0
         self._ready: Iterator[Any] = iter(())
         self._losses = 0
+        self._ended = False
+        # For adapters. A batch is converted before it is taken, so that an exception loses none.
+        self._convert: Callable[[Any], Any] | None = None
+        self._on_reread: Callable[[str], None] = _warn_of_reread
 
     def __iter__(self) -> "Reader":
         return self
 
     def __next__(self) -> Any:
+        # Nothing is called between taking a batch and returning it. Python runs signal handlers
+        # at calls, and an exception from one would lose the batch.
         for batch in self._ready:
             return batch
-        with self._refilling:
-            while True:
-                for batch in self._ready:
-                    return batch
-                self._refill()
+        deadline = None if self._timeout is None else time.monotonic() + self._timeout
+        while True:
+            self._refill(deadline)
+            for batch in self._ready:
+                return batch
 
-    def _refill(self) -> None:
-        self._ready = iter(())
-        shown, losses = _patiently(functools.partial(_show, self._handle), self._timeout)
-        self._ready = _taking(self._handle, shown)
+    def _refill(self, deadline: float | None) -> None:
+        """Has new batches shown, unless another thread does so first."""
+        refills = self._refills
+        try:
+            left = _seconds_to(deadline)
+            if not self._refilling.acquire(timeout=-1 if left is None else left):
+                raise Error(
+                    Code.DEADLINE_EXCEEDED,
+                    f"wait for a batch of feed {self._name!r}: the deadline passed",
+                )
+            if self._refills == refills:
+                self._show_next(_seconds_to(deadline))
+        finally:
+            # Only the lock knows whether it was taken before a handler's exception.
+            try:  # noqa: SIM105 (suppress() would run handlers before the release)
+                self._refilling.release()
+            except RuntimeError:
+                pass
+
+    def _show_next(self, timeout: float | None) -> None:
+        refills, self._ready = self._refills, iter(())
+        shown, losses = _patiently(functools.partial(_show, self._handle), timeout)
         ended = not shown
+        taking = _taking(self._handle, list(map(self._convert, shown)) if self._convert else shown)
+        if self._refills == refills:  # or a signal handler has read from this reader meanwhile
+            self._ready, self._refills = taking, refills + 1
         if losses > self._losses:
             self._warn_of_losses()
         if ended:
+            if not self._ended:
+                self._check_end()
+                self._ended = True
             raise StopIteration
+
+    def _check_end(self) -> None:
+        if again := [worker["address"] for worker in self.stats()["workers"] if worker["reread"]]:
+            self._on_reread(
+                f"read feed {self._name!r}: this node had read it to its end at"
+                f" {', '.join(again)}, and no new feed of that name has come, so it had no batches"
+            )
 
     def _warn_of_losses(self) -> None:
         stats = self.stats()
         new, self._losses = stats["losses"] - self._losses, stats["losses"]
         for loss in stats["last_losses"][-new:]:
-            warnings.warn(loss, WorkerLostWarning, stacklevel=4)
+            warnings.warn(loss, WorkerLostWarning, stacklevel=5)
 
     @property
     def name(self) -> str:
@@ -309,9 +363,12 @@ class NodeFeeds(Resource):
         or a wrong address is raised by the iteration.
 
         If a worker is lost, the reader warns with WorkerLostWarning and carries on with the rest.
-        It then raises Error in place of ending.
+        It then raises Error in place of ending. If this node has read the feed to its end before,
+        the reader waits briefly for a new one of that name, and else warns with
+        FinishedFeedWarning.
 
         Args:
+            addresses: A host name stands for every worker that answers at one of its IPs.
             consumer: This reader's index, at a feed that has `consumers`.
             trainer: This trainer's id, at a feed that has `cache_bytes`.
             timeout: How long to wait for each batch. After a time-out, iteration may go on.

@@ -76,12 +76,23 @@ def serve_epochs(
     serve_in_turn(map(serve, numbers), integer(readers, "readers", 1))
 
 
+def _refuse_reread(message: str) -> None:
+    raise Error(
+        Code.FAILED_PRECONDITION,
+        f"{message}. An epoch can be read only once: go on to the next, or serve this one again",
+    )
+
+
+def _ignore(_message: str) -> None:
+    """The rest of an epoch may well be empty."""
+
+
 class FeedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
     """A feed as a dataset of whole batches of torch tensors, which are not copied.
 
     Iterate over it directly, or through `DataLoader(dataset, batch_size=None)`. Each complete pass
     is an epoch. One that is left early gives back what it has not yielded, and the next goes on
-    from there.
+    from there. A pass over an epoch that its node has read to the end raises Error.
 
     Args:
         node: The node to read through. By default the dataset opens one that only dials, when it
@@ -125,25 +136,26 @@ class FeedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
             )
         epoch, unfinished = self._epoch, self._unfinished
         if unfinished == epoch:
-            rest = self._read(epoch)
+            rest = self._read(epoch, _ignore)
             for first in rest:
                 yield first
                 yield from rest
                 return
             epoch += 1  # the last pass had every batch, and only did not ask for the end
         elif unfinished is not None and unfinished < epoch:
-            for _ in self._read(unfinished):  # or the workers would never begin the next
+            for _ in self._read(unfinished, _ignore):  # or the workers would not go on
                 pass
-        yield from self._read(epoch)
+        yield from self._read(epoch, _refuse_reread)
 
-    def _read(self, epoch: int) -> Iterator[Any]:
+    def _read(self, epoch: int, on_reread: Callable[[str], None]) -> Iterator[Any]:
         if self._node is None:
             self._node = Node(listen=None)
         name = epoch_name(self._name, epoch)
         with self._node.read(name, self._addresses, **self._options) as reader:
+            reader._convert, reader._on_reread = as_tensors, on_reread
             for batch in reader:
                 self._unfinished = epoch
-                yield as_tensors(batch)
+                yield batch
         self._epoch, self._unfinished = max(self._epoch, epoch + 1), None
 
 

@@ -100,6 +100,8 @@ def run(arguments: argparse.Namespace) -> int:
         except Error as error:
             if error.__cause__ is None:
                 raise
+            if isinstance(error.__cause__, Error):
+                raise Error(error.code, f"the source failed: {error.__cause__}") from None
             reason = describe_failure(error.__cause__)
             raise Error(Code.UNKNOWN, f"the source failed: {reason}") from None
         counters = node.stats()["metrics"]["counters"]

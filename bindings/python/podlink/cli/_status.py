@@ -33,6 +33,8 @@ _FAULTS = {
     "reconnections": "link_reconnections_total",
     "peers lost": "link_peers_lost_total",
     "workers lost": "feed_workers_lost_total",
+    "sources failed": "feed_sources_failed_total",
+    "feeds read again after their end": "feed_rereads_total",
     "handshakes refused": "fabric_handshakes_refused_total",
     "checksum failures": "fabric_checksum_failures_total",
     "holds expired": "kv_holds_expired_total",
@@ -80,11 +82,13 @@ def _links(stats: _Stats) -> list[str]:
 
 
 def _served(stats: _Stats) -> list[str]:
+    def state(feed: _Stats) -> str:
+        if error := feed.get("error"):
+            return f"failed: {error.splitlines()[0]:.200}"
+        return "finished" if feed["finished"] else "serving"
+
     keys = ("name", "mode", "readers", "produced", "taken", "in_flight")
-    rows = (
-        [*(feed[key] for key in keys), "finished" if feed["finished"] else "serving"]
-        for feed in stats["feeds"]["served"] or []
-    )
+    rows = ([*(feed[key] for key in keys), state(feed)] for feed in stats["feeds"]["served"] or [])
     return table(("NAME", "MODE", "READERS", "PRODUCED", "TAKEN", "IN FLIGHT", "STATE"), rows)
 
 

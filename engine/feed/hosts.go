@@ -1,0 +1,155 @@
+package feed
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"podlink/engine/status"
+)
+
+// otherFamilyWait is how long a name's IPv6 addresses are waited for once its IPv4 ones have
+// answered, or the reverse. They are mostly the same hosts, which may not listen there.
+const otherFamilyWait = 100 * time.Millisecond
+
+// candidate is one address of a host name.
+type candidate struct {
+	address string
+	is4     bool
+	life    uint64 // of the node that answered there, or 0
+}
+
+// resolve turns a host name that stands for several nodes into a worker for each. One that
+// stands for a single node, by however many addresses, stays as it is.
+func (w *worker) resolve(ctx context.Context) error {
+	r := w.reader
+	host, port, _ := net.SplitHostPort(w.address) // it has been parsed
+	if _, err := netip.ParseAddr(host); err == nil || host == "localhost" {
+		return nil
+	}
+	ips, err := r.service.lookup(ctx, "ip", host)
+	if err != nil {
+		return status.Errorf(status.Unavailable, "cannot resolve the host name %q: %v", host, err)
+	}
+	var all []*candidate
+	for _, ip := range ips {
+		address := net.JoinHostPort(ip.Unmap().String(), port)
+		if !slices.ContainsFunc(all, func(c *candidate) bool { return c.address == address }) {
+			all = append(all, &candidate{address: address, is4: ip.Unmap().Is4()})
+		}
+	}
+	if len(all) < 2 {
+		return nil
+	}
+	if err := r.survey(ctx, all); err != nil {
+		return err
+	}
+	w.expand(all)
+	return nil
+}
+
+// survey learns which node is at each address. It waits for the first until ctx ends, and then
+// briefly for the others.
+func (r *Reader) survey(ctx context.Context, all []*candidate) error {
+	type answer struct {
+		from *candidate
+		life uint64
+		err  error
+	}
+	asking, stop := context.WithCancel(r.ctx)
+	defer stop()
+	answers := make(chan answer, len(all))
+	for _, c := range all {
+		r.followers.Go(func() {
+			defer status.Recover(r.service.logBug)
+			life, err := r.lifeAt(asking, c.address)
+			answers <- answer{c, life, err}
+		})
+	}
+	detach := context.AfterFunc(ctx, stop)
+	defer detach()
+	answered, err := false, status.Errorf(status.Unavailable, "none of the name's %d addresses answered", len(all))
+	for range all {
+		a := <-answers
+		if a.from.life = a.life; a.err != nil {
+			if status.CodeOf(a.err) != status.Cancelled {
+				err = a.err
+			}
+			continue
+		}
+		answered = true
+		detach()
+		wait := r.briefWait()
+		if len(silentIn(all)) == 0 {
+			wait = otherFamilyWait
+		}
+		defer time.AfterFunc(wait, stop).Stop()
+	}
+	if answered {
+		return nil
+	}
+	return err
+}
+
+func (r *Reader) lifeAt(ctx context.Context, address string) (uint64, error) {
+	peer, err := r.service.hub.Dial(ctx, address)
+	if err != nil {
+		return 0, err
+	}
+	defer peer.Release()
+	session, err := peer.Session(ctx)
+	if err != nil {
+		return 0, err
+	}
+	return session.Info().Life, nil
+}
+
+// silentIn returns the addresses that have not answered, in the family that has the most answers.
+func silentIn(all []*candidate) (silent []string) {
+	lead := 0
+	for _, c := range all {
+		if c.life != 0 && c.is4 {
+			lead++
+		} else if c.life != 0 {
+			lead--
+		}
+	}
+	for _, c := range all {
+		if c.life == 0 && c.is4 == (lead >= 0) {
+			silent = append(silent, c.address)
+		}
+	}
+	return silent
+}
+
+func (w *worker) expand(all []*candidate) {
+	r := w.reader
+	var nodes []string
+	lives := map[uint64]bool{0: true}
+	for _, c := range all {
+		if !lives[c.life] {
+			nodes, lives[c.life] = append(nodes, c.address), true
+		}
+	}
+	silent := silentIn(all)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if len(nodes) == 1 {
+		// They may be the same host's other cards, so this is no error.
+		if len(silent) > 0 {
+			r.warnOfLoss(w.address, status.Errorf(status.Unavailable,
+				"read feed %q: %q also stands for %q, where no worker answered; only the one at %q is read", r.name, w.address, silent, nodes[0]))
+		}
+		return
+	}
+	w.address = nodes[0]
+	for _, address := range slices.Concat(nodes[1:], silent) {
+		if !slices.ContainsFunc(r.workers, func(other *worker) bool { return other.address == address }) {
+			added := &worker{reader: r, address: address, state: connecting}
+			r.workers = append(r.workers, added)
+			r.followers.Go(added.follow)
+		}
+	}
+}

@@ -1,0 +1,129 @@
+package feed
+
+import (
+	"slices"
+	"time"
+
+	"podlink/engine/rpc"
+	"podlink/engine/status"
+	"podlink/engine/wire"
+)
+
+// Batches that lie unused at one reader move to another that is hungry. The worker asks for
+// them, and the reader chooses the moment. Three rules make every feed end:
+//
+//   - A reader settles each recalled delivery after a bounded time, without its user. So a user
+//     who has stopped holds nobody up, and is sent nothing more until it is back.
+//   - That time runs from the delivery's arrival, and a user who is waiting gets the first batch.
+//     So no link is slow enough to keep a batch on the move.
+//   - While no user takes anything, the worker waits twice as long before each recall from the
+//     same reader. So one who only looks in now and then finds a batch in the end, and so does a
+//     reader that gives back at once.
+
+const (
+	// recallAfter is the least time that a batch stays with a reader.
+	recallAfter = 20 * time.Millisecond
+	// maxKeep bounds how much longer a reader keeps it for a user who is expected back.
+	maxKeep = time.Second
+)
+
+// relieveHunger recalls the batches that have been out longest, if a reader needs them.
+// It does so at most once in recallAfter, as the first recall is often enough.
+func (g *group) relieveHunger() {
+	if g.recall.isSet || !slices.ContainsFunc(g.readers, func(s *subscription) bool { return s.hungry }) {
+		return
+	}
+	var holder *subscription
+	for _, s := range g.readers {
+		if len(s.unsettled) > 0 && s.recalled < s.sent && (holder == nil || s.recallDue().Before(holder.recallDue())) {
+			holder = s
+		}
+	}
+	if holder == nil {
+		return
+	}
+	if !time.Now().Before(holder.recallDue()) {
+		holder.recall()
+	}
+	g.recall.set()
+}
+
+func (s *subscription) recallDue() time.Time {
+	return s.unsettled[0].sentAt.Add(recallAfter << s.vainRecalls)
+}
+
+func (s *subscription) recall() {
+	m := recall{deliveries: s.sent}
+	s.recalled = s.sent
+	s.vainRecalls++
+	s.feed.mu.later(func() { s.tell(methodRecall, &m, nil) })
+}
+
+func (u *upstream) serveRecall(request *rpc.Incoming, body *wire.Reader) error {
+	var m recall
+	if err := decode(body, &m); err != nil {
+		return err
+	}
+	r := u.reader()
+	if r.lockstep != nil {
+		return status.Errorf(status.InvalidArgument, "malformed message: rounds cannot be recalled")
+	}
+	defer request.Reply(rpc.Message{})
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if m.deliveries > u.recalled {
+		u.recalled, u.resting, u.hungryAt = m.deliveries, true, 0
+		r.resting = append(r.resting, u)
+		r.returnRecalled()
+		r.mu.broadcast()
+	}
+	return nil
+}
+
+// returnRecalled gives back the recalled deliveries that have lain long enough, and sets the
+// alarm for the others.
+func (r *Reader) returnRecalled() {
+	now := time.Now()
+	var previous *arrival
+	var due []*arrival
+	for _, s := range r.ready {
+		if a := s.arrival; a != previous && a.sequence < a.from.recalled {
+			if r.keeps(a, now) {
+				r.keeping.set()
+			} else {
+				due = append(due, a)
+			}
+		}
+		previous = s.arrival
+	}
+	for _, a := range due {
+		a.settle()
+	}
+	if len(due) > 0 {
+		r.dropSettled()
+	}
+}
+
+// keeps reports whether the user is likely to come for a delivery soon.
+func (r *Reader) keeps(a *arrival, now time.Time) bool {
+	if a == r.ready[0].arrival {
+		// A binding decodes what it is shown before it takes the first.
+		decoding := r.shown > 0 && !r.shownAt.IsZero() && now.Sub(r.shownAt) < maxKeep+2*r.pace.decoding
+		if decoding || r.waiting > 0 {
+			return true
+		}
+	}
+	return now.Sub(a.arrivedAt) < min(max(2*r.pace.busy, recallAfter), maxKeep)
+}
+
+// rouse tells the workers that recalled their batches that the user is back.
+func (r *Reader) rouse() {
+	for _, u := range r.resting {
+		if u.resting = false; len(r.ready) == 0 {
+			u.reportHunger()
+		} else {
+			u.report(report{})
+		}
+	}
+	r.resting = nil
+}
