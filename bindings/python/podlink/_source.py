@@ -21,6 +21,7 @@ from podlink._iterables import begin, length_of, whole
 from podlink._native import HANDLE, CError, function
 from podlink._shared import owner_of
 from podlink._stage import Stage, kind_of
+from podlink._threads import Thread, block_signals, unblock_signals
 from podlink.errors import Code, Error
 
 INFINITE_CARDINALITY = -1
@@ -99,10 +100,8 @@ class Pump:
         self._last_put = time.monotonic() - _LINGER_SECONDS
         self._watched = False  # the sweeper will send what is left
         self._lingering = threading.Event()
-        self._sweeper: threading.Thread | None = None
-        self._thread = threading.Thread(
-            target=self._run, args=(iterable, iterator), name="podlink-source", daemon=True
-        )
+        self._sweeping = False
+        self._thread = Thread("source", self._run, iterable, iterator)
 
     def start(self) -> None:
         self._thread.start()
@@ -136,6 +135,7 @@ class Pump:
 
     def _run(self, iterable: Iterable[Any], iterator: Iterator[Any]) -> None:
         try:
+            unblock_signals()
             values = whole(iterable, iterator)
             # Either says that the runner has stopped, or that the stream is over.
             with contextlib.suppress(Error, _Stopped):
@@ -221,6 +221,7 @@ class Pump:
         if not batches.count:
             return
         try:
+            block_signals()
             _put(self.source, batches, FOREVER, 0)
         except Error as error:
             # If the runner is still there, say because memory ran out, it must learn of the loss.
@@ -229,19 +230,25 @@ class Pump:
             raise _Stopped from None
         finally:
             self._last_put = time.monotonic()
+            if threading.current_thread() is self._thread:
+                unblock_signals()
 
     def _is_due(self) -> bool:
         return time.monotonic() > self._last_put + _LINGER_SECONDS
 
     def _send_soon(self) -> None:
-        if self._is_due():
+        if self._is_due() or not self._has_sweeper():
             self._send()
             return
-        if self._sweeper is None:
-            self._sweeper = threading.Thread(target=self._sweep, name="podlink-sweep", daemon=True)
-            self._sweeper.start()
         self._watched = True
         self._lingering.set()
+
+    def _has_sweeper(self) -> bool:
+        if not self._sweeping:
+            with contextlib.suppress(RuntimeError):  # the process may start no more threads
+                Thread("sweep", self._sweep).start()
+                self._sweeping = True
+        return self._sweeping
 
     def _sweep(self) -> None:
         """Sends the elements that were gathered before the iterator slowed down or blocked."""

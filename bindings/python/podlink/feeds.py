@@ -13,9 +13,10 @@ from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t
 from typing import Any, TypeVar
 
 from podlink._batch import CBatchList
-from podlink._blocking import Draining, micros, watch
+from podlink._blocking import Draining, micros, timed_out, watch
 from podlink._decode import decode_list
 from podlink._handle import CBytes, Handle, Resource, fetch_json
+from podlink._interrupts import is_interrupt
 from podlink._native import HANDLE, Sized, function, integer, invalid, library, text
 from podlink._source import Pump
 from podlink.errors import Code, Error
@@ -79,7 +80,7 @@ def _patiently(call: Callable[[int, int], _T], timeout: float | None) -> _T:
         try:
             results.append(call(timeout_us, cancellation))
         except Error as error:
-            if error.code != Code.DEADLINE_EXCEEDED or error.type:
+            if not timed_out(error):
                 raise
             expiry = error.message
         return bool(results)
@@ -168,8 +169,9 @@ class Feed(_Counted):
         try:
             _patiently(functools.partial(_wait, self._handle, count), timeout)
         except Error as error:
-            own = error.code in (Code.DEADLINE_EXCEEDED, Code.CANCELLED)
-            raise error from None if own else self._pump.failure
+            if error.code in (Code.DEADLINE_EXCEEDED, Code.CANCELLED) or is_interrupt(error):
+                raise
+            raise error from self._pump.failure
 
     def __repr__(self) -> str:
         return f"<podlink.Feed {self.name!r}{', closed' * self.closed}>"
