@@ -2,7 +2,6 @@ package feed
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -114,8 +113,8 @@ func newSlowNode(t *testing.T, d delays) *node {
 // habit is how a user reads.
 type habit struct {
 	step, decode func() time.Duration
-	// poll, if set, is the pause between calls that do not wait.
-	poll time.Duration
+	// poll, if set, is the pause between calls that do not wait. delay comes before the first.
+	poll, delay time.Duration
 	// quits is after how many batches it stops without closing, or -1.
 	quits int
 }
@@ -123,6 +122,7 @@ type habit struct {
 func fixed(d time.Duration) func() time.Duration { return func() time.Duration { return d } }
 
 func (h habit) read(ctx context.Context, r testReader) (numbers []int) {
+	time.Sleep(h.delay)
 	for len(numbers) != h.quits && ctx.Err() == nil {
 		within := forever
 		if h.poll > 0 {
@@ -240,10 +240,11 @@ func TestAFeedEndsWhateverTheDelays(t *testing.T) {
 
 func TestUsersWhoOnlyLookInNowAndThenGetTheLastBatch(t *testing.T) {
 	forSeeds(t, 20, func(t *testing.T, d *dice) {
-		// The batch stays for less time than lies between two looks.
-		user := habit{step: fixed(0), decode: fixed(0), poll: d.between(2*maxKeep, time.Minute), quits: -1}
+		// They look in by turns, so each has the batch recalled before the other has found it.
+		user := habit{step: fixed(0), decode: fixed(0), poll: d.between(10*maxKeep, time.Minute), quits: -1}
 		e := epoch{delays: delays{fixed(time.Millisecond), fixed(user.poll / 3)}, workers: 1, batches: 1, size: large, pause: 3 * user.poll}
 		e.users = []habit{user, user}
+		e.users[1].delay = user.poll / 2
 		assert.Less(t, e.run(t), 30)
 	})
 }
@@ -279,6 +280,6 @@ func TestAUserWhoHasStoppedHoldsTheOthersUpOnlyBriefly(t *testing.T) {
 		assert.Equal(t, span(0, 10), append(first, sorted(newSlowNode(t, d).read(plain, w).rest())...))
 		assert.Less(t, time.Since(start), maxKeep)
 		_, err := stopped.Next(soon(t))
-		assert.True(t, errors.Is(err, ErrEnd))
+		assert.ErrorIs(t, err, ErrEnd)
 	})
 }

@@ -209,3 +209,71 @@ def test_jax_and_tensorflow_take_a_feeds_batches_in_place(worker, fabric, items)
         tensor = tf.experimental.dlpack.from_dlpack(array.__dlpack__())
         array[0] += 1
         assert tf.reduce_sum(tensor).numpy() == i * items + 1
+
+
+class Shifted(torch.utils.data.Dataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return 10 * self.epoch + index
+
+
+def two_passes(worker, in_background, loader):
+    serving = in_background("f", loader, 2)
+    dataset = FeedDataset("f", worker.address, connect_timeout=PATIENCE)
+    passes = [torch.cat(list(dataset)).tolist() for _ in range(2)]
+    serving.result(PATIENCE)
+    return passes
+
+
+def test_a_nested_sampler_shuffles_each_epoch(worker, in_background):
+    def order(epoch):
+        sampler.set_epoch(epoch)
+        return list(sampler)
+
+    sampler = DistributedSampler(range(16), num_replicas=1, rank=0)
+    loader = DataLoader(range(16), batch_sampler=torch.utils.data.BatchSampler(sampler, 4, False))
+    assert two_passes(worker, in_background, loader) == [order(0), order(1)]
+
+
+def test_nested_data_sets_are_told_the_epoch(worker, in_background):
+    data = torch.utils.data.Subset(Shifted() + Shifted(), [0, 7])
+    assert two_passes(worker, in_background, DataLoader(data, 2)) == [[0, 3], [10, 13]]
+
+
+def test_persistent_workers_that_miss_the_epoch_are_warned_of(worker, in_background):
+    loader = DataLoader(
+        Shifted(), 2, num_workers=1, persistent_workers=True, multiprocessing_context="fork"
+    )
+    with pytest.warns(RuntimeWarning, match="persistent_workers=False"):
+        two_passes(worker, in_background, loader)
+
+
+def test_an_epoch_that_was_read_to_its_end_is_refused_and_the_next_is_not(worker, in_background):
+    serving = in_background("f", range(3), 2)
+    dataset = FeedDataset("f", worker.address)
+    assert list(dataset) == [0, 1, 2]
+    dataset.set_epoch(0)
+    with pytest.raises(podlink.Error, match="read only once"):
+        list(dataset)
+    dataset.set_epoch(1)
+    assert list(dataset) == [0, 1, 2]
+    serving.result(PATIENCE)
+
+
+def test_an_interrupt_while_a_batch_is_converted_loses_nothing(worker, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    worker.serve("f", [np.full(1, i) for i in range(3)])
+    dataset = FeedDataset("f", worker.address)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch, "from_numpy", interrupt)
+        list(dataset)
+    assert torch.cat(list(dataset)).tolist() == [0, 1, 2]

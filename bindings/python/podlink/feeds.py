@@ -340,14 +340,18 @@ class NodeFeeds(Resource):
             prefetch_bytes=prefetch_bytes,
         )
         handle = Handle.create(_serve, self._handle, encoded, pump.source, options)
-        handle.on_close(functools.partial(_stop, handle.value, pump))
-        # The node keeps the feed going, whether or not the caller keeps the result.
-        let_go = self._handle.on_close(handle.close)
-        handle.on_close(let_go)
-        if earlier := self._served.get(name):
-            earlier()
-        self._served[name] = let_go
-        pump.start()
+        try:
+            handle.on_close(functools.partial(_stop, handle.value, pump))
+            # The node keeps the feed going, whether or not the caller keeps the result.
+            let_go = self._handle.on_close(handle.close)
+            handle.on_close(let_go)
+            if earlier := self._served.get(name):
+                earlier()
+            self._served[name] = let_go
+            pump.start()
+        except BaseException:
+            handle.close()  # or its readers would wait for ever
+            raise
         return Feed(self, name, handle, pump)
 
     def read(
