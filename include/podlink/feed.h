@@ -30,9 +30,10 @@ typedef struct PodlinkServeOptions {
   int64_t prefetch_bytes;
 } PodlinkServeOptions;
 
-/* Serves `source` under `name`. The source may be finite, and its first error ends the feed. Large
- * tensors that it gives as copies from now on reach readers on this host with no further copy.
- * `options` may be NULL. Release *feed.
+/* Serves `source` under `name`. The source may be finite, and its first error ends the feed; so
+ * does an end before its cardinality, as PODLINK_DATA_LOSS. Large tensors that it gives as copies
+ * from now on reach readers on this host with no further copy. `options` may be NULL. Release
+ * *feed.
  *
  * Ownership: the feed takes the source's stream over. So may a call that fails.
  * Errors: PODLINK_ALREADY_EXISTS if the name's earlier feed is neither closed nor read to its end.
@@ -75,7 +76,11 @@ typedef struct PodlinkReadOptions {
 } PodlinkReadOptions;
 
 /* Starts to read the feed `name` from the workers at `count` addresses. It does not wait for them,
- * so PodlinkReaderNext reports their faults. `options` may be NULL. Release *reader. */
+ * so PodlinkReaderNext reports their faults. `options` may be NULL. Release *reader.
+ *
+ * A host name stands for every node that answers at one of its addresses. If this node has had the
+ * end of a worker's feed before, the reader waits up to 3 s for a new feed of that name. Failing
+ * that it gets nothing from there, logs a warning, and sets "reread" in its statistics. */
 PODLINK_API PodlinkCode PodlinkNodeRead(PodlinkNode node, const char *name,
                                         const char *const *addresses, size_t count,
                                         const PodlinkReadOptions *options, PodlinkReader *reader,
@@ -88,9 +93,9 @@ PODLINK_API PodlinkCode PodlinkNodeRead(PodlinkNode node, const char *name,
  *   and the worker.
  * Errors: a source's own; PODLINK_NOT_FOUND for an unknown feed; PODLINK_FAILED_PRECONDITION for
  *   another mode; PODLINK_UNAVAILABLE for a worker that does not answer; PODLINK_ABORTED if another
- *   consumer is gone. Except at a coordinated feed, calling again goes on with the other workers,
- *   and the error comes once more in place of the end. A worker that is lost in mid-feed fails only
- *   the end, with PODLINK_UNAVAILABLE. */
+ *   consumer is gone, or if the source itself timed out or was cancelled. Except at a coordinated
+ * feed, calling again goes on with the other workers, and the error comes once more in place of the
+ * end. A worker that is lost in mid-feed fails only the end, with PODLINK_UNAVAILABLE. */
 PODLINK_API PodlinkCode PodlinkReaderNext(PodlinkReader reader, int64_t timeout_us,
                                           PodlinkCancellation cancellation, PodlinkBatch *batch,
                                           bool *end, PodlinkError *error);
