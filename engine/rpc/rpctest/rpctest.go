@@ -69,3 +69,14 @@ func Connect(t testing.TB, from, to *rpc.Hub) *rpc.Session {
 	require.NoError(t, err)
 	return session
 }
+
+// Crash makes a hub vanish from a session's view, with no farewell, and returns the
+// address that it has left free.
+func Crash(t testing.TB, hub *rpc.Hub, from *rpc.Session) (address string) {
+	t.Helper()
+	address = hub.Address()
+	require.NoError(t, hub.StopListening())
+	from.Peer().Link().Reconnect()
+	require.False(t, from.Peer().Link().AwaitReturn(t.Context()))
+	return address
+}
