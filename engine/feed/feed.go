@@ -205,6 +205,7 @@ func (f *Feed) subscribe(session *rpc.Session, m *opening) error {
 		f.policies[m.trainer] = newGroup(f, m.trainer)
 	}
 	s := &subscription{route: route{session, m.id}, feed: f, policy: f.policies[m.trainer], consumer: m.consumer, window: f.window, appetite: 1}
+	s.wanted, s.giveUp = context.WithCancel(context.Background())
 	if session.Info().Lends {
 		s.window = min(s.window, nearbyWindowWeight)
 	}

@@ -222,3 +222,26 @@ func TestTrainersThatKeepPaceMissNothingInASmallCache(t *testing.T) {
 	assert.Equal(t, span(0, 5000), first)
 	assert.Equal(t, span(0, 5000), second)
 }
+
+func TestDeliveriesToAReaderThatHasClosedDoNotCrossTheLink(t *testing.T) {
+	const size = 64 << 20
+	w, n := newNode(t, "tcp"), newNode(t, "tcp")
+	valve := rpctest.NewValve(t, w.hub.Address())
+	r, err := n.Read("f", []string{valve.Address()}, plain)
+	require.NoError(t, err)
+	eventually(t, func() bool { return w.hub.Metrics().Counter("rpc_requests_total").Value() > 0 })
+	open := valve.Shut()
+	defer open()
+	f := w.serve(counting{end: 2, size: size}, ServeOptions{})
+	eventually(t, func() bool { return f.Stats().InFlight == 2 })
+	r.Close()
+	eventually(t, func() bool {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		return len(f.policies[""].(*group).readers) == 0
+	})
+	open()
+	eventually(t, func() bool { return f.Stats().Returned == 2 })
+	assert.Less(t, valve.Bytes(), size)
+	assert.Equal(t, span(0, 2), n.read(plain, w).rest())
+}

@@ -1,6 +1,7 @@
 package feed
 
 import (
+	"context"
 	"slices"
 	"time"
 
@@ -18,6 +19,9 @@ type subscription struct {
 	consumer     int
 	window       int
 	stopWatching func() bool
+	// wanted ends when the reader has no more use for the deliveries that are on their way.
+	wanted context.Context //nolint:containedctx // their life
+	giveUp context.CancelFunc
 
 	sent      uint64
 	lastSent  time.Time
@@ -88,7 +92,7 @@ func (s *subscription) transmit(d *delivery) {
 		s.settle(d, rpc.Message{}, err)
 		return
 	}
-	request := rpc.Request{Method: methodDeliver, Message: rpc.Message{Body: body, Buffers: buffers}}
+	request := rpc.Request{Method: methodDeliver, Message: rpc.Message{Body: body, Buffers: buffers}, Wanted: s.wanted}
 	s.session.Start(request, func(reply rpc.Message, err error) { s.settle(d, reply, err) })
 }
 
@@ -100,6 +104,7 @@ func (s *subscription) settle(d *delivery, reply rpc.Message, err error) {
 	}
 	s.update(func() {
 		switch {
+		case err != nil && s.wanted.Err() != nil:
 		case err == nil && m.appetite > 0:
 			s.appetite = m.appetite
 		case err == nil || status.CodeOf(err) == status.NotFound:
@@ -143,6 +148,7 @@ func (s *subscription) end(m ending) {
 // breakOff is end for a reader that may be waiting for a delivery which failed.
 func (s *subscription) breakOff(why error) {
 	s.stop(why)
+	s.giveUp()
 	s.announce(ending{kind: broken, err: why})
 }
 
@@ -156,6 +162,7 @@ func (s *subscription) announce(m ending) {
 // leave is end for a reader that has gone.
 func (s *subscription) leave(why error) {
 	s.stop(why)
+	s.giveUp()
 	s.markInformed()
 }
 
