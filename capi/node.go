@@ -34,6 +34,7 @@ func importNodeOptions(in *C.PodlinkNodeOptions) engine.Options {
 		PeerTimeout:  duration(in.peer_timeout_us),
 		HCCLLibrary:  cmp.Or(C.GoString(in.hccl_library), setting("PODLINK_HCCL_LIBRARY")),
 		HCCLProtocol: C.GoString(in.hccl_protocol),
+		Columns:      bool(in.columns),
 	}
 	if in.cluster_id != nil {
 		options.ClusterID = new(uint64(*in.cluster_id))

@@ -40,6 +40,9 @@ func NewNode(options Options) (*Node, error) {
 		return nil, status.Annotate(err, "open node")
 	}
 	hub := rpc.NewHub(config)
+	if options.Columns {
+		hub.TakeColumns()
+	}
 	n := &Node{
 		hub: hub, fabric: options.fabricName(), clusterID: config.ClusterID, start: time.Now(),
 		feeds: feed.NewService(hub), caches: kvcache.NewService(hub),

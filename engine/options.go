@@ -50,6 +50,10 @@ type Options struct {
 
 	// Log takes the node's log. By default there is none.
 	Log *slog.Logger
+
+	// Columns lets Python's lists of numbers and strings arrive as a few tensors,
+	// for a host that rebuilds them. By default each value is a tensor.
+	Columns bool
 }
 
 // linkConfig checks the options, and makes the fabric that they ask for.

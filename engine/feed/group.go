@@ -55,7 +55,7 @@ func (g *group) exhausted() bool { return g.final != nil && len(g.queue) == 0 &&
 func (g *group) advance() {
 	next := g.neediest()
 	for ; next != nil && len(g.queue) > 0; next = g.neediest() {
-		elements := g.pop(fitting(g.queue, 1, next.appetite))
+		elements := g.pop(next.fitting(g.queue, 1, next.appetite))
 		g.unsettled += len(elements)
 		next.send(label{missed: g.missed}, elements)
 	}

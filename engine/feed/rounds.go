@@ -161,7 +161,7 @@ func (r *rounds) sendRounds() {
 	n := len(r.seats)
 	count := min(r.appetite(), len(r.queue)/n)
 	for consumer := range n {
-		count = fitting(r.queue[consumer:], n, count)
+		count = r.seats[consumer].fitting(r.queue[consumer:], n, count)
 	}
 	elements := r.pop(count * n)
 	r.sent = append(r.sent, elements...)

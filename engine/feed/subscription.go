@@ -87,7 +87,7 @@ func (s *subscription) send(about label, elements []taskrunner.Element) {
 func (s *subscription) transmit(d *delivery) {
 	body := s.header()
 	d.write(&body)
-	buffers, err := pack(&body, d.elements, s.feed.pool)
+	buffers, err := s.pack(&body, d.elements)
 	if err != nil {
 		s.settle(d, rpc.Message{}, err)
 		return

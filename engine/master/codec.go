@@ -15,14 +15,15 @@ type coder struct {
 	w       wire.Writer
 	buffers []memory.Buffer // those written so far, or those not yet read
 	err     error           // of writing
+	expand  bool            // the reader does not take columns
 }
 
 // layout describes the record of a T.
 type layout[T any] func(*coder, *T)
 
 // encode returns a message that has references of its own.
-func (l layout[T]) encode(value T) (rpc.Message, error) {
-	c := coder{w: make(wire.Writer, 0, 128)}
+func (l layout[T]) encode(value T, columns bool) (rpc.Message, error) {
+	c := coder{w: make(wire.Writer, 0, 128), expand: !columns}
 	l(&c, &value)
 	if c.err != nil {
 		memory.ReleaseAll(c.buffers)
@@ -85,6 +86,15 @@ func (c *coder) names(p *[]string) { list(c, p, (*coder).text) }
 func (c *coder) values(p *[]Value) { list(c, p, (*coder).value) }
 
 func (c *coder) value(v *Value) {
+	if c.expand && v.HasColumns() {
+		expanded, err := v.ExpandColumns()
+		if err != nil {
+			c.err = err
+			return
+		}
+		defer expanded.Release()
+		v = &expanded
+	}
 	c.text(&v.Structure)
 	list(c, &v.Tensors, (*coder).tensor)
 }

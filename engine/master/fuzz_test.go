@@ -17,7 +17,7 @@ type recordCase struct {
 }
 
 func caseOf[T any](f *testing.F, l layout[T], seed T) recordCase {
-	m, err := l.encode(seed)
+	m, err := l.encode(seed, true)
 	require.NoError(f, err)
 	defer m.Release()
 	c := recordCase{body: m.Body}
@@ -31,7 +31,7 @@ func caseOf[T any](f *testing.F, l layout[T], seed T) recordCase {
 		if err != nil {
 			return
 		}
-		again, err := l.encode(value)
+		again, err := l.encode(value, true)
 		require.NoError(t, err)
 		defer again.Release()
 		require.Equal(t, string(m.Body), string(again.Body))

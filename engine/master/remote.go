@@ -73,7 +73,7 @@ func (m method[Q, R]) prepare(ctx context.Context, peer *rpc.Peer, request Q) (*
 	}
 	out := rpc.Request{Method: m.name}
 	out.Deadline, _ = ctx.Deadline()
-	out.Message, err = m.envelope().encode(envelope[Q]{ctx.Value(ownLimitKey{}) != nil, request})
+	out.Message, err = m.envelope().encode(envelope[Q]{ctx.Value(ownLimitKey{}) != nil, request}, s.TakesColumns())
 	return s, out, err
 }
 
@@ -109,7 +109,7 @@ func (m method[Q, R]) call(ctx context.Context, peer *rpc.Peer, request Q, undo 
 
 // post makes a call whose outcome nobody waits for.
 func (m method[Q, R]) post(s *rpc.Session, request Q) {
-	if message, err := m.envelope().encode(envelope[Q]{true, request}); err == nil {
+	if message, err := m.envelope().encode(envelope[Q]{true, request}, s.TakesColumns()); err == nil {
 		s.Start(rpc.Request{Method: m.name, Message: message}, func(reply rpc.Message, _ error) { reply.Release() })
 	}
 }

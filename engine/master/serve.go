@@ -81,7 +81,7 @@ func answer[Q, R any](ctx context.Context, s *Service, m method[Q, R], queue tur
 	if result, holdsValues := any(response).(Result); holdsValues {
 		defer ReleaseAll(result.Values)
 	}
-	return m.response.encode(response)
+	return m.response.encode(response, in.Session.TakesColumns())
 }
 
 func onMaster[Q, R any](s *Service, method func(*Client, context.Context, time.Duration, Q) (R, error)) server[Q, R] {

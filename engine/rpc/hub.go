@@ -32,6 +32,7 @@ type Hub struct {
 	metrics  *metrics.Registry
 	counters counters
 	address  atomic.Pointer[string]
+	features uint8
 
 	handlers  atomic.Pointer[map[string]Handler] // replaced, never changed
 	latencies sync.Map                           // method → *metrics.Histogram

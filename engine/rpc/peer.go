@@ -173,6 +173,7 @@ func (p *Peer) open(c *connection, f *frame) error {
 			id, name = rand.Uint64()|1, string(f.name[:min(len(f.name), maxNameBytes)])
 		}
 		s = newSession(p, id, name, info)
+		s.takesColumns = len(f.body) > 0 && f.body[0]&featureColumns != 0
 	}
 	s.forgetAllBut(f.ids)
 	if !p.link.Dialed() {
@@ -192,7 +193,7 @@ func (p *Peer) open(c *connection, f *frame) error {
 }
 
 func (p *Peer) sendOpen(c *connection, s *Session) {
-	f := frame{kind: kindOpen, name: []byte(p.hub.name())}
+	f := frame{kind: kindOpen, name: []byte(p.hub.name()), body: []byte{p.hub.features}}
 	if s != nil {
 		f.id, f.ids = s.id, s.unanswered()
 	}

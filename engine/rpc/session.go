@@ -71,6 +71,8 @@ type Session struct {
 	cancel context.CancelCauseFunc
 	info   atomic.Pointer[fabric.Info]
 
+	takesColumns bool
+
 	replies                  *respcache.Cache[response]
 	unsentReplies            atomic.Int64
 	sentBytes, receivedBytes atomic.Int64

@@ -45,6 +45,10 @@ typedef struct PodlinkNodeOptions {
   const char *hccl_protocol;
 
   PodlinkLog log;
+
+  /* Lets Python's lists of numbers and strings arrive as a few tensors, for a binding that rebuilds
+   * them. By default each value is a tensor, unless a batch has too many for that. */
+  bool columns;
 } PodlinkNodeOptions;
 
 /* Starts a node. `options` may be NULL. Release it with PodlinkRelease. */

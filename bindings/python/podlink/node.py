@@ -34,6 +34,7 @@ class _NodeOptions(Sized):
         ("hccl_library", c_char_p),
         ("hccl_protocol", c_char_p),
         ("log", HANDLE),
+        ("columns", c_bool),
     ]
 
 
@@ -96,6 +97,7 @@ def _network_options(
         tls_ca_file=_file(tls_files[2], "tls_ca_file"),
         insecure=_flag(insecure, "insecure"),
         log=shared_log().value,
+        columns=True,
     )
 
 
