@@ -38,7 +38,7 @@ add_custom_command(
           GOWORK=off sh "${PROJECT_SOURCE_DIR}/build/library.sh" "${library_dir}/${library_name}"
   COMMAND "${CMAKE_COMMAND}" -E create_symlink ${library_name} "${library_dir}/${soname}"
   COMMAND "${CMAKE_COMMAND}" -E create_symlink ${soname} "${library_dir}/libpodlink.so"
-  DEPENDS ${sources} go.mod go.sum build/library.sh build/exports.sh
+  DEPENDS ${sources} go.mod go.sum build/library.sh build/exports.sh build/runtime.sh
   COMMENT "Building ${library_name} with Go"
   VERBATIM)
 add_custom_target(podlink_library ALL DEPENDS "${library_dir}/${library_name}")

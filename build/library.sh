@@ -26,10 +26,15 @@ trap 'rm -rf "$work"' EXIT
   echo 'local: *; };'
 } >"$work/exports.map"
 
+# Go refuses an overlay inside the module cache, where it keeps a toolchain that it has downloaded.
+ln -s "$("$go" env GOROOT)" "$work/go"
+sh build/runtime.sh "$work/go" "$work/runtime" >"$work/overlay.json"
+
 # Go's build cache does not look at headers outside the package, so their checksum goes into a flag.
 headers=$(cat include/podlink/*.h | cksum | cut -d' ' -f1)
-CGO_ENABLED=1 CGO_CFLAGS="${CGO_CFLAGS:--O2 -g} -DPODLINK_HEADERS=$headers" \
-  "$go" build -buildmode=c-shared -trimpath -buildvcs=false -o "$work/libpodlink.so" \
+GOROOT="$work/go" CGO_ENABLED=1 CGO_CFLAGS="${CGO_CFLAGS:--O2 -g} -DPODLINK_HEADERS=$headers" \
+  "$work/go/bin/go" build -buildmode=c-shared -trimpath -buildvcs=false \
+  -overlay "$work/overlay.json" -o "$work/libpodlink.so" \
   -ldflags "${LDFLAGS_GO:-} -extldflags '-Wl,-soname,libpodlink.so.0 \"-Wl,--version-script=$work/exports.map\"'" \
   ./capi
 mv -f "$work/libpodlink.so" "$target"

@@ -4,20 +4,23 @@
 
 #include "wrapper.h"
 
-bool podlink_forked;
+bool podlink_forked, podlink_no_runtime;
 
-static void mark_forked(void) { podlink_forked = true; }
+static void mark_forked(void) { podlink_forked = podlink_no_runtime = true; }
 
 __attribute__((constructor)) static void watch_forks(void) {
   pthread_atfork(NULL, NULL, mark_forked);
 }
 
-PodlinkCode podlink_fail_forked(const char *function, PodlinkError *error) {
+PodlinkCode podlink_fail_no_runtime(const char *function, PodlinkError *error) {
   char message[256];
-  snprintf(message, sizeof message,
-           "%s: this process was forked after podlink was loaded; start workers with \"spawn\"",
-           function);
-  return PodlinkErrorSet(error, PODLINK_FAILED_PRECONDITION, message);
+  snprintf(message, sizeof message, "%s: %s", function,
+           podlink_forked
+               ? "this process was forked after podlink was loaded; start workers with \"spawn\""
+               : "podlink could not start its threads when it was loaded; raise the limit on "
+                 "threads (ulimit -u, or pids.max of the cgroup) and start the process again");
+  return PodlinkErrorSet(
+      error, podlink_forked ? PODLINK_FAILED_PRECONDITION : PODLINK_RESOURCE_EXHAUSTED, message);
 }
 
 void podlink_copy_text(char *to, size_t capacity, const char *text, size_t size) {
@@ -71,6 +74,10 @@ PodlinkCode PodlinkPingCallback(void (*callback)(void *context), void *context,
                                 PodlinkError *error) {
   if (!callback) return PodlinkErrorSet(error, PODLINK_INVALID_ARGUMENT, "the callback is NULL");
   return CALL_GO(goPodlinkPingCallback(callback, (uintptr_t)context));
+}
+
+PodlinkCode PodlinkSpareThreads(int64_t *count, PodlinkError *error) {
+  return CALL_GO(goPodlinkSpareThreads(count, error));
 }
 
 PodlinkCode PodlinkRelease(PodlinkHandle handle, PodlinkError *error) {

@@ -1,7 +1,7 @@
 #include "wrapper.h"
 
 #define CALL_GO_PACKED(call) \
-  CALL_GO_OR(call, (podlink_fail_forked(__func__, error), PODLINK_LINK_FAILED))
+  CALL_GO_OR(call, (podlink_fail_no_runtime(__func__, error), PODLINK_LINK_FAILED))
 
 int32_t PodlinkDataDistAllocate(PodlinkNode node, const void *request, size_t request_bytes,
                                 const PodlinkDataDistAllocator *allocator, uint64_t *addresses,

@@ -20,6 +20,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"podlink/engine/cores"
 	"podlink/engine/logqueue"
 	"podlink/engine/status"
 )
@@ -46,6 +47,7 @@ func exportLevel(level slog.Level) C.PodlinkLogLevel {
 
 func (l *hostLog) deliver(userData C.uintptr_t) {
 	defer status.Recover(func(error) {}) // the log is where it would be reported
+	defer cores.ReturnThread()
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	l.thread.Store(int64(unix.Gettid()))
@@ -76,6 +78,7 @@ func goPodlinkLogCreate(least C.PodlinkLogLevel, callback C.PodlinkLogFn, userDa
 		output(out, "log")
 		l := &hostLog{queue: logqueue.New(importLevel(least), C.PODLINK_LOG_QUEUE_RECORDS), callback: callback}
 		if callback != nil {
+			check(cores.BorrowThread(context.Background()))
 			l.delivering.Go(func() { l.deliver(userData) })
 		}
 		*out = logs.add(l)

@@ -20,6 +20,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"podlink/engine/cores"
 	"podlink/engine/master"
 	"podlink/engine/status"
 )
@@ -88,10 +89,16 @@ func (c *callee) ask(ctx context.Context, callback *[0]byte, read replyReader, d
 	call := beginCall(ctx, read)
 	err = attempt(func() error {
 		request, handle := describe(&call.room), call.handle
-		if c.mayCall(ctx) {
-			return c.run(callback, handle, request)
+		if !c.mayCall(ctx) {
+			return c.dispatcher.Do(ctx, func() error { return c.run(callback, handle, request) })
 		}
-		return c.dispatcher.Do(ctx, func() error { return c.run(callback, handle, request) })
+		if master.Detached(ctx) {
+			if err := cores.BorrowThread(ctx); err != nil {
+				return err
+			}
+			defer cores.ReturnThread()
+		}
+		return c.run(callback, handle, request)
 	})
 	if reply = call.finish(); err != nil {
 		dropReply(reply)

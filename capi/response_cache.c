@@ -9,7 +9,7 @@ PodlinkCode PodlinkResponseCacheCreate(const PodlinkResponseCacheOptions *option
 static uint64_t answer_forked(const char *function, PodlinkFinishResponseCallback callback,
                               void *user_data) {
   PodlinkError status;
-  podlink_fail_forked(function, &status);
+  podlink_fail_no_runtime(function, &status);
   podlink_answer((uintptr_t)callback, (uintptr_t)user_data, NULL, false, &status);
   return 0;
 }

@@ -41,6 +41,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"podlink/engine/cores"
 	"podlink/engine/memory"
 	"podlink/engine/status"
 	"podlink/engine/taskrunner"
@@ -75,8 +76,13 @@ func (it *hostIterator) Next(ctx context.Context) (element tensor.Batch, err err
 		}
 		it.forwardCancellation(ctx)
 	}
+	if err := cores.BorrowThread(ctx); err != nil {
+		return element, status.Annotate(err, "call the source's get_next")
+	}
+	code := C.callGetNext(it.getNext, it.context, it.pull)
+	cores.ReturnThread()
 	switch {
-	case C.callGetNext(it.getNext, it.context, it.pull) != C.PODLINK_OK:
+	case code != C.PODLINK_OK:
 		return element, importError(&it.pull.error)
 	case bool(it.pull.end_of_sequence):
 		return element, taskrunner.ErrEnd

@@ -1,5 +1,5 @@
 // Package monitor keeps the Go runtime's monitor thread from waking every 20 microseconds.
-// Import it for that effect.
+// Import it for its C function.
 //
 // The monitor starts at that pace whenever an idle runtime gets work, which for a library is all
 // the time, and on a virtual machine that takes a tenth of a core from the copies. The runtime
@@ -7,5 +7,4 @@
 package monitor
 
 // #cgo CFLAGS: -fvisibility=hidden
-// #cgo LDFLAGS: -Wl,--wrap=pthread_create
 import "C"

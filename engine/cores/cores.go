@@ -27,9 +27,14 @@ var OwnRuntime = sync.OnceFunc(func() { ballast.Store(new([ballastBytes]byte)) }
 func ownsRuntime() bool { return ballast.Load() != nil }
 
 // sleepers has room for each goroutine that may sleep in the kernel and keep its processor.
+// Near a limit on threads there is none.
 var sleepers = sync.OnceValue(func() chan struct{} {
 	room := 2 * Copiers()
-	runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), Copiers()+1) + room)
+	processors := max(runtime.GOMAXPROCS(0), Copiers()+1) + room
+	if !threads.grow(processors - runtime.GOMAXPROCS(0)) {
+		return nil
+	}
+	runtime.GOMAXPROCS(processors)
 	return make(chan struct{}, room)
 })
 

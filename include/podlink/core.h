@@ -14,8 +14,10 @@
  * Structs that start with `struct_size` may grow at the end in later versions. Start from
  * PODLINK_INIT, for results too. Zero in any other field selects its default.
  *
- * Signals. Loading the library installs the Go runtime's handlers. A handler that the host sets
- * afterwards, for any signal, must use SA_ONSTACK, and none may then be set for SIGSEGV or SIGBUS.
+ * Signals. The library's threads block the host's signals, and a call leaves the caller's mask
+ * alone. A handler may be set at any time, and needs SA_ONSTACK only on arm64. One that interrupts
+ * a call must not call the library, or longjmp. Set those for SIGSEGV, SIGBUS and SIGFPE before
+ * loading.
  *
  * fork. In a child forked after the library was loaded, every call fails at once with
  * PODLINK_FAILED_PRECONDITION and leaves the parent's objects alone. Follow fork with exec. */
@@ -108,6 +110,10 @@ PODLINK_API PodlinkCode PodlinkPing(PodlinkError *error);
 /* PodlinkPing that also has the engine call `callback`. It tells what a bare callback costs. */
 PODLINK_API PodlinkCode PodlinkPingCallback(void (*callback)(void *context), void *context,
                                             PodlinkError *error);
+
+/* How many more threads the process may start before it uses the room that the library leaves under
+ * its limits on threads. A pool that grows to serve a dispatcher should stop at 0. */
+PODLINK_API PodlinkCode PodlinkSpareThreads(int64_t *count, PodlinkError *error);
 
 /* Ends a handle of any kind. Each kind says what becomes of its work in flight. Calls that race
  * with the release either complete or fail. Releasing 0 does nothing. */

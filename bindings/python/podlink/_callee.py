@@ -10,6 +10,7 @@ import functools
 import itertools
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable
 from ctypes import POINTER, c_int32, c_int64, c_void_p
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from podlink._blocking import FOREVER, on_main_thread, wait
 from podlink._handle import Handle
 from podlink._master_records import CCallee, CFunction, CFunctionRequest, CSpan, CStepResult
 from podlink._native import HANDLE, CError, function, invalid, text
+from podlink._threads import LIMIT, Thread, block_signals, unblock_signals
 from podlink._values import Copy, Loan, keep
 from podlink.errors import Code, Error
 
@@ -28,8 +30,12 @@ _wait = function("PodlinkCallWait", HANDLE, c_int64)
 _time_left = function("PodlinkCallTimeLeft", HANDLE, POINTER(c_int64))
 _create_dispatcher = function("PodlinkDispatcherCreate", POINTER(HANDLE))
 _dispatch = function("PodlinkDispatcherRun", HANDLE, c_int64, HANDLE)
+_spare_threads = function("PodlinkSpareThreads", POINTER(c_int64))
 
+_LEAST_THREADS = 2
 _SPARE_THREAD_MICROS = 30_000_000
+_PATIENCE_SECONDS = 10
+_ROOM_SECONDS = 0.1
 
 
 class Call:
@@ -98,16 +104,22 @@ def current_call() -> Call:
 
 
 class _Dispatcher:
-    """Always has a thread waiting, so that calls run side by side and may call one another."""
+    """Always has a thread waiting, so that calls run side by side and may call one another.
+
+    At a limit on threads the last one keeps its call until another is free, and later calls queue.
+    """
 
     def __init__(self) -> None:
         self.handle = Handle.create(_create_dispatcher)
-        self._lock = threading.Lock()
-        self._waiting = 1
-        self._start()
-
-    def _start(self) -> None:
-        threading.Thread(target=self._serve, name="podlink-step", daemon=True).start()
+        self._changed = threading.Condition(threading.Lock())
+        self._waiting = _LEAST_THREADS
+        self._stuck_since: float | None = None
+        try:
+            for _ in range(_LEAST_THREADS):
+                Thread("step", self._serve).start()
+        except RuntimeError:
+            self.handle.close()
+            raise
 
     def _serve(self) -> None:
         while True:
@@ -115,25 +127,44 @@ class _Dispatcher:
             try:
                 _dispatch(self.handle, _SPARE_THREAD_MICROS, 0)
             except Error as error:
-                with self._lock:
-                    if error.code != Code.DEADLINE_EXCEEDED or self._waiting > 1:
+                with self._changed:
+                    if error.code != Code.DEADLINE_EXCEEDED or self._waiting > _LEAST_THREADS:
                         self._waiting -= 1
                         return
             if _thread.waiting_in is None:
-                with self._lock:
+                block_signals()
+                with self._changed:
                     self._waiting += 1
+                    self._stuck_since = None
+                    self._changed.notify()
 
-    def replace_this_thread(self) -> None:
+    def _add_thread(self) -> bool:
+        spare = c_int64()
+        _spare_threads(spare)
+        if spare.value:
+            with contextlib.suppress(RuntimeError):
+                Thread("step", self._serve).start()
+                self._waiting += 1
+                self._stuck_since = None
+                return True
+        return False
+
+    def leave(self) -> bool:
+        """Frees this thread to run the user's code, and says whether it had to wait."""
+        waited = False
+        with self._changed:
+            while self._waiting == 1 and not self._add_thread():
+                self._stuck_since = self._stuck_since or time.monotonic()
+                # The calls that have the threads may be waiting for this one.
+                if time.monotonic() - self._stuck_since > _PATIENCE_SECONDS:
+                    message = f"{LIMIT}, and none has come free for {_PATIENCE_SECONDS}s"
+                    raise Error(Code.RESOURCE_EXHAUSTED, message)
+                self._changed.wait(_ROOM_SECONDS)
+                waited = True
+            self._waiting -= 1
         _thread.waiting_in = None
-        with self._lock:
-            if self._waiting > 1:
-                self._waiting -= 1
-                return
-        try:
-            self._start()
-        except RuntimeError:  # no more threads: later calls wait for those that there are
-            with self._lock:
-                self._waiting -= 1
+        unblock_signals()
+        return waited
 
 
 _dispatcher = functools.cache(_Dispatcher)
@@ -158,8 +189,8 @@ def callback(request_type: Any, serve: Callable[[Any, int, Any], object]) -> int
     def enter(key: int, call: int, request: int, error: Any) -> int:
         outer = _thread.call
         try:
-            if _thread.waiting_in:
-                _thread.waiting_in.replace_this_thread()
+            if _thread.waiting_in and _thread.waiting_in.leave():
+                Call(call).check()  # its caller may have given up meanwhile
             _thread.call = call
             serve(_targets[key], call, request_type.from_address(request))
             return Code.OK
@@ -182,7 +213,8 @@ def _describe(failure: BaseException) -> CError:
 
 def _forget(key: int) -> None:
     if _thread.waiting_in:  # the target's own clean-up may take long
-        _thread.waiting_in.replace_this_thread()
+        with contextlib.suppress(Error):
+            _thread.waiting_in.leave()
     del _targets[key]
 
 

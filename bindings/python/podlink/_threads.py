@@ -11,6 +11,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from podlink.errors import Code, Error
+
+LIMIT = "the process is at its limit on threads (ulimit -u, or pids.max of its cgroup)"
+
 _Mask = ctypes.c_uint64 * 16  # sigset_t
 
 # signal.pthread_sigmask takes a hundred times as long, to make a set of the old mask.
@@ -36,6 +40,10 @@ class _Own(threading.local):
 _own = _Own()
 
 
+class NoThread(Error, RuntimeError):
+    """Raised where Python would say that it cannot start a thread."""
+
+
 class Thread(threading.Thread):
     """A daemon thread that blocks every signal, and is stopped at exit."""
 
@@ -49,6 +57,10 @@ class Thread(threading.Thread):
         try:
             _set_mask(_ALL_BUT_FAULTS, None)
             super().start()
+        except RuntimeError as error:
+            if "can't start new thread" not in str(error):
+                raise
+            raise NoThread(Code.RESOURCE_EXHAUSTED, f"start {self.name}: {LIMIT}") from None
         finally:
             _set_mask(usual, None)
 
