@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterable
 from ctypes import POINTER, c_int32, c_int64, c_void_p
 from typing import Any, TypeVar
 
-from podlink._blocking import FOREVER, on_main_thread, wait
+from podlink._blocking import FOREVER, on_main_thread, timed_out, wait
 from podlink._handle import Handle
+from podlink._interrupts import is_interrupt
 from podlink._master_records import CCallee, CFunction, CFunctionRequest, CSpan, CStepResult
 from podlink._native import HANDLE, CError, function, invalid, text
 from podlink._threads import LIMIT, Thread, block_signals, unblock_signals
@@ -48,6 +49,8 @@ class Call:
         try:
             _wait(self._value, timeout_us)
         except Error as error:
+            if is_interrupt(error):
+                raise
             over = error.code == Code.INVALID_ARGUMENT
             return Error(Code.CANCELLED, "the call is over") if over else error
         return None
@@ -72,7 +75,7 @@ class Call:
         try:
             wait(attempt, timeout)
         except Error as error:
-            if error.code != Code.DEADLINE_EXCEEDED:
+            if not timed_out(error):
                 raise
         return self.cancelled
 
@@ -80,8 +83,11 @@ class Call:
     def time_left(self) -> float | None:
         """The seconds until the caller's deadline, or None if there is none."""
         left = c_int64()
-        with contextlib.suppress(Error):  # the call is over
+        try:
             _time_left(self._value, left)
+        except Error as error:  # the call is over
+            if is_interrupt(error):
+                raise
         return None if left.value == FOREVER else left.value / 1e6
 
 
@@ -117,7 +123,7 @@ class _Dispatcher:
         try:
             for _ in range(_LEAST_THREADS):
                 Thread("step", self._serve).start()
-        except RuntimeError:
+        except BaseException:
             self.handle.close()
             raise
 

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from podlink._interrupts import shielded
 from podlink.errors import Code, Error
 
 LIMIT = "the process is at its limit on threads (ulimit -u, or pids.max of its cgroup)"
@@ -56,7 +57,7 @@ class Thread(threading.Thread):
         self._inherited = _own.inherited or usual
         try:
             _set_mask(_ALL_BUT_FAULTS, None)
-            super().start()
+            shielded(super().start)
         except RuntimeError as error:
             if "can't start new thread" not in str(error):
                 raise

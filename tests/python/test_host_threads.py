@@ -1,0 +1,157 @@
+"""podlink's threads in a Python process: they take no signals, and keep within limits."""
+
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from test_host_process import PATIENCE, command, run
+
+import podlink
+
+needs_root = pytest.mark.skipif(os.getuid(), reason="only root can become a user of its own")
+
+
+@pytest.fixture(autouse=True)
+def no_threads_of_numpy(monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+
+
+def test_signals_that_are_blocked_after_use_stay_pending():
+    run("""
+        import signal, time
+        server, client = podlink.Node(), podlink.Node(fabric="tcp")
+        server.expose("f", lambda: 1)
+        feed = server.serve("f", itertools.count())
+        peer = client.link(server.address, 60)
+        assert peer.call("f") == 1
+        def takes_signals(task):
+            status = open(f"/proc/self/task/{task}/status").read()
+            return not int(status.split("SigBlk:")[1].split()[0], 16) >> signal.SIGTERM - 1 & 1
+        numbers = {signal.SIGTERM, signal.SIGINT, signal.SIGCHLD, signal.SIGPROF, signal.SIGRTMIN}
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        while any(map(takes_signals, os.listdir("/proc/self/task"))):  # until the source waits
+            time.sleep(0.01)
+        for number in numbers:
+            os.kill(os.getpid(), number)
+            peer.check(60)
+            assert signal.sigtimedwait(numbers, 0).si_signo == number
+    """)
+
+
+def test_children_of_the_users_code_have_the_programs_signal_mask():
+    printed = run("""
+        import signal, subprocess
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+        def mask_of_child():
+            return subprocess.check_output(["grep", "SigBlk", "/proc/self/status"], text=True)
+        with podlink.Node() as server, podlink.Node(fabric="tcp") as client:
+            server.expose("mask", mask_of_child)
+            server.serve("masks", (mask_of_child() for _ in range(3)))
+            masks = [client.link(server.address, 60).call("mask") for _ in range(5)]
+            print(*{*masks, *client.read("masks", server.address)}, end="")
+    """)
+    assert printed == "SigBlk:\t0000000000000001\n"
+
+
+AS_A_USER = """
+        import resource, time
+        import podlink._callee
+        def limit(threads):
+            resource.setrlimit(resource.RLIMIT_NPROC, (threads, threads))
+            os.setuid(100_000 + os.getpid())
+"""
+
+SERVER = """
+        node = podlink.Node(peer_timeout=60)
+        node.expose("slow", lambda: time.sleep(0.05))
+        def start_own(count):
+            for _ in range(count):
+                threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
+        node.expose("start_own", start_own)
+        print(node.address, flush=True)
+"""
+
+
+def assert_burst_is_served_and_leaves_room(server):
+    with podlink.Node(fabric="tcp", peer_timeout=PATIENCE) as node, ThreadPoolExecutor(150) as pool:
+        peer = node.link(server.stdout.readline().strip(), PATIENCE)
+        server.stdout.readline()
+        calls = [pool.submit(peer.call, "slow", timeout=PATIENCE) for _ in range(300)]
+        assert [call.result() for call in calls] == [None] * 300
+        peer.call("start_own", 10, timeout=PATIENCE)
+        with pytest.raises(podlink.Error, match="can't start new thread"):
+            peer.call("start_own", 100, timeout=PATIENCE)
+        assert set(pool.map(lambda _: peer.call("slow", timeout=PATIENCE), range(150))) == {None}
+
+
+def serving(restriction):
+    script = (
+        f"{AS_A_USER}{SERVER}        {restriction}\n        print(flush=True); sys.stdin.read()"
+    )
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command(script), stdin=pipe, stdout=pipe, text=True)
+
+
+@needs_root
+def test_a_burst_of_calls_queues_under_the_users_limit():
+    with serving("limit(64)") as server:
+        assert_burst_is_served_and_leaves_room(server)
+
+
+@pytest.fixture
+def cgroup():
+    """A new group below our own, with a limit of 64 threads."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, own = line.split(":", 2)
+        parent = Path("/sys/fs/cgroup", controllers, own.lstrip("/"))
+        if controllers in ("pids", "") and os.access(parent / "cgroup.procs", os.W_OK):
+            (group := parent / f"podlink-test-{os.getpid()}").mkdir()
+            try:
+                if (group / "pids.max").exists():
+                    (group / "pids.max").write_text("64")
+                    yield group
+                    return
+            finally:
+                group.rmdir()
+    pytest.skip("this user cannot make a cgroup that limits threads")
+
+
+def test_a_burst_of_calls_queues_under_a_cgroups_limit(cgroup):
+    with serving(f"os.write(os.open('{cgroup}/cgroup.procs', os.O_WRONLY), b'0')") as server:
+        assert_burst_is_served_and_leaves_room(server)
+
+
+@needs_root
+def test_calls_that_wait_for_one_another_at_the_limit_fail_and_do_not_hang():
+    printed = run(f"""{AS_A_USER}
+        podlink._callee._PATIENCE_SECONDS = 0.5
+        node = podlink.Node(fabric="tcp")
+        peer = node.link(node.address, 60)
+        node.expose("down", lambda depth: depth and peer.call("down", depth - 1))
+        limit(40)
+        try:
+            peer.call("down", 100)
+        except podlink.Error as error:
+            print(error.code.name, "limit on threads" in str(error))
+        print(peer.call("down", 1))
+    """)
+    assert printed == "RESOURCE_EXHAUSTED True\n0\n"
+
+
+@needs_root
+def test_loading_at_the_limit_gives_an_error():
+    printed = run("""
+        import resource
+        library = open(podlink._native.library_path(), "rb").read()
+        os.write(copy := os.memfd_create("library"), library)  # for a user who cannot read it
+        resource.setrlimit(resource.RLIMIT_NPROC, (4, 4))
+        os.setuid(100_000 + os.getpid())
+        podlink._native.library_path = lambda: f"/proc/self/fd/{copy}"
+        try:
+            podlink.Node()
+        except podlink.Error as error:
+            print(error.code.name, "limit on threads" in str(error))
+    """)
+    assert printed == "RESOURCE_EXHAUSTED True\n"
