@@ -6,6 +6,7 @@ import re
 import numpy as np
 from numpy.lib import recfunctions
 
+from podlink import _dtypes
 from podlink._dlpack import NDArray
 from podlink._files import load_arrays
 from podlink._native import invalid
@@ -63,7 +64,9 @@ def dataset_from(path: str) -> Dataset:
 
 
 def _plain(array: NDArray) -> NDArray:
-    """Turns a record's numeric fields into an axis."""
+    """Turns a record's numeric fields into an axis, and bfloat16 and the like into float32."""
+    if _dtypes.code_of(array.dtype) in _dtypes.EXTENDED and array.dtype.kind != "c":
+        return array.astype(np.float32)
     fields = [name for name in array.dtype.names or () if array[name].dtype.kind in "biuf"]
     return np.asarray(recfunctions.structured_to_unstructured(array[fields])) if fields else array
 

@@ -8,14 +8,14 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from podlink._dlpack import NDArray
-from podlink._files import load_arrays
+from podlink._epochs import epoch_of
+from podlink._files import ArrayFile
 from podlink._native import invalid
 from podlink.errors import Error
 
@@ -49,7 +49,8 @@ def open_source(arguments: argparse.Namespace) -> Source:
 
 def _file_source(path: str, arguments: argparse.Namespace) -> Source:
     try:
-        arrays = _select(load_arrays(path), arguments.arrays, path)
+        file = ArrayFile(path)
+        arrays = file.open(_select(file, arguments.arrays, path))
     except Error as error:
         raise invalid(error.message) from None
     total = _common_length(arrays, path)
@@ -61,35 +62,39 @@ def _file_source(path: str, arguments: argparse.Namespace) -> Source:
         raise invalid(f"{len(rows)} samples of {path!r} make no batch of {size}")
     if arguments.seed is not None and not arguments.shuffle:
         raise invalid("--seed has no effect without --shuffle")
-    bare = _is_npy(path)
+    bare = file.is_npy
 
     def batches_of(epoch: int) -> Iterator[Any]:
         seed = None if arguments.seed is None else (arguments.seed, epoch)
         order = np.random.default_rng(seed).permutation(len(rows)) if arguments.shuffle else None
-        shard = {key: a[index::shards] if a.ndim else a for key, a in arrays.items()}
         for start in starts:
-            picked = slice(start, start + size) if order is None else order[start : start + size]
-            batch = {key: a[picked] if a.ndim else a for key, a in shard.items()}
+            picked: Any
+            if order is None:
+                part = rows[start : start + size]
+                picked = slice(part.start, part.stop, shards)
+            else:
+                picked = order[start : start + size] * shards + index
+            batch = {key: a[picked] if a.ndim else a for key, a in arrays.items()}
             yield batch["data"] if bare else batch
 
     return Source(f"{len(rows)} samples of {path!r} in {len(starts)} batches", batches_of)
 
 
-def _is_npy(path: str) -> bool:
-    with open(os.path.expanduser(path), "rb") as file:
-        return file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
-
-
-def _select(arrays: dict[str, NDArray], names: str | None, path: str) -> dict[str, NDArray]:
+def _select(file: ArrayFile, names: str | None, path: str) -> list[str]:
     if names is None:
-        return arrays
-    wanted = [name.strip() for name in names.split(",")]
-    if missing := [name for name in wanted if name not in arrays]:
-        raise invalid(f"{path!r} has no array {missing[0]!r}, only {list(arrays)}")
-    return {name: arrays[name] for name in wanted}
+        if file.pickled and (others := [key for key in file.names if key not in file.pickled]):
+            raise invalid(
+                f"the array {file.pickled[0]!r} of {path!r} holds Python objects, and podlink"
+                f" unpickles nothing; leave it out with --arrays {','.join(others)}"
+            )
+        return file.names
+    wanted = list(dict.fromkeys(name.strip() for name in names.split(",")))
+    if missing := [name for name in wanted if name not in file.names]:
+        raise invalid(f"{path!r} has no array {missing[0]!r}, only {file.names}")
+    return wanted
 
 
-def _common_length(arrays: dict[str, NDArray], path: str) -> int:
+def _common_length(arrays: Mapping[str, Any], path: str) -> int:
     lengths = {key: len(array) for key, array in arrays.items() if array.ndim}
     if len(set(lengths.values())) > 1:
         raise invalid(
@@ -141,4 +146,4 @@ def _function_source(module: str, attribute: str, epochs: int | None) -> Source:
         return batches
 
     first = [make()]  # now, so that a mistake shows before a trainer comes
-    return Source(repr(name), lambda _epoch: first.pop() if first else make())
+    return Source(repr(name), lambda epoch: epoch_of(first.pop() if first else make(), epoch))
