@@ -99,7 +99,7 @@ func (n *Node) RemoteStats(ctx context.Context, address string) (json.RawMessage
 		return nil, err
 	}
 	defer peer.Release()
-	reply, err := peer.Call(ctx, rpc.Request{Method: statsMethod})
+	reply, err := peer.Call(ctx, rpc.Request{Method: statsMethod, Harmless: true})
 	if err != nil {
 		return nil, status.Annotate(err, "get the statistics of %q", address)
 	}

@@ -97,20 +97,28 @@ func writeRuns(w *wire.Writer, elements []taskrunner.Element) {
 	}
 }
 
-// unpack reads the rest of r. The batches share the buffers' references.
+// unpack reads the rest of r. The batches share the buffers' references, of which it
+// may replace the first.
 func unpack(r *wire.Reader, buffers []memory.Buffer) ([]tensor.Batch, error) {
 	if len(buffers) == 0 {
 		r.Failf("a delivery has no buffers")
 		return nil, r.Err()
 	}
-	u := unpacker{r: r, small: buffers[0], large: buffers[1:]}
+	received, err := receivePack(&buffers[0])
+	if err != nil {
+		return nil, err
+	}
+	u := unpacker{r: r, small: received.data, large: buffers[1:]}
 	for r.Len() >= leastRunBytes {
 		u.readRun()
 	}
 	if u.small.Len() > 0 || len(u.large) > 0 {
 		r.Failf("a delivery has %d bytes and %d buffers that belong to no tensor", u.small.Len(), len(u.large))
 	}
-	return u.batches, r.Finish()
+	if err = r.Finish(); err == nil && keptPackBytes.Load() > maxKeptPackBytes {
+		err = received.spread(u.batches)
+	}
+	return u.batches, err
 }
 
 type unpacker struct {

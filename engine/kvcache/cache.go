@@ -34,7 +34,7 @@ func Allocate(layout Layout) (*Cache, error) {
 		return nil, err
 	}
 	layout.Shape = slices.Clone(layout.Shape)
-	whole, err := memory.AllocShared(layout.Tensors * layout.stride())
+	whole, err := memory.AllocCache(layout.Tensors * layout.stride())
 	if err != nil {
 		return nil, err
 	}
@@ -88,6 +88,9 @@ func addressOf(data []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.Slice
 
 // Layout describes the cache.
 func (c *Cache) Layout() Layout { return c.layout }
+
+// ReadOnly reports whether a tensor must not be written to, so that the cache has to be Immutable.
+func (c *Cache) ReadOnly() bool { return slices.ContainsFunc(c.tensors, memory.Buffer.ReadOnly) }
 
 // Gate closes with the cache.
 func (c *Cache) Gate() *memory.Gate { return &c.gate }

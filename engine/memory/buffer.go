@@ -20,7 +20,9 @@ type block struct {
 	slot    int
 	release func()
 	// protect is set for a view of an Import, and makes it read-only.
-	protect func()
+	protect  func()
+	readOnly bool
+	borrowed bool
 }
 
 // Wrap counts references to memory that belongs to someone else. The last
@@ -29,6 +31,43 @@ func Wrap(data []byte, release func()) Buffer {
 	b := &block{release: release}
 	b.refs.Store(1)
 	return Buffer{data: data, block: b}
+}
+
+// WrapReadOnly is Wrap for memory that must not be written to.
+func WrapReadOnly(data []byte, release func()) Buffer {
+	b := Wrap(data, release)
+	b.block.readOnly = true
+	return b
+}
+
+// ReadOnly reports whether b must not be written to.
+func (b Buffer) ReadOnly() bool { return b.block != nil && b.block.readOnly }
+
+// Borrowed reports whether b is a view, whose owner may reuse the memory after the last
+// Release. A forked child would see that.
+func (b Buffer) Borrowed() bool { return b.block != nil && b.block.borrowed }
+
+// InSharedPool reports whether b is a shared pool's own mapping, in which a parent and
+// its forked child would see each other's writes.
+func (b Buffer) InSharedPool() bool {
+	return b.block != nil && b.block.slab != nil && b.block.slab.pool.shared && b.block.slab.segment.fd >= 0
+}
+
+// BlockID is equal for buffers that count their references together.
+type BlockID struct{ block *block }
+
+// Block identifies the memory that a reference to b keeps.
+func (b Buffer) Block() BlockID { return BlockID{b.block} }
+
+// Alias returns b's memory with a count of its own, which takes over one reference to b.
+// Its last Release also calls released.
+func (b Buffer) Alias(released func()) Buffer {
+	alias := Wrap(b.data, func() {
+		b.Release()
+		released()
+	})
+	alias.block.readOnly, alias.block.borrowed = b.ReadOnly(), b.Borrowed()
+	return alias
 }
 
 // Bytes returns the memory, which is valid while a reference is held.

@@ -25,7 +25,7 @@ func hugeKibibytes(t *testing.T, data []byte) (size int) {
 }
 
 func TestLargeSharedBuffersAndTheirViewsGetHugePages(t *testing.T) {
-	probe, err := newSegment(hugePageBytes, true)
+	probe, err := newSegment(hugePageBytes, sharedAlone)
 	require.NoError(t, err)
 	defer probe.unmap()
 	if probe.data[0] = 1; !hugePagesAllowed() || unix.Madvise(probe.data, unix.MADV_COLLAPSE) != nil {

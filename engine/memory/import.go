@@ -1,9 +1,10 @@
 package memory
 
 import (
-	"encoding/binary"
+	"cmp"
+	"io"
+	"slices"
 	"sync"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -14,75 +15,95 @@ import (
 // they follow what the owner writes, and writes to a view stay in that view.
 //
 // Views come from one lasting mapping, so that memory which the owner reuses
-// costs no page faults the second time.
+// costs no page faults the second time. Where the process cannot spare the
+// descriptor or a mapping, they are copies.
 type Import struct {
-	fd   int
-	data []byte
+	size int
+	// One of the two is set. A read-only mapping stands in for a descriptor that cannot be spared.
+	fd       int
+	readable []byte
+	// source counts the users of those two, of which an open Import is one.
+	source Buffer
 
-	mu     sync.Mutex
-	inUse  map[pageRange]struct{}
-	closed bool
+	mu      sync.Mutex
+	lasting []byte      // made for the first view
+	inUse   []pageRange // in order
+	closed  bool
 }
 
 // pageRange is a span of whole pages, in bytes from the start of the segment.
 type pageRange struct{ start, end int }
 
-// ImportSegment maps the segment behind fd and takes the descriptor over.
+var errSegmentGone = status.Errorf(status.Unavailable, "the shared segment is gone")
+
+// ImportSegment opens the segment behind fd and takes the descriptor over.
 func ImportSegment(fd int) (*Import, error) {
-	data, err := mapSealed(fd)
+	size, err := sealedSize(fd)
 	if err != nil {
 		_ = unix.Close(fd)
 		return nil, err
 	}
-	return &Import{fd: fd, data: data, inUse: map[pageRange]struct{}{}}, nil
+	im := &Import{size: size, fd: fd}
+	if !keepDescriptor(fd, passingEighths) {
+		if im.readable = mapImported(fd, pageRange{0, size}, false); im.readable != nil {
+			_ = unix.Close(fd)
+			im.fd, im.source = -1, Wrap(nil, func() { unmapImported(im.readable) })
+			return im, nil
+		}
+		descriptors.Add(1) // there is no other way to its bytes
+	}
+	im.source = Wrap(nil, func() { closeDescriptor(fd) })
+	return im, nil
 }
 
-func mapSealed(fd int) ([]byte, error) {
+func sealedSize(fd int) (int, error) {
 	// Reading past the end of a file that shrank would end this process.
 	seals, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0)
 	if err != nil || seals&unix.F_SEAL_SHRINK == 0 {
-		return nil, status.Errorf(status.InvalidArgument, "shared memory is not sealed against shrinking")
+		return 0, status.Errorf(status.InvalidArgument, "shared memory is not sealed against shrinking")
 	}
 	var stat unix.Stat_t
 	if err := unix.Fstat(fd, &stat); err != nil {
-		return nil, status.Errorf(status.Internal, "measure shared memory: %w", err)
+		return 0, status.Errorf(status.Internal, "measure shared memory: %w", err)
 	}
-	return mapCopyOnWrite(fd, pageRange{0, int(stat.Size) / pageBytes * pageBytes})
+	return int(min(stat.Size, MaxBytes)) / pageBytes * pageBytes, nil
 }
 
-func mapCopyOnWrite(fd int, pages pageRange) ([]byte, error) {
-	size := pages.end - pages.start
-	// After mlockall(MCL_FUTURE), a writable mapping would be copied whole as it is made.
-	data, err := mapFile(fd, pages.start, size, unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_NORESERVE)
-	if err == nil {
-		_ = unix.Munlock(data)
-		if err = unix.Mprotect(data, unix.PROT_READ|unix.PROT_WRITE); err != nil {
-			unmap(data)
-		}
+// open returns the pages of n bytes at offset, with a reference to the source.
+func (im *Import) open(offset, n int) (pageRange, error) {
+	if offset < 0 || n <= 0 || n > im.size-offset {
+		return pageRange{}, status.Errorf(status.OutOfRange, "%d bytes at offset %d lie outside a shared segment of %d", n, offset, im.size)
 	}
-	if err != nil {
-		return nil, status.Errorf(status.ResourceExhausted, "map %d bytes of shared memory: %w", size, err)
+	im.mu.Lock()
+	defer im.mu.Unlock()
+	if im.closed {
+		return pageRange{}, errSegmentGone
 	}
-	return data, nil
+	im.source.Retain()
+	return pageRange{offset / pageBytes * pageBytes, roundUp(offset+n, pageBytes)}, nil
 }
 
-// View returns n bytes at offset, and calls released after their last Release.
-// A view outlives Close and the segment's owner.
+// View returns n bytes at offset, and calls released once it no longer needs them: after
+// their last Release, or at once if it has made a copy. A view outlives Close and the
+// segment's owner.
 func (im *Import) View(offset, n int, released func()) (Buffer, error) {
-	if offset < 0 || n <= 0 || n > len(im.data)-offset {
-		return Buffer{}, status.Errorf(status.OutOfRange, "%d bytes at offset %d lie outside a shared segment of %d", n, offset, len(im.data))
-	}
-	pages := pageRange{offset / pageBytes * pageBytes, roundUp(offset+n, pageBytes)}
-	data, giveUp, err := im.claim(pages)
+	pages, err := im.open(offset, n)
 	if err != nil {
 		return Buffer{}, err
 	}
+	defer im.source.Release()
+	data, giveUp := im.claim(pages)
 	// An earlier view's writes, or the host's mlockall, leave pages that no longer follow the owner.
-	if mayHaveWrites(data) {
-		if err := discardWrites(data); err != nil {
-			giveUp()
-			return Buffer{}, status.Errorf(status.Internal, "refresh shared memory: %w", err)
+	if data != nil && mayHaveWrites(data) && discardWrites(data) != nil {
+		giveUp()
+		data = nil
+	}
+	if data == nil {
+		copied, err := im.copyOut(offset, n)
+		if err == nil {
+			released()
 		}
+		return copied, err
 	}
 	readOnly := false
 	view := Wrap(data, func() {
@@ -92,30 +113,88 @@ func (im *Import) View(offset, n int, released func()) (Buffer, error) {
 		giveUp()
 		released()
 	})
+	view.block.borrowed = true
 	view.block.protect = func() { readOnly = unix.Mprotect(data, unix.PROT_READ) == nil }
 	return view.Slice(offset-pages.start, n), nil
 }
 
-// claim returns a mapping of pages that no other view is using.
-func (im *Import) claim(pages pageRange) (data []byte, giveUp func(), err error) {
+// claim returns a mapping of pages that no other view is using, or nil.
+func (im *Import) claim(pages pageRange) (data []byte, giveUp func()) {
+	if im.fd < 0 {
+		return nil, nil
+	}
 	im.mu.Lock()
 	defer im.mu.Unlock()
-	if im.closed {
-		return nil, nil, status.Errorf(status.Unavailable, "the shared segment is gone")
+	at := im.placeOf(pages)
+	if im.closed || at > 0 && im.inUse[at-1].end > pages.start || at < len(im.inUse) && im.inUse[at].start < pages.end {
+		data = mapImported(im.fd, pages, true)
+		return data, func() { unmapImported(data) }
 	}
-	for used := range im.inUse {
-		if pages.start < used.end && used.start < pages.end {
-			data, err = mapCopyOnWrite(im.fd, pages)
-			return data, func() { unmap(data) }, err
+	if im.lasting == nil {
+		if im.lasting = mapImported(im.fd, pageRange{0, im.size}, true); im.lasting == nil {
+			return nil, nil
 		}
 	}
-	im.inUse[pages] = struct{}{}
-	return im.data[pages.start:pages.end], func() {
+	im.inUse = slices.Insert(im.inUse, at, pages)
+	return im.lasting[pages.start:pages.end], func() {
 		im.mu.Lock()
 		defer im.mu.Unlock()
-		delete(im.inUse, pages)
+		at := im.placeOf(pages)
+		im.inUse = slices.Delete(im.inUse, at, at+1)
 		im.unmapIfUnused()
-	}, nil
+	}
+}
+
+func (im *Import) placeOf(pages pageRange) int {
+	at, _ := slices.BinarySearchFunc(im.inUse, pages, func(a, b pageRange) int { return cmp.Compare(a.start, b.start) })
+	return at
+}
+
+func (im *Import) copyOut(offset, n int) (Buffer, error) {
+	shareFailures.Add(1)
+	copiedBytes.Add(int64(n))
+	if im.fd < 0 {
+		return Clone(im.readable[offset : offset+n])
+	}
+	copied, err := Alloc(n)
+	if err != nil {
+		return Buffer{}, err
+	}
+	for done := 0; done < n; {
+		read, err := unix.Pread(im.fd, copied.data[done:], int64(offset+done))
+		if read <= 0 {
+			copied.Release()
+			return Buffer{}, status.Errorf(status.Internal, "read shared memory: %w", cmp.Or(err, io.ErrUnexpectedEOF))
+		}
+		done += read
+	}
+	return copied, nil
+}
+
+// Follow is View for bytes that must show what the owner writes later. They are read-only,
+// so ulimit -d does not count them. If they cannot be mapped, the result is empty.
+func (im *Import) Follow(offset, n int, released func()) (Buffer, error) {
+	pages, err := im.open(offset, n)
+	if err != nil {
+		return Buffer{}, err
+	}
+	var data []byte
+	giveUp := im.source.Release
+	if im.fd < 0 {
+		data = im.readable[pages.start:pages.end]
+	} else {
+		defer im.source.Release()
+		data, giveUp = mapImported(im.fd, pages, false), func() { unmapImported(data) }
+	}
+	if data == nil {
+		shareFailures.Add(1)
+		released()
+		return Buffer{}, nil
+	}
+	return WrapReadOnly(data, func() {
+		giveUp()
+		released()
+	}).Slice(offset-pages.start, n), nil
 }
 
 // Follow makes a view read-only, so that it follows its owner for as long as it
@@ -127,60 +206,19 @@ func (b Buffer) Follow() {
 	}
 }
 
-func discardWrites(data []byte) error {
-	// MADV_DONTNEED refuses pages that the host locked.
-	_ = unix.Munlock(data)
-	return unix.Madvise(data, unix.MADV_DONTNEED)
-}
-
 // Close gives the mapping up once its last view is released. Call it once.
 func (im *Import) Close() {
 	im.mu.Lock()
 	defer im.mu.Unlock()
 	im.closed = true
-	_ = unix.Close(im.fd)
+	im.source.Release()
 	im.unmapIfUnused()
 }
 
 func (im *Import) unmapIfUnused() {
 	if im.closed && len(im.inUse) == 0 {
-		unmap(im.data)
+		unmapImported(im.lasting)
 	}
-}
-
-var pagemap = sync.OnceValues(func() (int, error) {
-	return unix.Open("/proc/self/pagemap", unix.O_RDONLY|unix.O_CLOEXEC, 0)
-})
-
-// mayHaveWrites asks the kernel whether any page of a copy-on-write mapping has
-// been copied. That is several times cheaper than dropping the pages unseen and
-// faulting them in again.
-func mayHaveWrites(data []byte) bool {
-	const (
-		entryBytes       = 8
-		presentOrSwapped = 3 << 62
-		fileBacked       = 1 << 61
-	)
-	fd, err := pagemap()
-	if err != nil {
-		return true
-	}
-	var table [1024 * entryBytes]byte
-	page := int(uintptr(unsafe.Pointer(&data[0]))) / pageBytes
-	for end := page + len(data)/pageBytes; page < end; page += len(table) / entryBytes {
-		entries := table[:min(len(table), (end-page)*entryBytes)]
-		// The call is short, and telling the scheduler of it would wake its monitor thread.
-		n, _, errno := unix.RawSyscall6(unix.SYS_PREAD64, uintptr(fd), uintptr(unsafe.Pointer(&entries[0])), uintptr(len(entries)), uintptr(page*entryBytes), 0, 0)
-		if errno != 0 || int(n) != len(entries) {
-			return true
-		}
-		for ; len(entries) > 0; entries = entries[entryBytes:] {
-			if entry := binary.NativeEndian.Uint64(entries); entry&presentOrSwapped != 0 && entry&fileBacked == 0 {
-				return true
-			}
-		}
-	}
-	return false
 }
 
 // Isolate returns a new buffer with b's contents that can be written to without

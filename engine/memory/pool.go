@@ -21,6 +21,7 @@ const (
 	slabSlots    = 16
 	minSlabBytes = 256 << 10
 	maxSlabBytes = 64 << 20
+	slabGrowth   = 16
 	// Smaller slots would leave too much of a huge page unused.
 	hugeSlotBytes = hugePageBytes / 2
 	// An empty slab is kept this long, because fresh pages cost more than a copy.
@@ -32,10 +33,12 @@ const (
 type Pool struct {
 	shared bool
 
-	mu       sync.Mutex
-	open     map[int][]*slab // slabs with a free slot, by slot size; the last is used first
-	sweeping bool
-	closed   bool
+	mu   sync.Mutex
+	open map[int][]*slab // slabs with a free slot, by slot size; the last is used first
+	// privateBytes is the size of the slabs that cannot be shared, by slot size.
+	privateBytes map[int]int
+	sweeping     bool
+	closed       bool
 }
 
 // slab is a segment cut into slots of one size.
@@ -52,7 +55,11 @@ type slab struct {
 
 func (s *slab) empty() bool { return len(s.freeSlots) == s.slots }
 
-var private = &Pool{open: map[int][]*slab{}}
+var private = newPool(false)
+
+func newPool(shared bool) *Pool {
+	return &Pool{shared: shared, open: map[int][]*slab{}, privateBytes: map[int]int{}}
+}
 
 // Alloc returns n bytes of private memory with arbitrary contents.
 func Alloc(n int) (Buffer, error) { return private.Alloc(n) }
@@ -63,15 +70,20 @@ func Clone(data []byte) (Buffer, error) { return private.Clone(data) }
 // NewSharedPool returns a pool whose large buffers reach peers on this host
 // without a copy. A peer that is lent one can read its neighbours, so a pool
 // should hold only data that the same peers may see.
-func NewSharedPool() *Pool { return &Pool{shared: true, open: map[int][]*slab{}} }
+func NewSharedPool() *Pool { return newPool(true) }
 
 // AllocShared returns n zero bytes in a shareable segment of their own, for
 // long-lived memory. The segment is unmapped at the last Release.
-func AllocShared(n int) (Buffer, error) {
+func AllocShared(n int) (Buffer, error) { return allocSegment(n, sharedAlone) }
+
+// AllocCache is AllocShared for memory that a forked child may write to for its parent.
+func AllocCache(n int) (Buffer, error) { return allocSegment(n, sharedCache) }
+
+func allocSegment(n int, use purpose) (Buffer, error) {
 	if err := checkSize(n); err != nil || n == 0 {
 		return Buffer{}, err
 	}
-	segment, err := newSegment(n, true)
+	segment, err := newSegment(n, use)
 	if err != nil {
 		return Buffer{}, err
 	}
@@ -118,6 +130,11 @@ func (p *Pool) Alloc(n int) (Buffer, error) {
 func (p *Pool) takeSlot(size int) (s *slab, slot int, first bool, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if len(p.open[size]) == 0 && size > spareAddresses(true)/slabGrowth {
+		p.mu.Unlock()
+		p.sweep(true)
+		p.mu.Lock()
+	}
 	open := p.open[size]
 	if len(open) == 0 {
 		if s, err = p.newSlab(size); err != nil {
@@ -144,16 +161,33 @@ func (p *Pool) Clone(data []byte) (Buffer, error) {
 }
 
 func (p *Pool) newSlab(slotBytes int) (*slab, error) {
-	slots := max(1, min(max(slabSlots*slotBytes, minSlabBytes), maxSlabBytes)/slotBytes)
-	segment, err := newSegment(slots*slotBytes, p.shared && slotBytes >= ShareThreshold)
+	use := privateUse
+	if p.shared && slotBytes >= ShareThreshold {
+		use = sharedSlab
+	}
+	// Slabs grow with what is held, so that their mappings stay few. Slots that are not in
+	// use yet cost nothing, except under a limit on address space.
+	size := max(slabSlots*slotBytes, minSlabBytes, p.privateBytes[slotBytes]/slabGrowth)
+	slots := max(1, min(size, maxSlabBytes, spareAddresses(true)/slabGrowth)/slotBytes)
+	segment, err := newSegment(slots*slotBytes, use)
 	if err != nil {
 		return nil, err
 	}
 	s := &slab{pool: p, segment: segment, slotBytes: slotBytes, slots: slots, freeSlots: make([]int, slots)}
+	p.count(s, len(segment.data))
 	for i := range s.freeSlots {
 		s.freeSlots[i] = slots - 1 - i
 	}
 	return s, nil
+}
+
+// count needs the lock.
+func (p *Pool) count(s *slab, bytes int) {
+	if s.segment.fd < 0 {
+		p.privateBytes[s.slotBytes] += bytes
+	} else {
+		sharedSlabBytes.Add(int64(bytes))
+	}
 }
 
 func (s *slab) buffer(slot, n int) Buffer {
@@ -167,19 +201,31 @@ func (p *Pool) free(s *slab, slot int) {
 	p.mu.Lock()
 	s.freeSlots = append(s.freeSlots, slot)
 	if !s.retired && len(s.freeSlots) == 1 {
-		p.open[s.slotBytes] = append(p.open[s.slotBytes], s)
+		at := len(p.open[s.slotBytes])
+		if p.shared && s.slotBytes >= ShareThreshold && s.segment.fd < 0 {
+			at = 0 // a stand-in is used last, so that it falls idle once the shortage is over
+		}
+		p.open[s.slotBytes] = slices.Insert(p.open[s.slotBytes], at, s)
 	}
 	unwanted := s.empty() && (s.retired || p.closed)
 	if unwanted {
 		p.retire(s)
 	} else if s.empty() && !p.sweeping {
-		p.sweeping = true
-		time.AfterFunc(idleSlabLife, p.sweep)
+		p.sweepLater()
 	}
 	p.mu.Unlock()
 	if unwanted {
-		s.segment.unmap()
+		p.unmap(s)
 	}
+}
+
+func (p *Pool) unmap(s *slab) {
+	if s.everUsed > 0 { // allocSegment's are in no count
+		p.mu.Lock()
+		p.count(s, -len(s.segment.data))
+		p.mu.Unlock()
+	}
+	s.segment.unmap()
 }
 
 func (p *Pool) retire(s *slab) {
@@ -189,29 +235,36 @@ func (p *Pool) retire(s *slab) {
 	}
 }
 
-// sweep unmaps the slabs that have been empty since the sweep before, or all
-// the empty ones once the pool is closed.
-func (p *Pool) sweep() {
+// sweepLater needs the lock.
+func (p *Pool) sweepLater() {
+	p.sweeping = true
+	time.AfterFunc(idleSlabLife, func() { p.sweep(false) })
+}
+
+// sweep unmaps all the empty slabs, or those that have been empty since the sweep before.
+func (p *Pool) sweep(all bool) {
 	var idle []*slab
+	again := false
 	p.mu.Lock()
-	p.sweeping = false
 	for size, open := range p.open {
 		p.open[size] = slices.DeleteFunc(open, func(s *slab) bool {
-			if s.empty() && (s.stale || p.closed) {
+			if s.empty() && (s.stale || all) {
 				idle = append(idle, s)
 				return true
 			}
 			s.stale = s.empty()
-			p.sweeping = p.sweeping || s.stale
+			again = again || s.stale
 			return false
 		})
 	}
-	if p.sweeping {
-		time.AfterFunc(idleSlabLife, p.sweep)
+	if again {
+		p.sweepLater()
+	} else if !all {
+		p.sweeping = false
 	}
 	p.mu.Unlock()
 	for _, s := range idle {
-		s.segment.unmap()
+		p.unmap(s)
 	}
 }
 
@@ -221,7 +274,7 @@ func (p *Pool) Close() {
 	p.mu.Lock()
 	p.closed = true
 	p.mu.Unlock()
-	p.sweep()
+	p.sweep(true)
 }
 
 // Abandon is Release for a buffer that a peer may still be reading and will

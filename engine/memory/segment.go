@@ -15,19 +15,28 @@ var (
 
 	mappedBytes   atomic.Int64
 	shareFailures atomic.Int64
+	copiedBytes   atomic.Int64
 )
 
 // Usage describes the memory that pools hold in this process.
 type Usage struct {
 	MappedBytes int64 `json:"mapped_bytes"`
-	// ShareFailures counts the times that shareable memory could not be had and
-	// private memory, which travels by copy, took its place.
+	// ShareFailures counts the times that shareable memory could not be had, or a
+	// peer's could not be mapped, so that bytes were copied instead.
 	ShareFailures int64 `json:"share_failures"`
+	// CopiedLoanBytes counts what peers lent and this process had to copy.
+	CopiedLoanBytes int64 `json:"copied_loan_bytes"`
+	// SegmentDescriptors and SegmentMappings are what shared segments take, peers' too.
+	SegmentDescriptors int64 `json:"segment_descriptors"`
+	SegmentMappings    int64 `json:"segment_mappings"`
 }
 
 // CurrentUsage reports on all pools together.
 func CurrentUsage() Usage {
-	return Usage{MappedBytes: mappedBytes.Load(), ShareFailures: shareFailures.Load()}
+	return Usage{
+		MappedBytes: mappedBytes.Load(), ShareFailures: shareFailures.Load(), CopiedLoanBytes: copiedBytes.Load(),
+		SegmentDescriptors: descriptors.Load(), SegmentMappings: mappings.own.Load(),
+	}
 }
 
 // Segment is one mapping made by a pool. A shareable one is a memfd, sealed so
@@ -35,17 +44,37 @@ func CurrentUsage() Usage {
 type Segment struct {
 	data []byte
 	fd   int // -1 for private memory
+	// unguard, if set, ends the work of the ForkGuard.
+	unguard func()
 
 	mu       sync.Mutex
 	watchers map[any]func()
 	local    *Import // for Buffer.Isolate; made on first use
 }
 
-func newSegment(size int, shareable bool) (*Segment, error) {
+// ForkGuard keeps the writes of forked children out of AllocShared's memory, until
+// unguard is called. Only a C host can fork, so its library sets this as it is loaded.
+var ForkGuard func(data []byte, fd int) (unguard func())
+
+// purpose is what a segment is for.
+type purpose int
+
+const (
+	privateUse purpose = iota
+	sharedSlab
+	sharedAlone
+	// A forked child shares a cache with its parent, as other processes do.
+	sharedCache
+)
+
+func newSegment(size int, use purpose) (*Segment, error) {
 	size = roundUp(size, pageBytes)
 	s := &Segment{fd: -1}
-	if shareable && s.mapShareable(size) != nil {
+	if use != privateUse && s.mapShareable(size, use) != nil {
 		shareFailures.Add(1)
+	}
+	if s.fd >= 0 && use == sharedAlone && ForkGuard != nil {
+		s.unguard = ForkGuard(s.data, s.fd)
 	}
 	if s.data == nil {
 		var err error
@@ -61,7 +90,7 @@ func newSegment(size int, shareable bool) (*Segment, error) {
 	return s, nil
 }
 
-func (s *Segment) mapShareable(size int) error {
+func (s *Segment) mapShareable(size int, use purpose) error {
 	// A memfd escapes the kernel's overcommit check, so an absurd size would
 	// succeed here and end the process later, when its pages are touched.
 	var system unix.Sysinfo_t
@@ -73,15 +102,27 @@ func (s *Segment) mapShareable(size int) error {
 	if unix.Getrlimit(unix.RLIMIT_FSIZE, &fileBytes) == nil && uint64(size) > fileBytes.Cur {
 		return unix.EFBIG
 	}
+	eighths := lastingEighths
+	if use == sharedSlab {
+		if !mayMap(size, &sharedSlabBytes, false) {
+			return unix.ENOMEM
+		}
+		eighths = passingEighths
+	}
 	fd, err := unix.MemfdCreate("podlink", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return err
 	}
+	if !keepDescriptor(fd, eighths) {
+		_ = unix.Close(fd)
+		return unix.EMFILE
+	}
 	data, err := mapAndSeal(fd, size)
 	if err != nil {
-		_ = unix.Close(fd)
+		closeDescriptor(fd)
 		return err
 	}
+	mappings.own.Add(1)
 	s.data, s.fd = data, fd
 	return nil
 }
@@ -136,10 +177,14 @@ func (s *Segment) unmap() {
 	if local != nil {
 		local.Close()
 	}
+	if s.unguard != nil {
+		s.unguard()
+	}
 	mappedBytes.Add(-int64(len(s.data)))
 	unmap(s.data)
 	if s.fd >= 0 {
-		_ = unix.Close(s.fd)
+		mappings.own.Add(-1)
+		closeDescriptor(s.fd)
 	}
 }
 

@@ -1,8 +1,10 @@
 package shm
 
 import (
+	"cmp"
 	"io"
 	"sync"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -121,51 +123,82 @@ func (c *channel) writePlain(data []byte) error {
 // serve passes on each notice until the channel ends. With an offer, handle
 // takes over the descriptor, which is -1 if this process had no room for it.
 func (c *channel) serve(handle func(kind noticeKind, id uint64, fd int) error) error {
-	var (
-		data    = make([]byte, 64*noticeBytes)
-		control = make([]byte, unix.CmsgSpace(4))
-		filled  int
-		fd      = -1
-	)
-	defer func() { closeDescriptor(fd) }()
+	socket, err := c.pipe.socket.SyscallConn()
+	if err != nil {
+		return err
+	}
+	r := noticeReader{socket: socket, handle: handle, fd: -1}
+	defer func() { closeDescriptor(r.fd) }()
+	reserve.ensure()
 	for {
-		n, controlBytes, _, _, err := c.pipe.socket.ReadMsgUnix(data[filled:], control)
+		n, dropped, err := r.peek()
+		switch {
+		case err != nil:
+		case dropped:
+			err = reserve.without(func() error {
+				if n, _, err = r.peek(); err != nil {
+					return err
+				}
+				return r.take(n)
+			})
+		default:
+			err = r.take(n)
+		}
 		if err != nil {
 			return err
 		}
-		if n == 0 {
-			return io.EOF
-		}
-		// The kernel ends a read at the first descriptor, so there is one at most.
-		for _, received := range descriptors(control[:controlBytes]) {
-			closeDescriptor(fd)
-			fd = received
-		}
-		r := wire.NewReader(data[:filled+n])
-		for r.Len() >= noticeBytes {
-			kind, id, attached := noticeKind(r.U64()), r.U64(), -1
-			if kind == segmentOffered {
-				attached, fd = fd, -1
-			}
-			if err := handle(kind, id, attached); err != nil {
-				return err
-			}
-		}
-		filled = copy(data, r.Raw(r.Len()))
 	}
 }
 
-func descriptors(control []byte) (fds []int) {
-	messages, _ := unix.ParseSocketControlMessage(control) // the kernel wrote them
-	for i := range messages {
-		rights, _ := unix.ParseUnixRights(&messages[i])
-		fds = append(fds, rights...)
-	}
-	return fds
+type noticeReader struct {
+	socket syscall.RawConn
+	handle func(kind noticeKind, id uint64, fd int) error
+	data   [64 * noticeBytes]byte
+	filled int
+	fd     int // for the next offer
 }
 
-func closeDescriptor(fd int) {
-	if fd >= 0 {
-		_ = unix.Close(fd)
+// peek waits for bytes and leaves them in the socket, so that a descriptor for which
+// there was no room can be asked for again.
+func (r *noticeReader) peek() (n int, dropped bool, err error) {
+	var (
+		control             = make([]byte, unix.CmsgSpace(4))
+		controlBytes, flags int
+	)
+	closed := r.socket.Read(func(socket uintptr) bool {
+		n, controlBytes, flags, _, err = unix.Recvmsg(int(socket), r.data[r.filled:], control, unix.MSG_PEEK|unix.MSG_CMSG_CLOEXEC)
+		return err != unix.EAGAIN
+	})
+	if err = cmp.Or(closed, err); err != nil {
+		return 0, false, err
 	}
+	if n == 0 {
+		return 0, false, io.EOF
+	}
+	// The kernel ends a read at the first descriptor, so there is one at most.
+	for _, received := range descriptors(control[:controlBytes]) {
+		closeDescriptor(r.fd)
+		r.fd = received
+	}
+	return n, flags&unix.MSG_CTRUNC != 0, nil
+}
+
+// take reads the n bytes that peek has seen, and handles the notices that they complete.
+func (r *noticeReader) take(n int) (err error) {
+	closed := r.socket.Control(func(socket uintptr) { n, err = unix.Read(int(socket), r.data[r.filled:r.filled+n]) })
+	if err = cmp.Or(closed, err); err != nil {
+		return err
+	}
+	notices := wire.NewReader(r.data[:r.filled+n])
+	for notices.Len() >= noticeBytes {
+		kind, id, attached := noticeKind(notices.U64()), notices.U64(), -1
+		if kind == segmentOffered {
+			attached, r.fd = r.fd, -1
+		}
+		if err := r.handle(kind, id, attached); err != nil {
+			return err
+		}
+	}
+	r.filled = copy(r.data[:], notices.Raw(notices.Len()))
+	return nil
 }

@@ -79,6 +79,15 @@ func (l *lender) forget(segment *memory.Segment) {
 }
 
 func (l *lender) Borrow(loan stream.Loan, size int) (memory.Buffer, error) {
+	return l.borrow(loan, size, (*memory.Import).View)
+}
+
+// Follow implements stream.Follower.
+func (l *lender) Follow(loan stream.Loan, size int) (memory.Buffer, error) {
+	return l.borrow(loan, size, (*memory.Import).Follow)
+}
+
+func (l *lender) borrow(loan stream.Loan, size int, open func(*memory.Import, int, int, func()) (memory.Buffer, error)) (memory.Buffer, error) {
 	giveBack := func() { l.channel.post(notice{kind: loanReturned, id: loan.ID}) }
 	l.mu.Lock()
 	source, known := l.imports[loan.Segment]
@@ -92,7 +101,7 @@ func (l *lender) Borrow(loan stream.Loan, size int) (memory.Buffer, error) {
 	}
 	view, err := memory.Buffer{}, source.err
 	if err == nil {
-		view, err = source.segment.View(int(loan.Offset), size, giveBack)
+		view, err = open(source.segment, int(loan.Offset), size, giveBack)
 	}
 	if err != nil {
 		giveBack()
