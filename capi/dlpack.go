@@ -62,7 +62,11 @@ func importDLPack(in *managedTensor) tensor.Tensor {
 		}
 		data = hostBytes(in.data, in.byte_offset+C.size_t(size), "the tensor's data")[in.byte_offset:]
 	}
-	t.Data = memory.Wrap(data, func() { C.callDeleter(in) })
+	wrap := memory.Wrap
+	if in.flags&C.DLPACK_READ_ONLY != 0 {
+		wrap = memory.WrapReadOnly
+	}
+	t.Data = wrap(data, func() { C.callDeleter(in) })
 	return t
 }
 
@@ -85,6 +89,9 @@ func exportDLPack(t tensor.Tensor) *managedTensor {
 		kind:            C.uint8_t(t.DType.Kind), bits: C.uint8_t(t.DType.Bits), lanes: 1,
 		shape:   (*C.int64_t)(unsafe.Pointer(unsafe.SliceData(shape))),
 		strides: (*C.int64_t)(unsafe.Pointer(unsafe.SliceData(strides))),
+	}
+	if t.Data.ReadOnly() {
+		out.flags = C.DLPACK_READ_ONLY
 	}
 	return out
 }

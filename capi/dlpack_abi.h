@@ -9,6 +9,8 @@ enum { DLPACK_MAJOR = 1, DLPACK_MINOR = 1 };
 /* The device types whose memory the CPU addresses directly. */
 enum { DLPACK_CPU = 1, DLPACK_CUDA_HOST = 3, DLPACK_ROCM_HOST = 11 };
 
+enum { DLPACK_READ_ONLY = 1 };
+
 struct DLManagedTensorVersioned {
   uint32_t major, minor;
   uintptr_t manager_context;

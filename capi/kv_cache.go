@@ -37,6 +37,9 @@ func addCache(verb string, node C.PodlinkNode, name *C.char, options *C.PodlinkC
 	cores.KeepProcessorFree()
 	cache, err := create()
 	if err == nil {
+		if cache.ReadOnly() {
+			access = C.PODLINK_CACHE_IMMUTABLE
+		}
 		if err = service.Add(C.GoString(name), cache, kvcache.Access(access)); err == nil {
 			*out = caches.add(cache)
 		} else {
@@ -94,7 +97,7 @@ func goPodlinkCacheTensors(cache C.PodlinkCache, out *C.PodlinkBatch, e *C.Podli
 		output(out, "tensors")
 		tensors, err := caches.get(cache).Tensors()
 		if err == nil {
-			*out = exportBatch(tensor.Batch{Tensors: tensors})
+			*out = *exportInPlace([]tensor.Batch{{Tensors: tensors}}).batches
 		}
 		return err
 	})

@@ -21,7 +21,9 @@ type owner struct {
 	handle  C.PodlinkHandle // the latest
 	ticket  *ticket         // nil while the owner is not in use
 	buffers []memory.Buffer
-	next    int // where share looks first, since hosts pass tensors back in order
+	// firstFork is the first whose child can have inherited the buffers.
+	firstFork uint64
+	next      int // where share looks first, since hosts pass tensors back in order
 }
 
 // ticket is the right to an idle owner's next use. Nothing but spareTickets
@@ -82,7 +84,7 @@ func (t *ticket) use(buffers []memory.Buffer) C.PodlinkHandle {
 	o := t.owner
 	o.mu.Lock()
 	handle := nextGeneration(o.handle)
-	o.handle, o.ticket, o.buffers, o.next = handle, t, buffers, 0
+	o.handle, o.ticket, o.buffers, o.next, o.firstFork = handle, t, buffers, 0, forksEnded()
 	o.mu.Unlock()
 	return handle
 }
@@ -122,9 +124,10 @@ func lockOwner(handle C.PodlinkHandle) *owner {
 
 func releaseOwner(handle C.PodlinkHandle) error {
 	o := lockOwner(handle)
-	t, buffers := o.ticket, o.buffers
+	t, buffers, firstFork := o.ticket, o.buffers, o.firstFork
 	o.ticket, o.buffers = nil, nil
 	o.mu.Unlock()
+	keepForChildren(buffers, firstFork)
 	memory.ReleaseAll(buffers)
 	clear(buffers)
 	if t.room = buffers[:0]; cap(buffers) > maxSpareBuffers {
@@ -137,6 +140,14 @@ func releaseOwner(handle C.PodlinkHandle) error {
 // share returns a new reference to data, if that lies in the owner's memory.
 func share(handle C.PodlinkHandle, data []byte) (shared memory.Buffer, ok bool) {
 	o := lockOwner(handle)
+	shared, ok = o.find(data)
+	shared.Retain()
+	o.mu.Unlock()
+	return shared, ok
+}
+
+// find needs the lock, and adds no reference.
+func (o *owner) find(data []byte) (memory.Buffer, bool) {
 	for range o.buffers {
 		if o.next == len(o.buffers) {
 			o.next = 0
@@ -144,12 +155,10 @@ func share(handle C.PodlinkHandle, data []byte) (shared memory.Buffer, ok bool) 
 		b := &o.buffers[o.next]
 		o.next++
 		if offset := uintptr(address(data)) - uintptr(address(b.Bytes())); len(data) <= b.Len() && offset <= uintptr(b.Len()-len(data)) {
-			shared, ok = b.Slice(int(offset), len(data)).Retain(), true
-			break
+			return b.Slice(int(offset), len(data)), true
 		}
 	}
-	o.mu.Unlock()
-	return shared, ok
+	return memory.Buffer{}, false
 }
 
 // address is nil for no bytes, whose slice may point anywhere.

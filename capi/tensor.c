@@ -20,6 +20,16 @@ PodlinkCode PodlinkBatchListHold(const PodlinkBatchList *list, PodlinkBatchList 
   return CALL_GO(goPodlinkBatchListHold(list, held, error));
 }
 
+PodlinkCode PodlinkTensorsSplitOwner(const PodlinkTensor *tensors, size_t count,
+                                     PodlinkHandle *owners, PodlinkError *error) {
+  return CALL_GO(goPodlinkTensorsSplitOwner(tensors, count, owners, error));
+}
+
+PodlinkCode PodlinkTensorIsReadOnly(const PodlinkTensor *tensor, bool *read_only,
+                                    PodlinkError *error) {
+  return CALL_GO(goPodlinkTensorIsReadOnly(tensor, read_only, error));
+}
+
 PodlinkCode PodlinkTensorFromDLPack(struct DLManagedTensorVersioned *managed, PodlinkTensor *tensor,
                                     PodlinkError *error) {
   return CALL_GO(goPodlinkTensorFromDLPack(managed, tensor, error));

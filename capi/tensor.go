@@ -34,7 +34,7 @@ func goPodlinkTensorAllocateShared(dtype C.PodlinkDType, shape *C.int64_t, rank 
 		check(err)
 		if segment, _ := t.Data.Segment(); segment == nil && size > 0 {
 			t.Release()
-			return status.Errorf(status.Unavailable, "allocate %d shared bytes: the system refused a memfd of that size", size)
+			return status.Errorf(status.Unavailable, "allocate %d shared bytes: the system refused a memfd of that size, or descriptors are running low", size)
 		}
 		*out = exportTensor(t)
 		return nil
@@ -62,7 +62,70 @@ func goPodlinkBatchListHold(in, out *C.PodlinkBatchList, e *C.PodlinkError) C.Po
 			}
 		}
 		output(out, "held")
-		*out = exportBatchList(batches)
+		*out = exportInPlace(batches)
 		return nil
 	})
+}
+
+//export goPodlinkTensorIsReadOnly
+func goPodlinkTensorIsReadOnly(in *C.PodlinkTensor, out *C.bool, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		output(out, "read_only")
+		if required(in, "tensor").owner != 0 {
+			data, _ := share(in.owner, hostBytes(in.data, in.data_bytes, "the tensor's data"))
+			defer data.Release()
+			*out = C.bool(data.ReadOnly())
+		}
+		return nil
+	})
+}
+
+//export goPodlinkTensorsSplitOwner
+func goPodlinkTensorsSplitOwner(in *C.PodlinkTensor, count C.size_t, owners *C.PodlinkHandle, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		if count > maxSplitTensors {
+			refuse("there are %d tensors, but the limit is %d", count, maxSplitTensors)
+		}
+		if tensors := array(in, count, "tensors"); len(tensors) > 0 {
+			splitOwner(tensors, array(owners, count, "owners"))
+		}
+		return nil
+	})
+}
+
+// maxSplitTensors is as many as could each have an owner.
+const maxSplitTensors = maxSlots
+
+// splitOwner gives each block of memory among the tensors an owner.
+func splitOwner(tensors []C.PodlinkTensor, owners []C.PodlinkHandle) {
+	made, done := map[memory.BlockID]C.PodlinkHandle{}, false
+	defer func() {
+		if !done {
+			clear(owners)
+			for _, handle := range made {
+				_ = releaseOwner(handle) // it fails only by refusing
+			}
+		}
+	}()
+	whole := lockOwner(tensors[0].owner)
+	defer whole.mu.Unlock()
+	var last memory.BlockID
+	for i := range tensors {
+		if tensors[i].data_bytes == 0 {
+			owners[i], last = 0, memory.BlockID{}
+			continue
+		}
+		switch data, ok := whole.find(hostBytes(tensors[i].data, tensors[i].data_bytes, "a tensor's data")); {
+		case !ok:
+			refuse("tensor %d is not in the memory of the first one's owner %#x", i, tensors[0].owner)
+		case data.Block() == last:
+			owners[i] = owners[i-1]
+		default:
+			if last = data.Block(); made[last] == 0 {
+				made[last] = own(data.Retain())
+			}
+			owners[i] = made[last]
+		}
+	}
+	done = true
 }

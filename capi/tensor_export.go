@@ -7,24 +7,65 @@ import (
 	"slices"
 	"unsafe"
 
+	"podlink/engine/memory"
 	"podlink/engine/tensor"
 )
 
 // The export functions take over the caller's references, even if they refuse.
 // The host gives them back by releasing the result's owner.
 
+// exportTensor is exportInPlace for one tensor.
 func exportTensor(t tensor.Tensor) C.PodlinkTensor {
-	exported := exportBatch(tensor.Batch{Tensors: []tensor.Tensor{t}})
-	return *exported.tensors
+	return *exportInPlace([]tensor.Batch{{Tensors: []tensor.Tensor{t}}}).batches.tensors
 }
 
 func exportBatch(b tensor.Batch) C.PodlinkBatch {
 	return *exportBatchList([]tensor.Batch{b}).batches
 }
 
-// exportBatchList has one owner for all, so a host that keeps one batch keeps
-// the memory of the rest. Large batches are better exported one by one.
+// exportBatchList is for batches that the host receives, and so may write to.
 func exportBatchList(batches []tensor.Batch) C.PodlinkBatchList {
+	for i := range batches {
+		for j := range batches[i].Tensors {
+			if needsIsolation(batches[i].Tensors[j].Data) {
+				return exportInPlace(isolate(batches))
+			}
+		}
+	}
+	return exportInPlace(batches)
+}
+
+func needsIsolation(data memory.Buffer) bool { return data.ReadOnly() || data.InSharedPool() }
+
+// isolate leaves the lists of tensors as they are, since others may share them.
+func isolate(batches []tensor.Batch) []tensor.Batch {
+	batches = slices.Clone(batches)
+	for i := range batches {
+		batches[i].Tensors = slices.Clone(batches[i].Tensors)
+		for j, t := range batches[i].Tensors {
+			if needsIsolation(t.Data) {
+				isolated, err := t.Data.Isolate()
+				checkExport(err, batches)
+				t.Release()
+				batches[i].Tensors[j].Data = isolated
+			}
+		}
+	}
+	return batches
+}
+
+func checkExport(err error, batches []tensor.Batch) {
+	if err != nil {
+		for _, b := range batches {
+			b.Release()
+		}
+		check(err)
+	}
+}
+
+// exportInPlace has one owner for all, so a host that keeps one batch keeps the
+// memory of the rest, unless it holds that one or splits the owner.
+func exportInPlace(batches []tensor.Batch) C.PodlinkBatchList {
 	if len(batches) == 0 {
 		return C.PodlinkBatchList{}
 	}
@@ -40,12 +81,7 @@ func exportBatchList(batches []tensor.Batch) C.PodlinkBatchList {
 		}
 	}
 	block, err := allocate(len(batches)*C.sizeof_PodlinkBatch+tensorCount*C.sizeof_PodlinkTensor+axisCount*C.sizeof_int64_t+structureBytes, nil)
-	if err != nil {
-		for _, b := range batches {
-			b.Release()
-		}
-		check(err)
-	}
+	checkExport(err, batches)
 	handle := ownBatches(batches, block)
 
 	room := block.Bytes()

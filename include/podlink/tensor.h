@@ -9,7 +9,9 @@
  *   neither       Copied before the call returns.
  *
  * Out of the library, a tensor, batch or list has one `owner`, repeated in all its parts. Data and
- * descriptions alike stay valid until PodlinkRelease(owner), even after their source has closed. */
+ * descriptions alike stay valid until PodlinkRelease(owner), even after their source has closed.
+ * A forked child keeps what the host held at the fork, whatever the parent does with it, and the
+ * child's writes stay in the child. Only an allocated cache stays shared between the two. */
 #ifndef PODLINK_TENSOR_H
 #define PODLINK_TENSOR_H
 
@@ -90,7 +92,7 @@ PODLINK_API PodlinkCode PodlinkTensorAllocate(PodlinkDType dtype, const int64_t 
 /* PodlinkTensorAllocate for data that is filled once and served many times, in memory that readers
  * on this host can map. Feeds send any part of it that names its owner without a copy, so do not
  * write to it after that. A reader that is sent one part can read the whole. UNAVAILABLE means that
- * the system lets this process share no memory. */
+ * the system lets this process share no memory, or that descriptors are running low. */
 PODLINK_API PodlinkCode PodlinkTensorAllocateShared(PodlinkDType dtype, const int64_t *shape,
                                                     int32_t rank, PodlinkTensor *tensor,
                                                     PodlinkError *error);
@@ -103,6 +105,19 @@ PODLINK_API PodlinkCode PodlinkTensorHold(const PodlinkTensor *tensor, PodlinkTe
 /* PodlinkTensorHold for all the batches of a list. Release held->owner. */
 PODLINK_API PodlinkCode PodlinkBatchListHold(const PodlinkBatchList *list, PodlinkBatchList *held,
                                              PodlinkError *error);
+
+/* For a binding that keeps each tensor of a batch or list for a different time, at less cost than
+ * holding each. owners[i] keeps the data of tensors[i] but not its description, and serves only to
+ * be released. Tensors that lie in one allocation get the same owner, and empty ones get 0. Release
+ * each distinct one once, and the tensors' own owner too. */
+PODLINK_API PodlinkCode PodlinkTensorsSplitOwner(const PodlinkTensor *tensors, size_t count,
+                                                 PodlinkHandle *owners, PodlinkError *error);
+
+/* Whether the tensor's owner has it from DLPack with the read-only flag. Do not write to such a
+ * tensor. Holding it keeps the flag, and so does PodlinkTensorToDLPack. Whoever receives it from a
+ * feed, a task runner or a call gets a copy, and a cache of it is PODLINK_CACHE_IMMUTABLE. */
+PODLINK_API PodlinkCode PodlinkTensorIsReadOnly(const PodlinkTensor *tensor, bool *read_only,
+                                                PodlinkError *error);
 
 /* Defined by dlpack.h 1.0 and later, which may be included before this header or after it. */
 struct DLManagedTensorVersioned;

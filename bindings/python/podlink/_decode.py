@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import struct
+from array import array as Words
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,9 @@ import numpy as np
 
 from podlink import _dlpack, _dtypes, _structure
 from podlink._batch import BATCH_WORDS, TENSOR_WORDS, CBatch, CBatchList, CTensor
-from podlink._native import HANDLE, function, raw_function
+from podlink._handle import release, releasing
+from podlink._interrupts import is_interrupt
+from podlink._native import function
 from podlink.errors import Code, Error
 
 # ctypes cannot start a buffer at address 0, so offsets count from here.
@@ -27,17 +30,10 @@ class _Owner(_AddressSpace):  # type: ignore[misc]
     at exit, when other threads may still be reading them.
     """
 
-    handle = 0
-    # A forked child is refused, which is all that is wanted of it.
-    _release = staticmethod(raw_function("PodlinkRelease", ctypes.c_int32, HANDLE, ctypes.c_void_p))
-
-    def __del__(self) -> None:
-        self._release(self.handle, None)
-
 
 def _own(handle: int) -> _Owner:
     owner: _Owner = _Owner.from_address(_ORIGIN)
-    owner.handle = handle
+    owner.finalizer = releasing(handle)
     return owner
 
 
@@ -45,7 +41,32 @@ def _read(address: int, nbytes: int) -> memoryview:
     return _everything[address - _ORIGIN : address - _ORIGIN + nbytes]
 
 
-_Column = Callable[[_Owner, list[int]], list[Any]]
+_split_owner = function(
+    "PodlinkTensorsSplitOwner", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
+)
+# Arrays of this size together are not worth an owner each.
+_TOGETHER_BYTES = 4 << 10
+
+
+def _owners(whole: _Owner, start: int, count: int) -> list[_Owner]:
+    """An owner for each tensor at an address, so that keeping one does not keep the others."""
+    words = _read(start, 8 * TENSOR_WORDS * count).cast("Q") if count > 1 else None
+    if words is None or sum(words[1::TENSOR_WORDS], words.nbytes) <= _TOGETHER_BYTES:
+        return [whole] * count
+    handles = Words("Q", bytes(8 * count))
+    try:
+        _split_owner(start, count, handles.buffer_info()[0])
+        if handles == handles[:1] * count:
+            return [_own(handles[0])] * count
+        distinct = {handle: _own(handle) for handle in set(handles)}
+    except BaseException:
+        for handle in set(handles):
+            release(handle, None)
+        raise
+    return list(map(distinct.__getitem__, handles))
+
+
+_Column = Callable[[list[_Owner], list[int]], list[Any]]
 
 
 def _column(code: int, shape: tuple[int, ...], dtype: _dtypes.DType | None) -> _Column:
@@ -59,21 +80,28 @@ def _column(code: int, shape: tuple[int, ...], dtype: _dtypes.DType | None) -> _
         kind, dtype = _dlpack.ExtendedArray, _dtypes.ml_dtype(_dtypes.EXTENDED[code])
         if dtype is None:
             bits = _column(_dtypes.code_of(_dtypes.bits_dtype(code)), shape, None)
-            return lambda owner, at: [_dlpack.Tensor(array, code) for array in bits(owner, at)]
+            return lambda owners, at: [_dlpack.Tensor(array, code) for array in bits(owners, at)]
     else:
         dtype = _dtypes.NATIVE[code] if code in _dtypes.NATIVE else np.dtype(f"V{(code >> 8) // 8}")
     if 0 in shape:
-        return lambda owner, at: [kind(shape, dtype) for _ in at]
+        return lambda owners, at: [kind(shape, dtype) for _ in at]
     if dtype.itemsize == 0:  # with strides of 0, no shape can make NumPy allocate
-        return lambda owner, at: [kind(shape, dtype, bytearray(8), 0, [0] * len(shape)) for _ in at]
+        return lambda owners, at: [
+            kind(shape, dtype, bytearray(8), 0, [0] * len(shape)) for _ in at
+        ]
     strides = kind(shape, dtype, _everything).strides
 
-    def view(owner: _Owner, at: list[int]) -> list[Any]:
+    def view(owners: list[_Owner], at: list[int]) -> list[Any]:
         # The rows of one array are several times cheaper to make than as many arrays.
         step = at[1] - at[0] if len(at) > 4 and 0 < len(shape) < 32 else 0
-        if step > 0 and at == list(range(at[0], at[0] + len(at) * step, step)):
-            return list(kind((len(at), *shape), dtype, owner, at[0] - _ORIGIN, (step, *strides)))
-        return [kind(shape, dtype, owner, address - _ORIGIN) for address in at]
+        if (
+            step > 0
+            and owners == owners[:1] * len(at)
+            and at == list(range(at[0], at[0] + len(at) * step, step))
+        ):
+            rows = kind((len(at), *shape), dtype, owners[0], at[0] - _ORIGIN, (step, *strides))
+            return list(rows)
+        return [kind(shape, dtype, owners[i], address - _ORIGIN) for i, address in enumerate(at)]
 
     return view
 
@@ -94,7 +122,7 @@ def _columns(plan: _structure.Plan, types: bytes, axes: bytes) -> list[_Column]:
 _cached_columns = functools.lru_cache(maxsize=256)(_columns)
 
 
-def _decode_run(owner: _Owner, first: list[int], n: int) -> list[Any]:
+def _decode_run(owners: list[_Owner], first: list[int], n: int) -> list[Any]:
     """Decodes n batches with the layout of the first, given as its words."""
     start, count, structure, structure_bytes = first
     tensors = _read(start, 8 * TENSOR_WORDS * count * n).cast("Q")
@@ -108,35 +136,41 @@ def _decode_run(owner: _Owner, first: list[int], n: int) -> list[Any]:
         plan = (_cached_plan if cached else _structure.plan)(text, count)
         columns = (_cached_columns if cached else _columns)(plan, types, axes)
         addresses = tensors[::TENSOR_WORDS].tolist()
-        arrays = [column(owner, addresses[i::count]) for i, column in enumerate(columns)]
+        arrays = [make(owners[i::count], addresses[i::count]) for i, make in enumerate(columns)]
         return list(plan.build(iter(arrays), n))
     except Exception as error:  # NumPy has many ways to refuse what a peer made up
+        if is_interrupt(error):
+            raise
         raise Error(Code.DATA_LOSS, f"a batch's structure cannot be rebuilt: {error}") from None
 
 
 def decode(batch: CBatch) -> Any:
     """Rebuilds a batch from the library without a copy, and takes over its owner."""
+    whole = _own(batch.owner)  # it keeps the descriptions
     first = [batch.tensors or 0, batch.count, batch.structure or 0, batch.structure_bytes]
-    return _decode_run(_own(batch.owner), first, 1)[0]
+    return _decode_run(_owners(whole, first[0], first[1]), first, 1)[0]
 
 
 def decode_list(batches: CBatchList) -> list[Any]:
     """decode for a whole list."""
-    owner, count = _own(batches.owner), batches.count
+    whole, count = _own(batches.owner), batches.count
     words = _read(batches.batches or 0, 8 * BATCH_WORDS * count).cast("Q")
     repeats = bytes(map(bool, words[BATCH_WORDS - 1 :: BATCH_WORDS])) + b"\0"
+    tensors = next(filter(None, words[::BATCH_WORDS]), 0)
+    owners = iter(_owners(whole, tensors, sum(words[1::BATCH_WORDS])))
     values: list[Any] = []
     while (start := len(values)) < count:
         first = words[start * BATCH_WORDS : start * BATCH_WORDS + 4].tolist()
-        values += _decode_run(owner, first, repeats.index(0, start + 1) - start)
+        n = repeats.index(0, start + 1) - start
+        values += _decode_run(list(itertools.islice(owners, n * first[1])), first, n)
     return values
 
 
 def decode_tensors(tensors: "list[CTensor] | ctypes.Array[CTensor]", owner: int) -> list[Any]:
     """Views tensors from the library as arrays, and takes over the owner of them all."""
-    owned = _own(owner)
+    owners = [_own(owner)]
     return [
-        _column(tensor.dtype, tuple(tensor.shape[: tensor.rank]), None)(owned, [tensor.data])[0]
+        _column(tensor.dtype, tuple(tensor.shape[: tensor.rank]), None)(owners, [tensor.data])[0]
         for tensor in tensors
     ]
 

@@ -69,6 +69,7 @@ inline Status TakeValues(const PodlinkBatchList &values, PodlinkHandle owner,
                                      " tensors, but C++ takes one");
     tensors->emplace_back(values.batches[i].tensors[0], shared);
   }
+  SplitOwner(*tensors);
   return {};
 }
 

@@ -144,6 +144,12 @@ class Tensor {
   }
 
   bool IsInitialized() const { return owner_ != nullptr; }
+  // True for one from DLPack with the read-only flag. Read it, but do not write to it.
+  bool IsReadOnly() const {
+    bool read_only = false;
+    PodlinkTensorIsReadOnly(&view_, &read_only, nullptr);
+    return read_only;
+  }
   DataType dtype() const { return ToDataType(view_.dtype); }
   TensorShape shape() const {
     return TensorShape(std::vector<int64_t>(view_.shape, view_.shape + view_.rank));
@@ -206,18 +212,25 @@ class Tensor {
 
 namespace internal {
 
-// The tensors of a batch from the library, which keep `owner` alive.
-inline std::vector<Tensor> TensorsOf(const PodlinkBatch &batch,
-                                     const std::shared_ptr<const Handle> &owner) {
+// Gives tensors with a common owner one each, so that keeping one does not keep the others.
+inline void SplitOwner(std::vector<Tensor> &tensors) {
+  constexpr size_t kTogetherBytes = 4 << 10;  // not worth an owner each
+  size_t bytes = 0;
+  for (const Tensor &tensor : tensors) bytes += tensor.TotalBytes();
+  if (tensors.size() < 2 || bytes <= kTogetherBytes) return;
+  for (Tensor &tensor : tensors) {
+    if (StatusOr<Tensor> held = Tensor::Hold(tensor.view()); held.ok()) tensor = *std::move(held);
+  }
+}
+
+// The tensors of a batch from the library, whose owner this takes over.
+inline std::vector<Tensor> TakeBatch(const PodlinkBatch &batch) {
+  auto owner = std::make_shared<const Handle>(Handle(batch.owner));
   std::vector<Tensor> tensors;
   tensors.reserve(batch.count);
   for (size_t i = 0; i < batch.count; i++) tensors.emplace_back(batch.tensors[i], owner);
+  SplitOwner(tensors);
   return tensors;
-}
-
-// TensorsOf for a batch with an owner of its own, which this takes over.
-inline std::vector<Tensor> TakeBatch(const PodlinkBatch &batch) {
-  return TensorsOf(batch, std::make_shared<const Handle>(Handle(batch.owner)));
 }
 
 // Describes tensors as a batch, which is valid as long as they and `room` are.
