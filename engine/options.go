@@ -29,7 +29,8 @@ type Options struct {
 	ClusterID *uint64
 
 	// Beyond loopback a node listens only with a Secret that its peers share,
-	// with the three PEM files of mutual TLS, or if it is Insecure.
+	// with the three PEM files of mutual TLS, or if it is Insecure. White space
+	// around a secret does not count.
 	Secret                               string
 	TLSCertFile, TLSKeyFile, TLSAuthFile string
 	Insecure                             bool

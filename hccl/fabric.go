@@ -14,9 +14,8 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"net"
 	"net/netip"
-	"strconv"
+	"slices"
 	"sync"
 
 	"podlink/engine/fabric"
@@ -125,11 +124,19 @@ func (f *Fabric) Dial(ctx context.Context, route fabric.Route) (fabric.Conn, err
 }
 
 func (f *Fabric) dial(ctx context.Context, route fabric.Route) (*conn, error) {
-	remote, err := resolve(ctx, route.Remote)
+	addresses, err := resolve(ctx, route.Remote)
 	if err != nil {
 		return nil, err
 	}
-	local, err := f.localFor(route.Local, remote)
+	return fabric.DialAny(ctx, addresses,
+		func(ctx context.Context, remote netip.AddrPort) (*conn, error) {
+			return f.connect(ctx, route.Local, remote)
+		},
+		func(late *conn) { _ = late.ForceClose() })
+}
+
+func (f *Fabric) connect(ctx context.Context, asked, remote netip.AddrPort) (*conn, error) {
+	local, err := f.localFor(asked, remote)
 	if err != nil {
 		return nil, err
 	}
@@ -165,23 +172,12 @@ func (f *Fabric) localFor(asked, remote netip.AddrPort) (netip.AddrPort, error) 
 	return netip.AddrPortFrom(ip, asked.Port()), nil
 }
 
-// resolve turns "host:port" into the IPv4 address that HCCL needs.
-func resolve(ctx context.Context, address string) (netip.AddrPort, error) {
-	plain, err := fabric.ParseAddress(address)
-	if err != nil {
-		return netip.AddrPort{}, err
+// resolve turns "host:port" into the IPv4 addresses that HCCL needs.
+func resolve(ctx context.Context, address string) ([]netip.AddrPort, error) {
+	addresses, err := fabric.Resolve(ctx, address)
+	addresses = slices.DeleteFunc(addresses, func(a netip.AddrPort) bool { return !a.Addr().Is4() })
+	if err == nil && len(addresses) == 0 {
+		return nil, status.Errorf(status.InvalidArgument, "address %q: HCCL takes only IPv4", address)
 	}
-	if parsed, err := netip.ParseAddrPort(plain); err == nil {
-		if !parsed.Addr().Is4() {
-			return parsed, status.Errorf(status.InvalidArgument, "address %q: HCCL takes only IPv4", address)
-		}
-		return parsed, nil
-	}
-	host, portText, _ := net.SplitHostPort(plain) // ParseAddress has checked both
-	port, _ := strconv.ParseUint(portText, 10, 16)
-	ips, err := net.DefaultResolver.LookupNetIP(ctx, "ip4", host)
-	if err != nil {
-		return netip.AddrPort{}, status.Errorf(status.Unavailable, "cannot resolve the host name %q: %w", host, err)
-	}
-	return netip.AddrPortFrom(ips[0].Unmap(), uint16(port)), nil
+	return addresses, err
 }

@@ -55,10 +55,12 @@ func (f *Fabric) Listen(address string) (fabric.Listener, error) {
 func (f *Fabric) listen(typed string) (*listener, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), bindTimeout)
 	defer cancel()
-	address, err := resolve(ctx, typed)
-	switch ip := address.Addr(); {
-	case err != nil:
+	addresses, err := resolve(ctx, typed)
+	if err != nil {
 		return nil, err
+	}
+	address := addresses[0]
+	switch ip := address.Addr(); {
 	case ip.IsUnspecified():
 		return nil, status.Errorf(status.InvalidArgument, "HCCL must listen on the very IP that peers dial")
 	case ip.IsLoopback() || f.config.Insecure:

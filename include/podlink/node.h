@@ -21,7 +21,8 @@ typedef struct PodlinkNodeOptions {
   const char *fabric;
 
   /* Beyond loopback a node listens only with a secret that its peers share, with the three PEM
-   * files of mutual TLS, or if it is `insecure`. The secret defaults to $PODLINK_SECRET. */
+   * files of mutual TLS, or if it is `insecure`. The secret defaults to $PODLINK_SECRET. White
+   * space around it, such as a newline, does not count. */
   const void *secret;
   size_t secret_bytes;
   const char *tls_cert_file;

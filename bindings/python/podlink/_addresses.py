@@ -36,9 +36,11 @@ def _own_ip_towards_master(wildcard: str) -> str | None:
     if master := os.environ.get("MASTER_ADDR"):
         for family in (socket.AF_INET6, socket.AF_INET) if wildcard == "::" else (socket.AF_INET,):
             with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect((master, 1))  # this only looks the route up, and sends nothing
-                if not _is_loopback(ip := probe.getsockname()[0]):
-                    return str(ip)
+                # This only looks the route up, and sends nothing. Both look-ups keep an IPv6 zone.
+                probe.connect(socket.getaddrinfo(master, 1, family)[0][4])
+                ip, _ = socket.getnameinfo(probe.getsockname(), socket.NI_NUMERICHOST)
+                if not _is_loopback(ip):
+                    return ip
     return None
 
 

@@ -66,6 +66,7 @@ func (f *Fabric) Dial(ctx context.Context, route fabric.Route) (fabric.Conn, err
 		return nil, status.Annotate(err, `the shm fabric needs a peer of this user on this host whose fabric is "shm" or "auto"`)
 	}
 	f.log.Info("using tcp, not shm", "peer", route.Remote, "reason", err)
+	route.Remote = peer.Remote.String() // of a name's addresses, the one that answered
 	return f.tcp.Dial(ctx, route)
 }
 

@@ -32,7 +32,7 @@ const (
 // Config is one node's side of the protocol. Only Identity is required.
 type Config struct {
 	Identity fabric.Identity
-	// Secret must be the same on both sides. It never crosses the wire.
+	// Secret must be the same on both sides, but for white space around it. It never crosses the wire.
 	Secret string
 	// Checksums are on if either side asks for them.
 	Checksums bool
@@ -75,6 +75,8 @@ type greeting struct {
 	silence   time.Duration
 	// parts is true if the sender knows of payloads in parts.
 	parts bool
+	// trimsSecret is true if the sender ignores white space around the secret.
+	trimsSecret bool
 	// The rest matters only from the dialer.
 	linkToken uint64
 	place     place
@@ -82,7 +84,7 @@ type greeting struct {
 }
 
 func (c Config) greeting() greeting {
-	return greeting{identity: c.Identity, hasSecret: c.Secret != "", checksums: c.Checksums, silence: c.Silence, parts: true}
+	return greeting{identity: c.Identity, hasSecret: c.Secret != "", checksums: c.Checksums, silence: c.Silence, parts: true, trimsSecret: true}
 }
 
 func (g greeting) encode() []byte {
@@ -102,6 +104,7 @@ func (g greeting) encode() []byte {
 	_, _ = rand.Read(nonce) // cannot fail
 	w.Raw(nonce)
 	w.Bool(g.parts)
+	w.Bool(g.trimsSecret)
 	return w
 }
 
@@ -119,6 +122,7 @@ func parseGreeting(record []byte) (greeting, error) {
 	from := r.Bytes()
 	r.Raw(nonceBytes)
 	g.parts = r.Len() > 0 && r.Bool()
+	g.trimsSecret = r.Len() > 0 && r.Bool()
 	switch {
 	case g.from.UnmarshalBinary(from) != nil:
 		r.Failf("the sender's address is unreadable")
@@ -145,21 +149,14 @@ func (c Config) agree(peer greeting, linkToken uint64) Terms {
 
 // proof shows that its maker knows the secret. It covers both greetings, and so
 // both nonces, and the role keeps one side's proof from serving as the other's.
-func (c Config) proof(role string, dialerGreeting, acceptorGreeting []byte) []byte {
+func (c Config) proof(role string, peer greeting, dialerGreeting, acceptorGreeting []byte) []byte {
 	var transcript wire.Writer
 	transcript.Text(role)
 	transcript.Bytes(dialerGreeting)
 	transcript.Bytes(acceptorGreeting)
-	mac := hmac.New(sha256.New, []byte(c.Secret))
+	mac := hmac.New(sha256.New, []byte(c.secretWith(peer)))
 	mac.Write(transcript)
 	return mac.Sum(nil)
-}
-
-func (c Config) wrongProof() error {
-	if c.Secret == "" {
-		return status.Errorf(status.Unavailable, "the handshake was changed on the way")
-	}
-	return status.Errorf(status.Unauthenticated, "the two nodes have different secrets")
 }
 
 // greet is the dialer's half of the handshake.
@@ -175,12 +172,12 @@ func (c Config) greet(pipe Pipe, route fabric.Route, at place) (Terms, error) {
 	if err != nil {
 		return Terms{}, err
 	}
-	proof, err := exchange(pipe, c.proof("dialer", sent, received))
+	proof, err := exchange(pipe, c.proof("dialer", peer, sent, received))
 	if err != nil {
-		return Terms{}, err
+		return Terms{}, explainSecrets(peer, err)
 	}
-	if !hmac.Equal(proof, c.proof("acceptor", sent, received)) {
-		return Terms{}, c.wrongProof()
+	if !hmac.Equal(proof, c.proof("acceptor", peer, sent, received)) {
+		return Terms{}, c.wrongProof(peer)
 	}
 	return c.agree(peer, route.LinkToken), nil
 }
@@ -210,10 +207,10 @@ func (c Config) answer(pipe Pipe, admit func(place) error) (Terms, place, error)
 	if err != nil {
 		return Terms{}, place{}, err
 	}
-	if !hmac.Equal(proof, c.proof("dialer", received, sent)) {
-		return Terms{}, place{}, c.wrongProof()
+	if !hmac.Equal(proof, c.proof("dialer", peer, received, sent)) {
+		return Terms{}, place{}, c.wrongProof(peer)
 	}
-	return c.agree(peer, peer.linkToken), peer.place, writeRecord(pipe, nil, c.proof("acceptor", received, sent))
+	return c.agree(peer, peer.linkToken), peer.place, writeRecord(pipe, nil, c.proof("acceptor", peer, received, sent))
 }
 
 // withinDeadline runs one side of a handshake, and closes the pipe to end it early.

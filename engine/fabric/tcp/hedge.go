@@ -21,7 +21,7 @@ type dialed struct {
 // hedge returns the first outcome of attempt, which it starts again, beside the
 // earlier ones, each time that interval passes. One socket that is stalled, or
 // waits for a record whose length was altered, would otherwise cost the link.
-func hedge(ctx context.Context, interval time.Duration, attempt func(context.Context) dialed) dialed {
+func hedge(ctx context.Context, interval time.Duration, attempt func(ctx context.Context, earlier int) dialed) dialed {
 	ctx, cancel := context.WithCancel(ctx)
 	outcomes, running := make(chan dialed, attemptsPerDial), 0
 	defer func() {
@@ -34,10 +34,11 @@ func hedge(ctx context.Context, interval time.Duration, attempt func(context.Con
 	defer ticker.Stop()
 	for {
 		if running < attemptsPerDial {
+			earlier := running
 			running++
 			go func() {
 				defer status.Recover(func(bug error) { outcomes <- dialed{err: bug} })
-				outcomes <- attempt(ctx)
+				outcomes <- attempt(ctx, earlier)
 			}()
 		}
 		select {

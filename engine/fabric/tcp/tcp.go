@@ -9,7 +9,10 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"slices"
+	"strconv"
 	"syscall"
+	"time"
 
 	"podlink/engine/fabric"
 	"podlink/engine/fabric/stream"
@@ -24,6 +27,10 @@ const (
 	DefaultStreams = 2
 	MaxStreams     = 15
 )
+
+// muteAddressPatience is how long one of a name's addresses may take over its handshakes before
+// another is tried beside it.
+const muteAddressPatience = time.Second
 
 // Config sets the fabric up.
 type Config struct {
@@ -66,39 +73,57 @@ func (f *Fabric) Inquire(ctx context.Context, route fabric.Route) (fabric.Info, 
 }
 
 func (f *Fabric) dial(ctx context.Context, route fabric.Route, count int) (stream.Terms, []stream.Pipe, error) {
+	addresses, err := fabric.Resolve(ctx, route.Remote)
+	if err != nil {
+		return stream.Terms{}, nil, err
+	}
 	interval := max(cmp.Or(f.config.Silence, stream.DefaultSilence), stream.MinSilence) / attemptsPerDial
-	d := hedge(ctx, interval, func(ctx context.Context) dialed { return f.attempt(ctx, route, count) })
+	if len(addresses) > 1 {
+		interval = min(interval, muteAddressPatience)
+	}
+	d := hedge(ctx, interval, func(ctx context.Context, earlier int) dialed {
+		// Each attempt prefers another address, as one may take connections and never answer.
+		first := earlier % len(addresses)
+		return f.attempt(ctx, route, slices.Concat(addresses[first:], addresses[:first]), count)
+	})
 	return d.terms, d.pipes, d.err
 }
 
-func (f *Fabric) attempt(ctx context.Context, route fabric.Route, count int) dialed {
+func (f *Fabric) attempt(ctx context.Context, route fabric.Route, addresses []netip.AddrPort, count int) dialed {
 	// The protocol has heartbeats of its own.
 	dialer := net.Dialer{Timeout: stream.HandshakeTimeout, KeepAlive: -1}
 	if ip := route.Local.Addr(); ip.IsValid() && !ip.IsUnspecified() {
 		dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(ip, 0))
 	}
+	connect := func(ctx context.Context, address netip.AddrPort) (net.Conn, error) {
+		if why := missingZone(address.Addr()); why != "" {
+			return nil, status.Errorf(status.Unavailable, "%s", why)
+		}
+		socket, err := dialer.DialContext(ctx, "tcp", address.String())
+		switch {
+		case err != nil:
+			return nil, explainDial(ctx, err)
+		case socket.LocalAddr().String() == socket.RemoteAddr().String():
+			// Redialing a free port on this host can connect a socket to itself.
+			_ = socket.Close()
+			return nil, explainDial(ctx, syscall.ECONNREFUSED)
+		}
+		return socket, nil
+	}
 	var first net.Conn
 	terms, pipes, err := stream.Dial(ctx, f.config.Config, route, count, func(ctx context.Context) (stream.Pipe, error) {
-		target := route.Remote
-		if first != nil {
-			target = first.RemoteAddr().String() // a name may stand for several hosts
-		}
-		socket, err := dialer.DialContext(ctx, "tcp", target)
+		socket, err := fabric.DialAny(ctx, addresses, connect, func(late net.Conn) { _ = late.Close() })
 		if err != nil {
-			return nil, explainDial(ctx, err)
+			return nil, err
 		}
-		if first == nil {
-			first = socket
+		if first == nil { // a name may stand for several hosts
+			first, addresses = socket, []netip.AddrPort{addrPort(socket.RemoteAddr())}
 		}
 		tune(socket.(*net.TCPConn))
 		pipe, err := stream.NewSocketPipe(socket.(*net.TCPConn))
 		switch {
 		case err != nil:
 			return nil, err
-		case socket.LocalAddr().String() == socket.RemoteAddr().String():
-			// Redialing a free port on this host can connect a socket to itself.
-			_ = pipe.Close()
-			return nil, explainDial(ctx, syscall.ECONNREFUSED)
 		case f.config.TLS != nil:
 			return dialTLS(ctx, pipe, f.config.TLS)
 		}
@@ -111,17 +136,26 @@ func (f *Fabric) attempt(ctx context.Context, route fabric.Route, count int) dia
 }
 
 func explainDial(ctx context.Context, err error) error {
-	var lookup *net.DNSError
 	switch {
 	case errors.Is(err, syscall.ECONNREFUSED):
 		return status.Errorf(status.Unavailable, "connection refused: no node listens there")
-	case errors.As(err, &lookup):
-		return status.Errorf(status.Unavailable, "cannot resolve the host name %q: %s", lookup.Name, lookup.Err)
 	case ctx.Err() != nil:
 		return status.Annotate(status.FromContext(ctx), "the host did not answer")
 	default:
 		return status.Errorf(status.Unavailable, "%v", err) // not %w: a time-out of ours is not the caller's deadline
 	}
+}
+
+// missingZone says what is wrong with the zone of a link-local address, if anything.
+// The kernel would only say "invalid argument".
+func missingZone(ip netip.Addr) (why string) {
+	if _, err := strconv.Atoi(ip.Zone()); err == nil || !ip.Is6() || !ip.IsLinkLocalUnicast() {
+		return ""
+	}
+	if _, err := net.InterfaceByName(ip.Zone()); err == nil {
+		return ""
+	}
+	return "the link-local address " + ip.String() + ` needs a zone that names an interface of this host, as in "[fe80::1%eth0]:7000"`
 }
 
 func located(terms stream.Terms, socket net.Conn) stream.Terms {
@@ -137,12 +171,12 @@ func addrPort(addr net.Addr) netip.AddrPort {
 
 // Listen implements fabric.Fabric.
 func (f *Fabric) Listen(address string) (fabric.Listener, error) {
-	socket, err := f.bind(address)
+	socket, bound, err := f.bind(address)
 	if err != nil {
 		return nil, status.Annotate(err, "listen on %s", address)
 	}
 	source := stream.Source{
-		Address: addrPort(socket.Addr()).String(),
+		Address: bound.String(),
 		Accept:  func() (stream.Arrival, error) { return f.accept(socket) },
 		Close:   func() error { return stream.CloseListener(socket) },
 		Assemble: func(terms stream.Terms, pipes []stream.Pipe) (fabric.Conn, error) {
@@ -155,13 +189,16 @@ func (f *Fabric) Listen(address string) (fabric.Listener, error) {
 	return stream.Listen(f.config.Config, source), nil
 }
 
-func (f *Fabric) bind(address string) (*net.TCPListener, error) {
+func (f *Fabric) bind(address string) (_ *net.TCPListener, bound netip.AddrPort, _ error) {
 	resolved, err := net.ResolveTCPAddr("tcp", address)
 	if err != nil {
-		return nil, status.Errorf(status.InvalidArgument, "%w", err)
+		return nil, bound, status.Errorf(status.InvalidArgument, "%w", err)
+	}
+	if why := missingZone(addrPort(resolved).Addr()); why != "" {
+		return nil, bound, status.Errorf(status.InvalidArgument, "%s", why)
 	}
 	if !resolved.IP.IsLoopback() && f.config.Secret == "" && f.config.TLS == nil && !f.config.Insecure {
-		return nil, status.Errorf(status.FailedPrecondition,
+		return nil, bound, status.Errorf(status.FailedPrecondition,
 			"beyond loopback a node needs a secret or TLS, or the insecure option to let in anyone who can reach it")
 	}
 	// Plain "tcp" would turn 0.0.0.0 into every IPv6 address as well.
@@ -172,15 +209,17 @@ func (f *Fabric) bind(address string) (*net.TCPListener, error) {
 	socket, err := (&net.ListenConfig{KeepAlive: -1}).Listen(context.Background(), network, resolved.String())
 	switch {
 	case errors.Is(err, syscall.EADDRINUSE):
-		return nil, status.Errorf(status.AlreadyExists, "the address is in use")
+		return nil, bound, status.Errorf(status.AlreadyExists, "the address is in use")
 	case errors.Is(err, syscall.EADDRNOTAVAIL):
-		return nil, status.Errorf(status.InvalidArgument, "this host has no such address")
+		return nil, bound, status.Errorf(status.InvalidArgument, "this host has no such address")
 	case errors.Is(err, syscall.EACCES):
-		return nil, status.Errorf(status.PermissionDenied, "this user may not use that port")
+		return nil, bound, status.Errorf(status.PermissionDenied, "this user may not use that port")
 	case err != nil:
-		return nil, status.Errorf(status.Unavailable, "%w", err)
+		return nil, bound, status.Errorf(status.Unavailable, "%w", err)
 	}
-	return socket.(*net.TCPListener), nil
+	// The socket's own address lacks the zone.
+	bound = addrPort(socket.Addr())
+	return socket.(*net.TCPListener), netip.AddrPortFrom(bound.Addr().WithZone(resolved.Zone), bound.Port()), nil
 }
 
 func (f *Fabric) accept(listener *net.TCPListener) (stream.Arrival, error) {
