@@ -26,7 +26,12 @@ def releasing(handle: "int | HANDLE") -> Finalizer:
     return Finalizer(release.bound, handle, None)
 
 
-def _run_callbacks(callbacks: _Callbacks, pid: int) -> None:
+def owning(out: ctypes.Structure) -> Finalizer:
+    """releasing() for the `owner` that a call will store in a struct. It keeps the struct."""
+    return releasing(HANDLE.from_buffer(out, type(out).owner.offset))
+
+
+def _run_callbacks(callbacks: _Callbacks, pid: int, _: object = None) -> None:
     if pid != os.getpid():
         return  # the object is the parent's
     with contextlib.ExitStack() as stack:
@@ -35,15 +40,15 @@ def _run_callbacks(callbacks: _Callbacks, pid: int) -> None:
         callbacks.clear()
 
 
-# The handles that are open, oldest first.
-_open: "dict[object, weakref.ref[Handle]]" = {}
+# The handles that are open, oldest first, each with the weak references that see it collected.
+_open: "dict[object, list[weakref.ref[Handle]]]" = {}
 
 
 def _close_all() -> None:
     while _open:
-        for key, reference in reversed(_open.copy().items()):
+        for key, references in reversed(_open.copy().items()):
             try:
-                if handle := reference():
+                if handle := references[0]():
                     handle.close()
             except Exception:
                 sys.excepthook(*sys.exc_info())
@@ -62,7 +67,6 @@ class Handle:
     """
 
     value: int
-    _on_collection: "weakref.finalize[..., Handle] | None" = None
 
     def __init__(self, value: int) -> None:
         self._as_parameter_ = HANDLE(value)
@@ -70,12 +74,13 @@ class Handle:
         self._callbacks: _Callbacks = {}
         self._pid = os.getpid()
         self._key = object()
+        self.kept: object = None  # what the library may use until the release
         if value:
             self._adopt()
 
     def _adopt(self) -> None:
         self.value = self._as_parameter_.value
-        _open[self._key] = weakref.ref(self, functools.partial(_open.pop, self._key))
+        _open[self._key] = [weakref.ref(self, functools.partial(_open.pop, self._key))]
 
     @classmethod
     def create(cls, create: Callable[..., None], *arguments: Any) -> "Handle":
@@ -105,11 +110,12 @@ class Handle:
         except KeyError:
             return
         try:
-            if self._on_collection and self._on_collection.detach():
+            if self._callbacks:
                 _run_callbacks(self._callbacks, self._pid)
         finally:
             self._finalizer.__del__()
         self._finalizer.detach()
+        self.kept = None
 
     def on_close(self, callback: Callable[[], object]) -> Callable[[], object]:
         """Has callback run just before the release, newest first, and returns a way to undo that.
@@ -117,9 +123,9 @@ class Handle:
         A callback that refers to the handle's owner keeps it from being collected.
         """
         key, callbacks = object(), self._callbacks
-        if not (self._on_collection or self.closed):
-            self._on_collection = weakref.finalize(self, _run_callbacks, callbacks, self._pid)
-            self._on_collection.atexit = False
+        if len(references := _open.get(self._key, [])) == 1:
+            run = functools.partial(_run_callbacks, callbacks, self._pid)
+            references.append(weakref.ref(self, run))
         callbacks[key] = callback
         return lambda: callbacks.pop(key, None)
 

@@ -8,11 +8,16 @@ first call there, and is not itself written in Python.
 
 import _thread
 import functools
+import itertools
 import queue
 import threading
 import traceback
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import TypeVar
+
+_T = TypeVar("_T")
 
 
 def is_interrupt(exception: BaseException) -> bool:
@@ -43,6 +48,11 @@ class Finalizer:
 
     def detach(self) -> None:
         self.__del__ = tuple
+
+
+def draining(items: deque[_T]) -> Iterator[_T]:
+    """Pops from the left until none is left. In a `for`, no interrupt comes before the store."""
+    return map(deque.popleft, itertools.takewhile(bool, itertools.repeat(items)))
 
 
 def on_main_thread() -> bool:

@@ -1,10 +1,11 @@
 """TensorFlow's response cache: a request that is retried is still computed only once."""
 
-import contextlib
 import ctypes
+import functools
 import itertools
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,19 @@ import numpy as np
 from podlink._batch import CTensor, describe_tensor
 from podlink._blocking import micros
 from podlink._decode import decode_tensors
-from podlink._handle import Handle, Resource
-from podlink._native import HANDLE, CError, Sized, function, integer, invalid, raw_function, text
+from podlink._handle import Handle, Resource, fetch_into
+from podlink._interrupts import is_interrupt, on_main_thread
+from podlink._native import (
+    HANDLE,
+    CError,
+    Declaration,
+    Sized,
+    function,
+    integer,
+    invalid,
+    raw_function,
+    text,
+)
 from podlink.errors import Error
 
 Callback = Callable[[Any, bool, Error | None], object]
@@ -35,7 +47,7 @@ _TENSOR, _STATUS = ctypes.POINTER(CTensor), ctypes.POINTER(CError)
 _CCallback = ctypes.CFUNCTYPE(None, _TENSOR, ctypes.c_bool, _STATUS, ctypes.c_void_p)
 
 _create = function("PodlinkResponseCacheCreate", ctypes.POINTER(_Options), ctypes.POINTER(HANDLE))
-_queue = raw_function("PodlinkQueueRequest", _TOKEN, HANDLE, _ID, _ID, _CCallback, ctypes.c_void_p)
+_queue = Declaration("PodlinkQueueRequest", _TOKEN, HANDLE, _ID, _ID, _CCallback, ctypes.c_void_p)
 _finish = function("PodlinkFinishRequest", HANDLE, _ID, _TOKEN, _TENSOR, ctypes.c_bool, _STATUS)
 _erase = function("EraseRequestId", HANDLE, _ID)
 _clean = function("CleanEntriesForStep", HANDLE, _ID)
@@ -51,47 +63,79 @@ _ping = function("PodlinkPing")
 _callbacks: dict[int, Callback] = {}
 _keys = itertools.count(1)
 
+_Answers = dict[int, tuple[Any, bool, Error | None]]
+
 
 class _Call(threading.local):
-    """Where callbacks leave their exceptions, which cannot pass through the library."""
+    """Where the library's answers wait until it has returned, by the key of their callback."""
 
-    failures: list[BaseException] | None = None
+    answers: _Answers | None = None
 
 
 _call = _Call()
 
 
-@contextlib.contextmanager
-def _running_callbacks() -> Iterator[None]:
-    """Raises the first exception of a callback once all of them have run."""
-    failures: list[BaseException] = []
-    outer, _call.failures = _call.failures, failures
-    try:
-        yield
-    finally:
-        _call.failures = outer
-    if failures:
-        raise failures[0]
-
-
 def _keep(shown: Any) -> Any:
-    held = CTensor()
-    _hold(shown, held)
+    fetch_into(held := CTensor(), _hold, shown)
     (array,) = decode_tensors([held], held.owner)
     if isinstance(array, np.ndarray):
         array.flags.writeable = False
     return array
 
 
-@_CCallback  # type: ignore[untyped-decorator]
-def _answer(tensor: Any, is_dead: bool, status: Any, key: int) -> None:
+def _note(tensor: Any, is_dead: bool, status: Any, key: int) -> None:
+    error = status.contents.exception() if status.contents.code else None
+    answer = (_keep(tensor) if tensor else None, is_dead, error)
+    if _call.answers is None:  # the cache is being collected
+        _callbacks.pop(key)(*answer)
+    else:
+        _call.answers[key] = answer
+
+
+_NOTE = _CCallback(_note)
+
+
+def _note_again(failures: list[BaseException], hook: Any, unraisable: Any) -> None:
+    """An interrupt can end _note as it begins, before any `try`. ctypes then comes here."""
+    frame = unraisable.exc_traceback and unraisable.exc_traceback.tb_frame
+    if frame and frame.f_code is _note.__code__ and on_main_thread():
+        failures.append(unraisable.exc_value)
+        _note(*map(frame.f_locals.get, ("tensor", "is_dead", "status", "key")))
+    else:
+        hook(unraisable)
+
+
+def _answering(call: Callable[[], object]) -> None:
+    """Makes a call, runs all the callbacks that it triggers, and raises the first exception."""
+    answers: _Answers = {}
+    failures: list[BaseException] = []
+    outer, hook, main = _call.answers, sys.unraisablehook, on_main_thread()
     try:
-        error = status.contents.exception() if status.contents.code else None
-        _callbacks.pop(key)(_keep(tensor) if tensor else None, is_dead, error)
+        try:
+            _call.answers = answers
+            if main:
+                sys.unraisablehook = functools.partial(_note_again, failures, hook)
+            call()
+        finally:
+            _call.answers = outer
+            if main:
+                sys.unraisablehook = hook
+        _run_callbacks(answers, failures)
     except BaseException as failure:
-        if _call.failures is None:
-            raise  # the cache is being collected, so this goes to sys.unraisablehook
-        _call.failures.append(failure)
+        failures.append(failure)
+        _run_callbacks(answers, failures)
+    if failures:
+        raise next(filter(is_interrupt, failures), failures[0])
+
+
+def _run_callbacks(answers: _Answers, failures: list[BaseException]) -> None:
+    for key in list(answers):
+        callback, answer = _callbacks[key], answers[key]
+        del _callbacks[key], answers[key]
+        try:
+            callback(*answer)
+        except BaseException as failure:
+            failures.append(failure)
 
 
 class ResponseCache(Resource):
@@ -127,9 +171,17 @@ class ResponseCache(Resource):
             raise invalid(f"callback must be callable, not a {type(callback).__name__}")
         key = next(_keys)
         _callbacks[key] = callback
-        with _running_callbacks():
-            token: int = _queue(self._handle, *ids, _answer, key)
-        return token or None
+        tokens: list[int] = []
+        calls = itertools.starmap(_queue.bound, [(self._handle, *ids, _NOTE, key)])
+        try:
+            _answering(lambda: tokens.extend(calls))  # stores the token before any interrupt
+            return tokens[0] or None
+        except BaseException:
+            if not tokens:
+                del _callbacks[key]
+            elif tokens[0]:  # the caller will not compute the response, so nobody may wait for it
+                self.erase_request_id(request_id)
+            raise
 
     def on_request_finished(
         self,
@@ -149,21 +201,19 @@ class ResponseCache(Resource):
         try:
             described = _describe(tensor, error)
         except Error as refusal:
-            with _running_callbacks():
-                _finish(self._handle, *request, None, False, CError.describing(refusal))
+            if not is_interrupt(refusal):
+                status = CError.describing(refusal)
+                _answering(lambda: _finish(self._handle, *request, None, False, status))
             raise
-        with _running_callbacks():
-            _finish(self._handle, *request, described[0], is_dead, described[1])
+        _answering(lambda: _finish(self._handle, *request, described[0], is_dead, described[1]))
 
     def erase_request_id(self, request_id: int) -> None:
         """Forgets a request. If it has not finished, its callbacks get ABORTED."""
-        with _running_callbacks():
-            _erase(self._handle, integer(request_id, "request_id"))
+        _answering(lambda: _erase(self._handle, integer(request_id, "request_id")))
 
     def clean_entries_for_step(self, step_id: int) -> None:
         """Erases every request that was first queued with the step."""
-        with _running_callbacks():
-            _clean(self._handle, integer(step_id, "step_id"))
+        _answering(lambda: _clean(self._handle, integer(step_id, "step_id")))
 
     def size(self) -> int:
         """The number of entries, active or finished."""
@@ -177,8 +227,7 @@ class ResponseCache(Resource):
 
     def close(self) -> None:
         """Erases every request. Closing again does nothing."""
-        with _running_callbacks():
-            super().close()
+        _answering(super().close)
 
 
 def _describe(tensor: Any, error: BaseException | None) -> tuple[CTensor | None, CError | None]:

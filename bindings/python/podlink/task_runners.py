@@ -1,23 +1,23 @@
 """The task runners of tf.data service: three ways to share one iterable among consumers."""
 
-import collections
-import contextlib
 import ctypes
 import dataclasses
 import functools
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from podlink._batch import CBatch
+from podlink._batch import CBatch, CBatchList
 from podlink._blocking import interruptible, micros, wait
-from podlink._decode import decode
+from podlink._decode import decode_list
 from podlink._dlpack import Tensor
-from podlink._handle import CBytes, Handle, Resource, fetch_json
-from podlink._native import HANDLE, Sized, function, integer, text
+from podlink._handle import CBytes, Handle, Resource, fetch_into, fetch_json, owning
+from podlink._interrupts import draining, is_interrupt
+from podlink._native import HANDLE, CError, Sized, function, integer, raw_function, text
 from podlink._source import UNKNOWN_CARDINALITY, Pump, cardinality_of
-from podlink.errors import Error
+from podlink.errors import Code
 
 
 class _WorkerConfig(Sized):
@@ -62,14 +62,17 @@ _create = function(
     HANDLE,
     ctypes.POINTER(HANDLE),
 )
-_get_next = function(
+_get_next = raw_function(
     "PodlinkTaskRunnerGetNextWithin",
+    ctypes.c_int32,
     HANDLE,
     ctypes.POINTER(_Request),
     ctypes.c_int64,
     HANDLE,
     ctypes.POINTER(_Result),
+    ctypes.POINTER(CError),
 )
+_hold = function("PodlinkBatchListHold", ctypes.POINTER(CBatchList), ctypes.POINTER(CBatchList))
 _cancel = function("TaskRunnerCancel", HANDLE)
 _stats = function("PodlinkTaskRunnerStats", HANDLE, ctypes.POINTER(CBytes))
 
@@ -82,6 +85,27 @@ class GetElementResult:
     element_index: int
     end_of_sequence: bool
     skip: bool
+
+
+class _Answer:
+    """Where the library leaves an element or an error, so that no interrupt can come between."""
+
+    __slots__ = ("_owner", "error", "result")
+
+    def __init__(self) -> None:
+        self.result, self.error = _Result(), CError()
+        self._owner = owning(self.result.components)
+
+    def fetch(self, runner: Handle, request: _Request, timeout_us: int, cancel: int) -> None:
+        self.error.code = 0
+        _get_next(runner.value, request, timeout_us, cancel, self.result, self.error)
+
+
+def _decode_copy(batch: CBatch) -> Any:
+    """decode() with an owner of its own."""
+    shown = CBatchList(ctypes.addressof(batch), 1, batch.owner)
+    fetch_into(held := CBatchList(), _hold, shown)
+    return decode_list(held)[0]
 
 
 def _make_read_only(value: object) -> None:
@@ -125,7 +149,7 @@ class TaskRunner(Resource):
         if consumers is not None:
             task.has_num_consumers, task.num_consumers = True, integer(consumers, "num_consumers")
         self._cancelled = False
-        self._unclaimed: dict[bytes, collections.deque[GetElementResult]] = {}
+        self._unclaimed: defaultdict[bytes, deque[_Answer]] = defaultdict(deque)
         self._pump = Pump(
             source,
             cardinality,
@@ -193,32 +217,59 @@ class TaskRunner(Resource):
             allow_skip=allow_skip,
             trainer_id=text(trainer_id, "trainer_id"),
         )
+        unclaimed, answer = self._unclaimed_by(request), _Answer()
         try:
-            return self._wait(request, timeout)
-        except Error as error:
-            error.__cause__ = self._pump.cause_of(error)
-            raise
-
-    def _wait(self, request: _Request, timeout: float | None) -> GetElementResult:
-        reader = request.trainer_id if isinstance(self, CachingTaskRunner) else b""
-        if self._unclaimed and not self._cancelled and not self.closed:
-            with contextlib.suppress(KeyError, IndexError):
-                return self._unclaimed[reader].popleft()
-        result = _Result()
-        try:
-            wait(lambda us: _get_next(self._handle, request, us, 0, result), timeout)
+            for answer in draining(unclaimed):
+                if self._is_used_up(answer):
+                    break
+            else:
+                self._ask(answer, request, timeout)
+            outcome = self._receive(answer)
+            if not isinstance(outcome, Exception):
+                return outcome
         except BaseException:
             # Python sees Ctrl-C only after the call, which may have taken an element by then.
-            if result.components.owner:
-                held = self._unclaimed.setdefault(reader, collections.deque())
-                held.append(self._receive(result))
+            unclaimed.appendleft(answer)
             raise
-        return self._receive(result)
+        try:
+            raise outcome
+        finally:
+            del outcome  # the traceback refers to this frame
 
-    def _receive(self, result: _Result) -> GetElementResult:
-        element = None
+    def _unclaimed_by(self, request: _Request) -> deque[_Answer]:
+        """What interrupted calls took for the same reader."""
+        if self._cancelled or self.closed:
+            self._unclaimed.clear()
+        return self._unclaimed[request.trainer_id if isinstance(self, CachingTaskRunner) else b""]
+
+    def _is_used_up(self, answer: _Answer) -> bool:
+        """Whether the runner would not give this answer again."""
+        if answer.error.code == Code.DEADLINE_EXCEEDED and not answer.error.type:
+            return self._pump.cause_of(answer.error.exception()) is not None
+        return bool(answer.error.code or answer.result.components.owner)
+
+    def _ask(self, answer: _Answer, request: _Request, timeout: float | None) -> None:
+        def attempt(timeout_us: int) -> None:
+            answer.fetch(self._handle, request, timeout_us, 0)
+            if answer.error.code and not self._is_used_up(answer):
+                raise answer.error.exception()
+
+        wait(attempt, timeout)
+
+    def _receive(self, answer: _Answer) -> GetElementResult | Exception:
+        """Leaves the answer as it is, so that this can be done again."""
+        result, element = answer.result, None
+        if answer.error.code:
+            failure = answer.error.exception()
+            failure.__cause__ = self._pump.cause_of(failure)
+            return failure
         if not (result.end_of_sequence or result.skip):
-            element = decode(result.components)
+            try:
+                element = _decode_copy(result.components)
+            except Exception as error:
+                if is_interrupt(error):
+                    raise
+                return error
             if not isinstance(self, FirstComeFirstServedTaskRunner):
                 _make_read_only(element)
         return GetElementResult(element, result.element_index, result.end_of_sequence, result.skip)
@@ -289,11 +340,10 @@ class RoundRobinTaskRunner(TaskRunner):
             prefetch_bytes=prefetch_bytes,
         )
 
-    def _wait(self, request: _Request, timeout: float | None) -> GetElementResult:
-        def ask(cancellation: int) -> GetElementResult:
-            result = _Result()
-            _get_next(self._handle, request, micros(timeout), cancellation, result)
-            return self._receive(result)
+    def _unclaimed_by(self, request: _Request) -> deque[_Answer]:
+        return deque()  # asking for a round again gives the same answer
 
+    def _ask(self, answer: _Answer, request: _Request, timeout: float | None) -> None:
         # Waiting in slices would leave the round and join it again, as the last to arrive.
-        return interruptible(ask)
+        fetch = functools.partial(answer.fetch, self._handle, request, micros(timeout))
+        interruptible(fetch, settle=True)
