@@ -1,6 +1,15 @@
 package main
 
-// #include "podlink/master.h"
+/*
+#include "bridge.h"
+#include "podlink/master.h"
+
+static inline bool askInterrupted(bool (*interrupted)(void *), uintptr_t context) {
+  bool answer;
+  CALL_HOST(answer = interrupted((void *)context));
+  return answer;
+}
+*/
 import "C"
 
 import (
@@ -23,6 +32,9 @@ func masterCall(client C.PodlinkLocalMaster, options *C.PodlinkCallOptions) (_ *
 		limit = duration(sizedInput(&options, "options").timeout_us)
 		if options.cancellation != 0 {
 			ctx = cancellations.get(options.cancellation).ctx
+		}
+		if ask, host := options.interrupted, hostContext(&options.context); ask != nil {
+			ctx = master.WithInterrupt(ctx, func() bool { return bool(C.askInterrupted(ask, host)) })
 		}
 	}
 	return masterClients.get(client), ctx, limit

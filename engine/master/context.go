@@ -2,6 +2,7 @@ package master
 
 import (
 	"context"
+	"time"
 
 	"podlink/engine/status"
 )
@@ -36,6 +37,16 @@ func Detach(ctx context.Context) context.Context { return context.WithValue(ctx,
 // and so not to a thread of the host.
 func Detached(ctx context.Context) bool { return ForPeer(ctx) || ctx.Value(detachedKey{}) != nil }
 
+type interruptKey struct{}
+
+const interruptPeriod = 25 * time.Millisecond
+
+// WithInterrupt has a call that waits for another ask interrupted now and then,
+// on the caller's goroutine, and give up if it says so.
+func WithInterrupt(ctx context.Context, interrupted func() bool) context.Context {
+	return context.WithValue(ctx, interruptKey{}, interrupted)
+}
+
 type inherited struct {
 	context.Context
 	caller context.Context
@@ -58,8 +69,24 @@ func (t turns) take(ctx context.Context) error {
 	select {
 	case t <- struct{}{}:
 		return nil
-	case <-ctx.Done():
-		return status.FromContext(ctx)
+	default:
+	}
+	var ticks <-chan time.Time
+	interrupted, _ := ctx.Value(interruptKey{}).(func() bool)
+	if interrupted != nil {
+		ticks = time.Tick(interruptPeriod)
+	}
+	for {
+		select {
+		case t <- struct{}{}:
+			return nil
+		case <-ctx.Done():
+			return status.FromContext(ctx)
+		case <-ticks:
+			if interrupted() {
+				return status.Errorf(status.Cancelled, "interrupted while waiting for another call")
+			}
+		}
 	}
 }
 

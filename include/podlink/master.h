@@ -144,6 +144,10 @@ typedef struct PodlinkCallOptions {
   size_t struct_size;
   int64_t timeout_us; /* 0 for the master's default; negative for no limit */
   PodlinkCancellation cancellation;
+  /* For a host that handles signals on the calling thread. While a call in this process waits for
+   * another, such as one that plans, it asks this every 25 ms. True gives PODLINK_CANCELLED. */
+  bool (*interrupted)(void *context);
+  void *context;
 } PodlinkCallOptions;
 
 /* In the calls below, a session that is unknown or closed gives PODLINK_ABORTED, and a master that

@@ -28,7 +28,7 @@ _PATIENCE_SECONDS = 5.0
 
 _T = TypeVar("_T")
 
-_create_cancellation = function("PodlinkCancellationCreate", ctypes.POINTER(HANDLE))
+create_cancellation = function("PodlinkCancellationCreate", ctypes.POINTER(HANDLE))
 
 
 def micros(seconds: float | None, name: str = "timeout") -> int:
@@ -42,7 +42,7 @@ def micros(seconds: float | None, name: str = "timeout") -> int:
 
 def cancellation() -> Handle:
     """A new PodlinkCancellation. Closing it cancels."""
-    return Handle.create(_create_cancellation)
+    return Handle.create(create_cancellation)
 
 
 def timed_out(error: Error) -> bool:
@@ -157,7 +157,7 @@ class _Deputies:
         if self.cancellations:
             return self.cancellations.pop()
         owner = releasing(cancel := HANDLE())
-        _create_cancellation(cancel)
+        create_cancellation(cancel)
         return cancel, owner
 
     def _add(self) -> None:

@@ -290,14 +290,22 @@ def call_directly(call: Callable[[], _T]) -> _T:
         if main:
             sys.unraisablehook = hook
         failure, _thread.failure = _thread.failure, None
-        if failure is not None and not isinstance(failure, Exception):
+        if failure is not None and is_interrupt(failure):
             raise failure from None
     return result
 
 
 def _catch_interrupt(hook: Callable[[Any], object], unraisable: Any) -> None:
     """Ctrl-C that came while in the library is raised as a callback begins, before its `try`."""
-    if isinstance(unraisable.exc_value, Exception) or not on_main_thread():
+    if not (on_main_thread() and is_interrupt(unraisable.exc_value)):
         hook(unraisable)
     else:
         _thread.failure = unraisable.exc_value
+
+
+# Lets Python run its handlers while a call waits in the library behind another.
+INTERRUPTED = _address(
+    ctypes.CFUNCTYPE(ctypes.c_bool, c_void_p)(
+        lambda _: _thread.failure is not None and is_interrupt(_thread.failure)
+    )
+)

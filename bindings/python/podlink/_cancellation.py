@@ -1,17 +1,19 @@
 """Ending a step or a call early: from another thread, by Ctrl-C, or at its limit."""
 
-import contextlib
+import ctypes
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeVar
 
-from podlink._blocking import cancellation, interruptible, micros
+from podlink._blocking import create_cancellation, interruptible, micros
 from podlink._callee import call_directly
-from podlink._native import HANDLE, function, invalid
+from podlink._handle import release
+from podlink._native import HANDLE, invalid, raw_function
 
 _T = TypeVar("_T")
 
-_cancel = function("PodlinkCancel", HANDLE)
+# It refuses a cancellation whose call has just ended.
+_cancel = raw_function("PodlinkCancel", ctypes.c_int32, HANDLE, ctypes.c_void_p)
 
 
 class Cancellation:
@@ -20,7 +22,7 @@ class Cancellation:
     def __init__(self) -> None:
         self._lock = threading.RLock()  # a signal handler may cancel
         self._cancelled = False
-        self._calls: set[Callable[[], None]] = set()
+        self._calls: set[int] = set()  # a PodlinkCancellation for each
 
     @property
     def cancelled(self) -> bool:
@@ -30,38 +32,32 @@ class Cancellation:
         """Does not wait for the calls. Any thread may call it."""
         with self._lock:
             self._cancelled = True
-            for cancel in list(self._calls):
-                cancel()
-
-
-@contextlib.contextmanager
-def _one_call(shared: Cancellation) -> Iterator[int]:
-    """A PodlinkCancellation that Ctrl-C can cancel without touching the other calls."""
-    if not isinstance(shared, Cancellation):
-        raise invalid(f"cancellation must be a podlink.Cancellation, not {type(shared).__name__}")
-    own = cancellation()
-
-    def cancel() -> None:
-        _cancel(own)
-
-    try:
-        with shared._lock:
-            shared._calls.add(cancel)
-            if shared._cancelled:
-                cancel()
-        yield own.value
-    finally:
-        with shared._lock:
-            shared._calls.discard(cancel)
-        own.close()
+            for call in list(self._calls):
+                _cancel(call, None)
 
 
 def block(call: Callable[[int], _T], shared: Cancellation | None, *, direct: bool = False) -> _T:
     """Runs call(cancellation). One that is direct runs Python's code, and so hears Ctrl-C."""
     if shared is None:
         return call_directly(lambda: call(0)) if direct else interruptible(call)
-    with _one_call(shared) as own:
-        return call_directly(lambda: call(own)) if direct else interruptible(lambda _: call(own))
+    if not isinstance(shared, Cancellation):
+        raise invalid(f"cancellation must be a podlink.Cancellation, not {type(shared).__name__}")
+    # Ctrl-C releases this one, which cancels it without touching the other calls.
+    own = HANDLE()
+    try:
+        create_cancellation(own)
+        with shared._lock:
+            shared._calls.add(own.value)
+            if shared._cancelled:
+                _cancel(own, None)
+        if direct:
+            return call_directly(lambda: call(own.value))
+        return interruptible(lambda _: call(own.value))
+    finally:
+        try:
+            release.bound(own, None)
+        finally:
+            shared._calls.discard(own.value)
 
 
 def limit_of(timeout: float | None, name: str = "timeout") -> int:

@@ -65,7 +65,12 @@ class CSignature(ctypes.Structure):
 
 
 class CCallOptions(Sized):
-    _fields_ = [("timeout_us", c_int64), ("cancellation", HANDLE)]
+    _fields_ = [
+        ("timeout_us", c_int64),
+        ("cancellation", HANDLE),
+        ("interrupted", c_void_p),
+        ("context", c_void_p),
+    ]
 
 
 class CCreateRequest(Sized):

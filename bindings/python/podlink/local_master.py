@@ -5,8 +5,10 @@ from ctypes import POINTER, c_bool, c_char_p, c_int64
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from podlink import _master_records as c
+from podlink._callee import INTERRUPTED
 from podlink._cancellation import Cancellation, block, limit_of
-from podlink._handle import Handle, Resource
+from podlink._handle import Handle, Resource, fetch_into
+from podlink._interrupts import is_interrupt
 from podlink._native import HANDLE, function, integer, invalid, text
 from podlink._values import Copy, Loan, take
 from podlink.errors import Code, Error
@@ -48,6 +50,10 @@ class FetchedList(list[Any]):
     """The values of a callable's step by position, with the executor's `metadata`."""
 
     metadata = b""
+
+
+def _options(limit: int, cancel: int) -> c.CCallOptions:
+    return c.CCallOptions(timeout_us=limit, cancellation=cancel, interrupted=INTERRUPTED)
 
 
 def _result(result: c.CStepResult) -> FetchedList:
@@ -102,7 +108,7 @@ class LocalMaster(Resource):
         try:
             _register(text(target, "target"), master_handle(master), limit)
         except Error as error:
-            if error.code != Code.ALREADY_EXISTS:
+            if error.code != Code.ALREADY_EXISTS or is_interrupt(error):
                 raise
             return False
         cls._registered[target] = master
@@ -114,7 +120,7 @@ class LocalMaster(Resource):
         try:
             _unregister(text(target, "target"))
         except Error as error:
-            if error.code != Code.NOT_FOUND:
+            if error.code != Code.NOT_FOUND or is_interrupt(error):
                 raise
             return False
         finally:
@@ -127,7 +133,7 @@ class LocalMaster(Resource):
         try:
             return cls(Handle.create(_lookup, text(target, "target")), cls._registered.get(target))
         except Error as error:
-            if error.code != Code.NOT_FOUND:
+            if error.code != Code.NOT_FOUND or is_interrupt(error):
                 raise
             return None
 
@@ -147,7 +153,7 @@ class LocalMaster(Resource):
         limit = limit_of(timeout)
 
         def call(cancel: int) -> Any:
-            method(self._handle, c.CCallOptions(timeout_us=limit, cancellation=cancel), *arguments)
+            method(self._handle, _options(limit, cancel), *arguments)
             return read(arguments[-1])
 
         waits_for_steps = method is _close_session or method is _reset
@@ -165,9 +171,9 @@ class LocalMaster(Resource):
         packer = Loan(values) if self._local else Copy(values)
 
         def call(cancel: int) -> FetchedList:
-            options, result = c.CCallOptions(timeout_us=limit, cancellation=cancel), c.CStepResult()
+            result = c.CStepResult()
             with packer as request.values:
-                method(self._handle, options, request, result)
+                fetch_into(result, method, self._handle, _options(limit, cancel), request)
             return _result(result)
 
         return block(call, shared, direct=self._local)

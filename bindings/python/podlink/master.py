@@ -7,7 +7,7 @@ from typing import Any
 
 from podlink._batch import CBatchList
 from podlink._blocking import interruptible, micros
-from podlink._callee import Callees
+from podlink._callee import Callees, call_directly
 from podlink._cancellation import Cancellation, block, limit_of
 from podlink._executor_table import table_of
 from podlink._handle import CBytes, Handle, Resource, fetch_json
@@ -28,7 +28,15 @@ _call = function(
 )
 
 
-class Master(Resource):
+class _Serving(Resource):
+    """A resource whose release calls back into Python."""
+
+    def close(self) -> None:
+        """Releases the object. Closing again does nothing."""
+        call_directly(super().close)
+
+
+class Master(_Serving):
     """Keeps sessions and runs their steps. Closing it cancels them, and unregisters it.
 
     Args:
@@ -65,7 +73,7 @@ class Master(Resource):
         return fetch_json(_stats, self._handle)
 
 
-class Exposure(Resource):
+class Exposure(_Serving):
     """A function that peers can call until this, or its node, is closed."""
 
     def __init__(self, handle: Handle, node: Handle) -> None:

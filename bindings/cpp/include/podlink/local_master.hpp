@@ -46,7 +46,7 @@ class CallOptions {
 
   PodlinkCallOptions view() const {
     return {sizeof(PodlinkCallOptions), internal::MillisToMicros(timeout_ms_),
-            cancellation_.handle()};
+            cancellation_.handle(), nullptr, nullptr};
   }
 
  private:
