@@ -114,4 +114,9 @@ PodlinkCode PodlinkCacheNextEvent(PodlinkNode node, int64_t timeout_us,
   return CALL_GO(goPodlinkCacheNextEvent(node, timeout_us, cancellation, event, error));
 }
 
+PodlinkCode PodlinkCacheWaitForEvent(PodlinkNode node, int64_t timeout_us,
+                                     PodlinkCancellation cancellation, PodlinkError *error) {
+  return CALL_GO(goPodlinkCacheWaitForEvent(node, timeout_us, cancellation, error));
+}
+
 void podlink_release_nothing(void *context) { (void)context; }

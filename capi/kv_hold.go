@@ -59,3 +59,12 @@ func goPodlinkPullHeld(node C.PodlinkNode, peer C.PodlinkPeer, key *C.char, dest
 		})
 	})
 }
+
+//export goPodlinkCacheWaitForEvent
+func goPodlinkCacheWaitForEvent(node C.PodlinkNode, timeout C.int64_t, cancel C.PodlinkCancellation, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		ctx, stop := callContext(timeout, cancel)
+		defer stop()
+		return nodes.get(node).Caches().WaitForEvent(ctx)
+	})
+}

@@ -41,6 +41,11 @@ func (s *Service) NextEvent(ctx context.Context) (Event, error) {
 	return events[0], nil
 }
 
+// WaitForEvent waits until there is an event, and leaves it for NextEvent.
+func (s *Service) WaitForEvent(ctx context.Context) error {
+	return status.Annotate(s.events.Wait(ctx), "wait for a cache event")
+}
+
 // checkEventRoom needs the lock.
 func (s *Service) checkEventRoom() error {
 	if s.events.Len()+len(s.holds) >= MaxEvents {

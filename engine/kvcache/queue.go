@@ -66,10 +66,17 @@ func (q *Queue[T]) Take(ctx context.Context, limit int) ([]T, error) {
 	}
 }
 
+// Wait is Take that takes nothing.
+func (q *Queue[T]) Wait(ctx context.Context) error {
+	_, err := q.Take(ctx, 0)
+	return err
+}
+
 func (q *Queue[T]) poll(limit int) (items []T, changed <-chan struct{}, err error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if n := min(limit, len(q.items)); n > 0 {
+	if len(q.items) > 0 {
+		n := min(limit, len(q.items))
 		items, q.items = q.items[:n:n], q.items[n:]
 		return items, nil, nil
 	}

@@ -215,6 +215,11 @@ PODLINK_API PodlinkCode PodlinkCacheNextEvent(PodlinkNode node, int64_t timeout_
                                               PodlinkCancellation cancellation,
                                               PodlinkCacheEvent *event, PodlinkError *error);
 
+/* Waits until there is an event, and leaves it for PodlinkCacheNextEvent. */
+PODLINK_API PodlinkCode PodlinkCacheWaitForEvent(PodlinkNode node, int64_t timeout_us,
+                                                 PodlinkCancellation cancellation,
+                                                 PodlinkError *error);
+
 #ifdef __cplusplus
 }
 #endif

@@ -64,7 +64,8 @@ static void finish(PodlinkTransfer transfer) {
 
 static void expect_event(int kind, int reason, const char *tag, const char *key) {
   PodlinkCacheEvent event = PODLINK_INIT(PodlinkCacheEvent);
-  CHECK_OK(PodlinkCacheNextEvent(owner, PODLINK_FOREVER, 0, &event, ERROR));
+  CHECK_OK(PodlinkCacheWaitForEvent(owner, PODLINK_FOREVER, 0, ERROR));
+  CHECK_OK(PodlinkCacheNextEvent(owner, 0, 0, &event, ERROR));
   CHECK_EQ(event.kind, kind);
   CHECK_EQ(event.reason, reason);
   CHECK(!strcmp(event.cache, "kv") && !strcmp(event.tag, tag) && !strcmp(event.key, key));
@@ -126,6 +127,7 @@ static void holds_end_once(void) {
   PodlinkCacheEvent event = PODLINK_INIT(PodlinkCacheEvent);
   CHECK_FAILS(PodlinkCacheNextEvent(owner, 0, 0, &event, ERROR), PODLINK_DEADLINE_EXCEEDED,
               "event");
+  CHECK_FAILS(PodlinkCacheWaitForEvent(owner, 1000, 0, ERROR), PODLINK_DEADLINE_EXCEEDED, "event");
 }
 
 static void a_queue_tells_which_transfers_ended(void) {

@@ -1,5 +1,7 @@
 """KV caches over the tensors of PyTorch and JAX."""
 
+from multiprocessing.reduction import ForkingPickler
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -33,3 +35,90 @@ def test_a_jax_array_is_a_source():
 def test_a_tensor_on_another_device_is_refused():
     with podlink.Node() as node, pytest.raises(podlink.Error, match="tensor 0.*on device meta"):
         node.register_cache("kv", [torch.zeros(4, 2, device="meta")])
+
+
+@pytest.fixture
+def nodes():
+    with podlink.Node() as far, podlink.Node() as near:
+        far.register_cache("kv", list(torch.full((2, 16, 1024), 7.0)))
+        yield far, near, near.link(far.address)
+
+
+def pull(peer, cache, **options):
+    peer.pull("kv", range(16), cache, range(16), **options).wait()
+
+
+MOVES = {
+    "resize_": lambda tensor: tensor.detach().resize_(64, 1024),
+    "out": lambda tensor: torch.ones(64, 1024, out=tensor.detach().resize_(0)),
+    "storage": lambda tensor: tensor.untyped_storage().resize_(0),
+    "share_memory_": lambda tensor: tensor.share_memory_(),
+    "Queue.put": ForkingPickler.dumps,
+}
+FORMS = {"views": list, "parameters": lambda whole: list(map(torch.nn.Parameter, whole))}
+
+
+@pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_a_storage_refuses_to_move_until_its_last_cache_is_closed(nodes, form, move):
+    _, near, peer = nodes
+    whole = torch.zeros(2, 16, 1024)
+    tensors = form(whole)
+    first, second = (near.register_cache(None, tensors) for _ in range(2))
+    first.close()
+    with pytest.raises(RuntimeError, match="not resizable|registered as a podlink cache"):
+        move(tensors[1])
+    pull(peer, second)
+    assert (whole == 7).all()
+    second.close()
+    move(tensors[1])
+
+
+def test_a_tensor_that_is_shared_already_can_be_sent_but_not_resized(nodes):
+    _, near, peer = nodes
+    tensors = [torch.zeros(16, 1024).share_memory_() for _ in range(2)]
+    cache = near.register_cache(None, tensors)
+    sent = ForkingPickler.loads(ForkingPickler.dumps(tensors[0]))
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensors[0].untyped_storage().resize_(0)
+    pull(peer, cache)
+    assert (sent == 7).all()
+
+
+def test_arrays_from_a_closed_cache_keep_the_storage_in_place(nodes):
+    own = torch.ones(16, 1024)
+    with nodes[1].register_cache(None, [own]) as cache:
+        row = cache.tensors[0][3]
+    with pytest.raises(RuntimeError, match="not resizable"):
+        own.untyped_storage().resize_(0)
+    del own
+    assert row.sum() == 1024
+
+
+@pytest.mark.parametrize("of_a_view", [False, True])
+@pytest.mark.parametrize(
+    "replace",
+    [torch.Tensor.set_, lambda tensor, other: setattr(tensor, "data", other)],
+    ids=["set_", "data"],
+)
+def test_a_tensor_that_is_given_other_memory_fails_the_next_local_use(nodes, replace, of_a_view):
+    far, near, peer = nodes
+    tensors = [torch.zeros(16, 1024) for _ in range(2)]
+    cache = near.register_cache("near", [each[:] for each in tensors] if of_a_view else tensors)
+    replace(tensors[1], torch.zeros(16, 1024))
+    for use in (
+        lambda: pull(peer, cache),
+        lambda: pull(peer, cache, layers=range(1, 2)),
+        lambda: peer.push(cache, [0], "kv", [0]),
+        lambda: peer.pull_held("key", cache, [0]),
+        lambda: near.hold("key", cache, [0]),
+    ):
+        with pytest.raises(podlink.Error, match="tensor 1 of cache 'near' has other memory"):
+            use()
+    pull(peer, cache, layers=range(1))
+    assert (tensors[0] == 7).all()
+    # A peer still reaches the old memory, which is not freed.
+    bystanders = [torch.zeros(16, 1024) for _ in range(8)]
+    nines = far.register_cache(None, list(torch.full((2, 16, 1024), 9.0)))
+    far.link(near.address).push(nines, range(16), "near", range(16)).wait()
+    assert (cache.tensors[1] == 9).all() and not any(each.any() for each in bystanders)

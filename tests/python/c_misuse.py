@@ -76,8 +76,8 @@ def kv_cache():
 
 def transfer():
     made = SERVER.link(SERVER.address).pull("absent", [], kv_cache(), [])
-    handle, made._handle = made._handle, 0  # the test releases it
-    return types.SimpleNamespace(_handle=types.SimpleNamespace(value=handle))
+    made._finalizer.detach()  # the test releases it
+    return types.SimpleNamespace(_handle=types.SimpleNamespace(value=made._handle))
 
 
 RECIPES.update(PodlinkEntryRef=cache_entry, PodlinkCache=kv_cache, PodlinkTransfer=transfer)

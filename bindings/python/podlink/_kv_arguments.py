@@ -2,12 +2,14 @@
 
 import array
 import functools
-from ctypes import c_bool, c_char_p, c_int32, c_int64
+from ctypes import c_bool, c_char_p, c_int32, c_int64, c_void_p
 from typing import Any
 
 import numpy as np
 
+from podlink import _dlpack, _dtypes
 from podlink._blocking import micros
+from podlink._interrupts import is_interrupt
 from podlink._native import Sized, invalid, text
 from podlink.errors import Code, Error
 
@@ -42,7 +44,7 @@ def block_list(blocks: Blocks, name: str) -> tuple[Any, int]:
         blocks = _as_int64(blocks, name)
     if len(blocks) <= _SHORT_LIST:
         return blocks.tobytes(), len(blocks)
-    return np.ascontiguousarray(blocks).ctypes, len(blocks)
+    return np.ascontiguousarray(blocks).ctypes.data_as(c_void_p), len(blocks)
 
 
 def _as_int64(blocks: Blocks, name: str) -> Any:
@@ -51,8 +53,13 @@ def _as_int64(blocks: Blocks, name: str) -> Any:
             raise ValueError(f"there are {len(blocks)}, but the limit is {_MAX_LIST_BLOCKS}")
         if isinstance(blocks, range):
             return np.arange(blocks.start, blocks.stop, blocks.step, dtype=_INT64)
-        found = np.asarray(blocks)
-    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        is_tensor = hasattr(blocks, "__dlpack__")
+        code, found = _dlpack.view(blocks) if is_tensor else (0, np.asarray(blocks))
+        if code in _dtypes.EXTENDED:
+            raise TypeError(f"its dtype is {_dtypes.name_of(code)}")
+    except (TypeError, ValueError, OverflowError, RuntimeError, Error) as error:
+        if is_interrupt(error):
+            raise
         raise invalid(f"{name} must be a list of block numbers: {error}") from None
     if found.ndim != 1 or (found.size and found.dtype.kind not in "iu"):
         raise invalid(

@@ -1,17 +1,17 @@
 """The methods of Node and Peer for paged KV caches."""
 
-import contextlib
 import functools
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_uint16, c_void_p
-from typing import Any
 
 from podlink import _dtypes
 from podlink._batch import CTensor
-from podlink._blocking import interruptible, micros, watch
-from podlink._handle import Handle, Resource
+from podlink._blocking import interruptible, micros, timed_out, watch
+from podlink._handle import Handle, Resource, owning
+from podlink._interrupts import draining
 from podlink._kv_arguments import (
     Blocks,
     CTransferOptions,
@@ -22,9 +22,10 @@ from podlink._kv_arguments import (
     usual_options,
 )
 from podlink._native import HANDLE, Sized, function, integer, invalid, text
-from podlink.errors import Code, Error
-from podlink.kv_cache import Cache, CacheEvent, CacheInfo, CCacheEvent, describe_own
-from podlink.kv_transfer import SUCCEEDED, Transfer
+from podlink._own_tensors import OwnTensors
+from podlink.errors import Error
+from podlink.kv_cache import Cache, CacheEvent, CacheInfo, CCacheEvent
+from podlink.kv_transfer import Transfer, start
 
 _MAX_RANK = 64
 _READ_WRITE, _READ_ONLY, _IMMUTABLE = range(3)
@@ -58,6 +59,7 @@ _allocate = function(
 )
 _register = function("PodlinkCacheRegister", *_NAMED, POINTER(CTensor), c_size_t, *_NEW_CACHE)
 _next_event = function("PodlinkCacheNextEvent", HANDLE, *_BLOCKING, POINTER(CCacheEvent))
+_wait_for_event = function("PodlinkCacheWaitForEvent", HANDLE, *_BLOCKING)
 _remote = function("PodlinkRemoteCacheCreate", HANDLE, *_NAMED, POINTER(HANDLE))
 _describe = function("PodlinkRemoteCacheDescribe", HANDLE, *_BLOCKING, POINTER(_CacheInfo))
 _pull = function("PodlinkPull", HANDLE, c_void_p, HANDLE, c_void_p, *_NEW_TRANSFER)
@@ -71,10 +73,13 @@ _claim = function("PodlinkHoldClaim", HANDLE, *_NAMED, *_BLOCKING, POINTER(c_siz
 _decline = function("PodlinkHoldDecline", HANDLE, *_NAMED, *_BLOCKING)
 
 
-def _handle_of(cache: Cache) -> Handle:
+def _handle_of(cache: Cache, layers: range | None = None) -> int:
+    """Checks a `cache` argument, and that the layers still lie where they were registered."""
     if not isinstance(cache, Cache):
         raise invalid(f"cache must be a podlink.Cache, not a {type(cache).__name__}")
-    return cache._handle
+    if (own := cache._own) is not None and own.movable:
+        own.check(cache.name, layers)
+    return cache._handle.value  # ctypes takes a number several times faster than a Handle
 
 
 class NodeCaches(Resource):
@@ -102,18 +107,19 @@ class NodeCaches(Resource):
         sizes = [integer(size, "a size in shape") for size in shape]
         count, axes = integer(tensors, "tensors", 0), (c_int64 * len(sizes))(*sizes)
         arguments = (count, _dtypes.parse(dtype), axes, len(axes))
-        return self._add_cache(_allocate, name, arguments, int(bool(read_only)), [])
+        return self._add_cache(_allocate, name, arguments, int(bool(read_only)), None)
 
     def register_cache(
         self, name: str | None, arrays: Iterable[object], *, read_only: bool = False
     ) -> Cache:
         """Makes a cache of the caller's own dense arrays or CPU DLPack tensors, with no copy.
 
-        If one of them cannot be written to, the cache is only a source.
+        If one of them cannot be written to, the cache is only a source. Until it is closed, they
+        refuse to be resized or moved to shared memory.
         """
-        described, own, writable = describe_own(arrays)
-        access = (_READ_ONLY if read_only else _READ_WRITE) if writable else _IMMUTABLE
-        return self._add_cache(_register, name, (described, len(described)), access, own)
+        own = OwnTensors(arrays)
+        access = (_READ_ONLY if read_only else _READ_WRITE) if own.writable else _IMMUTABLE
+        return self._add_cache(_register, name, (own.described, len(own.described)), access, own)
 
     def _add_cache(
         self,
@@ -121,7 +127,7 @@ class NodeCaches(Resource):
         name: str | None,
         arguments: tuple[object, ...],
         access: int,
-        own: list[Any],
+        own: OwnTensors | None,
     ) -> Cache:
         encoded = None if name is None else text(name, "name")
         options = _CacheOptions(access=access)
@@ -130,12 +136,16 @@ class NodeCaches(Resource):
             return Handle.create(create, self._handle, encoded, *arguments, options)
 
         handle = make() if own else interruptible(make)  # zeroing a large cache takes seconds
-        cache = Cache(self, handle, name, own)
-        # The node keeps the cache open. What its handles refer to must not keep the node alive.
-        self._caches[handle.value] = cache
-        node = weakref.ref(self)
-        handle.on_close(functools.partial(_forget_cache, node, handle.value))
-        handle.on_close(self._handle.on_close(functools.partial(_close_cache, weakref.ref(cache))))
+        try:
+            cache = Cache(self, handle, name, own)
+            # The node keeps the cache open. What its handles refer to must not keep the node alive.
+            handle.on_close(functools.partial(_forget_cache, weakref.ref(self), handle.value))
+            closing = functools.partial(_close_cache, weakref.ref(cache))
+            handle.on_close(self._handle.on_close(closing))
+            self._caches[handle.value] = cache
+        except BaseException:
+            handle.close()
+            raise
         return cache
 
     @functools.cached_property
@@ -174,23 +184,39 @@ class NodeCaches(Resource):
 
     def next_cache_event(self, timeout: float | None = None) -> CacheEvent | None:
         """The next tag from a peer or end of a hold, or None if none comes in time."""
-        # An event that arrives together with Ctrl-C waits here for the next call.
-        fetched: deque[CacheEvent] = vars(self).setdefault("_cache_events", deque())
+        # Events that interrupted calls had taken, each with its owner.
+        unclaimed: deque[tuple[CCacheEvent, object]]
+        unclaimed = vars(self).setdefault("_cache_events", deque())
+        event = CCacheEvent()
+        fresh = taken = (event, owning(event))
+        try:
+            for taken in draining(unclaimed):
+                kept: CCacheEvent = taken[0]
+                if kept.owner:
+                    return kept.read()
+            taken = fresh
+            return event.read() if self._take_event(event, timeout) else None
+        except BaseException:
+            unclaimed.appendleft(taken)
+            raise
 
-        def fetch(timeout_us: int, cancel: int) -> bool:
+    def _take_event(self, event: CCacheEvent, timeout: float | None) -> bool:
+        def attempt(timeout_us: int, cancel: int) -> bool:
             try:
-                _next_event(self._handle, timeout_us, cancel, event := CCacheEvent())
+                if cancel:  # on a thread whose caller may be gone by the time it returns
+                    _wait_for_event(self._handle, timeout_us, cancel)
+                else:
+                    _next_event(self._handle, timeout_us, 0, event)
             except Error as error:
-                if error.code != Code.DEADLINE_EXCEEDED:
+                if not timed_out(error):
                     raise
                 return False
-            fetched.append(event.take())
             return True
 
-        while fetched or watch(fetch, timeout):
-            with contextlib.suppress(IndexError):  # another thread took it
-                return fetched.popleft()
-        return None
+        left, began = timeout, time.monotonic()
+        while watch(attempt, left) and not event.owner:
+            left = timeout and max(0.0, timeout - (time.monotonic() - began))
+        return bool(event.owner)
 
 
 def _forget_cache(node: "weakref.ref[NodeCaches]", handle: int) -> None:
@@ -211,8 +237,12 @@ class PeerCaches(Resource):
     @functools.cached_property
     def _remotes(self) -> dict[str, Handle]:
         remotes: dict[str, Handle] = vars(self).setdefault("_remotes", {})
-        self._handle.on_close(remotes.clear)
         return remotes
+
+    def close(self) -> None:
+        """Releases the object. Closing again does nothing."""
+        super().close()
+        self._remotes.clear()
 
     def _new_remote(self, name: str) -> Handle:
         return Handle.create(_remote, self._node._handle, self._handle, text(name, "name"))
@@ -260,10 +290,8 @@ class PeerCaches(Resource):
         """
         options = usual_options(timeout, layers, remote_layers, tag)
         remote, local, count = block_lists(remote_blocks, local_blocks)
-        source, out = self._remote(name), HANDLE()
-        # ctypes takes a number several times faster than a Handle.
-        _pull(source.value, remote, _handle_of(cache).value, local, count, options, out)
-        return _transfer(out)
+        source = self._remote(name).value
+        return start(_pull, source, remote, _handle_of(cache, layers), local, count, options)
 
     def push(
         self,
@@ -280,9 +308,8 @@ class PeerCaches(Resource):
         """pull() the other way. The local blocks must not change until the transfer has ended."""
         options = usual_options(timeout, layers, remote_layers, tag)
         remote, local, count = block_lists(remote_blocks, local_blocks)
-        out = HANDLE()
-        _push(_handle_of(cache), local, self._remote(name), remote, count, options, out)
-        return _transfer(out)
+        source = _handle_of(cache, layers)
+        return start(_push, source, local, self._remote(name).value, remote, count, options)
 
     def pull_held(
         self,
@@ -301,10 +328,11 @@ class PeerCaches(Resource):
         It succeeds only if the hold stood until the last byte was read, and then ends the hold,
         unless it is to `keep` it. A hold that has ended gives ABORTED and the reason.
         """
-        options, out = transfer_options(timeout, layers, remote_layers, tag, keep), HANDLE()
-        local = (_handle_of(cache), *block_list(local_blocks, "local_blocks"))
-        _pull_held(self._node._handle, self._handle, text(key, "key"), *local, options, out)
-        return _transfer(out)
+        options = transfer_options(timeout, layers, remote_layers, tag, keep)
+        destination = _handle_of(cache, layers)
+        local, count = block_list(local_blocks, "local_blocks")
+        node, peer, name = self._node._handle, self._handle, text(key, "key")
+        return start(_pull_held, node, peer, name, destination, local, count, options)
 
     def claim(self, key: str, timeout: float | None = 3.0) -> int:
         """The number of blocks in a hold of the peer, which now also ends if this node dies."""
@@ -317,7 +345,3 @@ class PeerCaches(Resource):
         """Ends a hold of the peer without pulling it."""
         arguments = (self._node._handle, self._handle, text(key, "key"), micros(timeout))
         interruptible(lambda cancel: _decline(*arguments, cancel))
-
-
-def _transfer(handle: HANDLE) -> Transfer:
-    return Transfer(handle.value) if handle.value else SUCCEEDED

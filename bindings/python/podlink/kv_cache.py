@@ -1,20 +1,16 @@
 """Paged KV caches: their memory, and the news about them."""
 
-import ctypes
 import dataclasses
 import threading
-from collections.abc import Iterable
 from ctypes import POINTER, c_char_p, c_int32
 from typing import Any, Literal
 
-import numpy as np
-
-from podlink import _dlpack, _dtypes
-from podlink._batch import CBatch, CTensor, describe_tensor
+from podlink._batch import CBatch, CTensor
 from podlink._blocking import interruptible
 from podlink._decode import decode_tensors
-from podlink._handle import Handle, Resource
-from podlink._native import HANDLE, Sized, function, invalid
+from podlink._handle import Handle, Resource, fetch_into
+from podlink._native import HANDLE, Sized, function
+from podlink._own_tensors import OwnTensors
 from podlink.errors import Code, Error
 
 _tensors = function("PodlinkCacheTensors", HANDLE, POINTER(CBatch))
@@ -66,10 +62,8 @@ class CCacheEvent(Sized):
         ("owner", HANDLE),
     ]
 
-    def take(self) -> CacheEvent:
-        """Copies the event and releases it."""
+    def read(self) -> CacheEvent:
         texts = [self.cache, self.peer, self.tag, self.key]
-        Handle(self.owner).close()
         cache, peer, tag, key = (text.decode(errors="surrogateescape") or None for text in texts)
         return CacheEvent(_KINDS[self.kind], cache, peer, tag, key, _REASONS[self.reason])
 
@@ -81,12 +75,15 @@ class Cache(Resource):
     nothing writes to its memory. Arrays that were taken from `tensors` stay valid.
     """
 
-    def __init__(self, node: object, handle: Handle, name: str | None, own: list[Any]) -> None:
+    def __init__(
+        self, node: object, handle: Handle, name: str | None, own: OwnTensors | None
+    ) -> None:
         self._node = node
         self._handle = handle
         self._name = name
         self._closing = threading.RLock()
-        self._tensors = own or _view_tensors(handle)
+        self._own = handle.kept = own
+        self._tensors = own.arrays if own else _view_tensors(handle)
         self._shape: tuple[int, ...] = self._tensors[0].shape
         self._dtype = str(self._tensors[0].dtype)
 
@@ -118,7 +115,7 @@ class Cache(Resource):
     def _close(self) -> None:
         with self._closing:  # a second caller must not free the memory before the fence stands
             self._handle.close()
-            self._tensors = []
+            self._tensors, self._own = [], None
 
     def __repr__(self) -> str:
         state = ", closed" * self.closed
@@ -126,34 +123,5 @@ class Cache(Resource):
 
 
 def _view_tensors(cache: Handle) -> list[Any]:
-    batch = CBatch()
-    _tensors(cache, batch)
+    fetch_into(batch := CBatch(), _tensors, cache)
     return decode_tensors((CTensor * batch.count).from_address(batch.tensors), batch.owner)
-
-
-def describe_own(values: Iterable[object]) -> tuple["ctypes.Array[CTensor]", list[Any], bool]:
-    """Returns the caller's tensors for C and as arrays, and whether all can be written to."""
-    if hasattr(values, "shape") or not isinstance(values, Iterable):
-        raise invalid(
-            f"arrays must be a list of tensors, not one {type(values).__name__}; pass [x] for one"
-            " tensor, or list(x) for one for each index of x's first axis"
-        )
-    described, arrays, writable = [], [], True
-    for i, value in enumerate(values):
-        try:
-            tensor = describe_tensor(value, in_place=True)
-        except Error as error:
-            raise invalid(f"tensor {i} cannot be registered: {error}") from None
-        described.append(tensor)
-        arrays.append(_typed(tensor.kept, tensor.dtype))
-        # An older NumPy takes every DLPack tensor as read-only.
-        writable &= tensor.kept.flags.writeable or _dlpack.is_torch(value)
-    return (CTensor * len(described))(*described), arrays, writable
-
-
-def _typed(array: _dlpack.NDArray, code: int) -> Any:
-    if code not in _dtypes.EXTENDED:
-        return array
-    if (dtype := _dtypes.ml_dtype(_dtypes.EXTENDED[code])) is None:
-        return _dlpack.Tensor(array, code)
-    return np.ndarray.view(array, dtype, _dlpack.ExtendedArray)

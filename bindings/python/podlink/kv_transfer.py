@@ -5,16 +5,21 @@ import os
 import threading
 from collections.abc import Callable, Generator
 from ctypes import POINTER, c_int32, c_int64, c_size_t, c_void_p
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from podlink._blocking import FOREVER, watch
-from podlink._handle import Handle
-from podlink._native import HANDLE, function, invalid, raw_function
+from podlink._handle import Handle, release, releasing
+from podlink._interrupts import Finalizer, is_interrupt, shielded
+from podlink._native import HANDLE, Declaration, function, invalid
+from podlink._threads import Thread
 from podlink.errors import Code, Error
 
 _outcome = function("PodlinkTransferWait", HANDLE)
 _poll = function("PodlinkTransferPoll", HANDLE, c_int64, HANDLE, POINTER(c_int32))
 _cancel = function("PodlinkTransferCancel", HANDLE, c_int64, HANDLE, POINTER(c_int32))
+_abandon = Declaration(
+    "PodlinkTransferCancel", c_int32, HANDLE, c_int64, HANDLE, POINTER(c_int32), c_void_p
+)
 _create_queue = function("PodlinkTransferQueueCreate", POINTER(HANDLE))
 _watch = function("PodlinkTransferQueueWatch", HANDLE, HANDLE)
 _take = function(
@@ -28,55 +33,69 @@ _take = function(
 )
 
 _RUNNING, _SUCCEEDED, _FAILED, _UNFENCED = range(4)
+_FENCE_MICROS = 100_000  # how long an interrupt waits for the peer of a push that it cancels
+_UNREAD_STATE = c_int32()
 
 
 class Transfer:
-    """A pull or a push. It goes on even if this object is dropped, and can be awaited."""
+    """A pull or a push. It goes on even if this object is dropped, and can be awaited.
 
-    __slots__ = ("_handle", "_state")
+    To asyncio it is a coroutine. Around anything else a task would put one of its own, and would
+    not tell it of a cancellation that comes before the task's first step.
+    """
 
-    # A Handle would cost as much as a small transfer. A forked child's release is refused.
-    _release = raw_function("PodlinkRelease", c_int32, HANDLE, c_void_p)
+    __slots__ = ("_finalizer", "_handle", "_state")
+
+    _finalizer: Finalizer  # a Handle would cost as much as a small transfer
 
     def __init__(self, handle: int) -> None:
         self._handle = handle
         self._state = _RUNNING if handle else _SUCCEEDED
-
-    def __del__(self) -> None:
-        if self._handle:
-            self._release(self._handle, None)
 
     def __reduce__(self) -> NoReturn:
         raise invalid("a transfer cannot be copied or sent to another process")
 
     def done(self, timeout: float | None = 0.0) -> bool:
         """Whether the transfer has ended, well or badly, after waiting up to `timeout` for that."""
-        return self._state != _RUNNING or watch(self._poll, timeout)
+        if self._state == _RUNNING and (state := _state_after(self._handle, timeout)) != _RUNNING:
+            self._state = state
+        return self._state != _RUNNING
 
     def wait(self, timeout: float | None = None) -> None:
         """Returns once all bytes are in the destination, or raises Error.
 
-        After an Error the transfer is over: a `timeout` that passes cancels it.
+        After an Error the transfer is over: a `timeout` that passes cancels it. After Ctrl-C it
+        goes on only for as long as the caller keeps this object.
         """
-        if self._state == _SUCCEEDED:
-            return
-        late = not self.done(timeout)
-        if late:
-            self.cancel()
+        try:
+            if self._state == _RUNNING:
+                state = _state_after(self._handle, timeout)
+                late = state == _RUNNING
+                self._state = _cancel_and_wait(self._handle) if late else state
+            else:
+                late = False
+        except BaseException:
+            self._cancel_when_dropped()
+            del self  # the traceback must not count as keeping it
+            raise
         try:
             if self._state != _SUCCEEDED:
                 _outcome(self._handle)
         except Error as error:
-            if late and error.code == Code.CANCELLED:
+            if late and error.code == Code.CANCELLED and not is_interrupt(error):
                 message = f"{error} (it had not finished within {timeout} s)"
                 raise Error(Code.DEADLINE_EXCEEDED, message) from None
             raise
 
+    def _cancel_when_dropped(self) -> None:
+        state: Any = c_int32()
+        state.kept = self._finalizer  # so that the release comes second
+        self._finalizer = Finalizer(_abandon.bound, self._handle, _FENCE_MICROS, 0, state, None)
+
     def cancel(self) -> bool:
         """Ends the transfer, unless it has ended, and returns `fenced`."""
         if self._state == _RUNNING:
-            self._poll(0, 0, _cancel)
-            self.done(None)
+            self._state = _cancel_and_wait(self._handle)
         return self.fenced
 
     @property
@@ -87,30 +106,49 @@ class Transfer:
         """
         return self.done() and self._state != _UNFENCED
 
-    def _poll(self, timeout_us: int, cancel: int, poll: Callable[..., None] = _poll) -> bool:
-        state = c_int32()
-        poll(self._handle, timeout_us, cancel, state)
-        if state.value != _RUNNING:  # another thread may have seen the end since
-            self._state = state.value
-        return state.value != _RUNNING
+    # The coroutine keeps no state of its own, so any number of tasks may run it.
 
     def __await__(self) -> Generator[Any, None, None]:
         """Like wait(). Cancelling the task cancels the transfer, and waits for its fence."""
-        return self._wait_in_loop().__await__()
+        return cast("Generator[Any, None, None]", self)
 
-    async def _wait_in_loop(self) -> None:
+    def send(self, value: None = None, /) -> Any:
+        """For asyncio: gives a future to wait for, until the transfer has ended."""
+        try:
+            if not self.done():
+                return self._at_end(lambda future: future.set_result(None))
+        except BaseException:
+            self.close()
+            raise
+        self.wait()
+        raise StopIteration
+
+    __next__ = send
+
+    def throw(self, exception: Any, value: Any = None, traceback: Any = None, /) -> Any:
+        """For asyncio: cancels the transfer, and raises a cancellation once it has ended."""
         import asyncio  # slow to import, and loaded already if this runs
 
-        if not self.done():
-            loop, ended = asyncio.get_running_loop(), asyncio.Event()
-            _watcher.watch(self._handle, lambda: loop.call_soon_threadsafe(ended.set))
-            try:
-                await ended.wait()
-            except asyncio.CancelledError:
-                if not self._poll(0, 0, _cancel):
-                    await ended.wait()
-                raise
-        self.wait()
+        self.close()
+        reason = value if isinstance(value, BaseException) else exception
+        if isinstance(reason, asyncio.CancelledError) and not self.done():
+            return self._at_end(lambda future: future.cancel(*reason.args[:1]))
+        raise reason
+
+    def close(self) -> None:
+        """For asyncio: cancel() that does not wait for a push's fence."""
+        if self._state == _RUNNING:
+            _cancel(self._handle, 0, 0, c_int32())
+
+    def _at_end(self, settle: Callable[[Any], object]) -> Any:
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+        _watcher.watch(
+            self._handle, lambda: loop.call_soon_threadsafe(lambda: future.done() or settle(future))
+        )
+        return next(future.__await__())
 
     def __repr__(self) -> str:
         self.done()
@@ -118,7 +156,41 @@ class Transfer:
         return f"<podlink.Transfer {state}>"
 
 
-SUCCEEDED = Transfer(0)
+_DONE_AT_ONCE = Transfer(0)
+
+
+def start(begin: Callable[..., None], *arguments: Any) -> Transfer:
+    """Calls a function whose last argument receives a transfer, which an interrupt cancels."""
+    out = HANDLE()
+    try:
+        begin(*arguments, out)
+        if not out:
+            return _DONE_AT_ONCE
+        transfer, owned = Transfer(out.value), HANDLE()
+        transfer._finalizer = releasing(owned)
+        owned.value = out.value  # no interrupt can come from here on
+        return transfer
+    except BaseException:
+        if out:
+            _abandon.bound(out, _FENCE_MICROS, 0, _UNREAD_STATE, None)
+            release.bound(out, None)
+        raise
+
+
+def _state_after(transfer: int, timeout: float | None) -> int:
+    state = c_int32()
+
+    def attempt(timeout_us: int, cancel: int) -> bool:
+        _poll(transfer, timeout_us, cancel, state)
+        return state.value != _RUNNING
+
+    watch(attempt, timeout)
+    return state.value
+
+
+def _cancel_and_wait(transfer: int) -> int:
+    _cancel(transfer, 0, 0, c_int32())
+    return _state_after(transfer, None)
 
 
 class _Watcher:
@@ -133,18 +205,24 @@ class _Watcher:
         self._callbacks: dict[int, list[Callable[[], object]]] = {}
 
     def watch(self, transfer: int, callback: Callable[[], object]) -> None:
+        if self._queue is None:
+            shielded(self._start)
         with self._lock:
-            if self._queue is None:
-                self._queue = Handle.create(_create_queue)
-                threading.Thread(target=self._run, name="podlink-transfers", daemon=True).start()
             _watch(self._queue, transfer)
             self._callbacks.setdefault(transfer, []).append(callback)
 
-    def _run(self) -> None:
+    def _start(self) -> None:
+        with self._lock:
+            if self._queue is None:
+                queue = Handle.create(_create_queue)
+                Thread("transfers", self._run, queue).start()
+                self._queue = queue
+
+    def _run(self, queue: Handle) -> None:
         ended, count = (HANDLE * 256)(), c_size_t()
         with contextlib.suppress(Error):  # the queue is closed at exit
             while True:
-                _take(self._queue, FOREVER, 0, ended, len(ended), count)
+                _take(queue, FOREVER, 0, ended, len(ended), count)
                 for handle in ended[: count.value]:
                     self._announce(handle)
 
