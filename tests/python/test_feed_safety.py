@@ -120,6 +120,19 @@ def test_reading_a_finished_feed_again_warns_but_coming_late_does_not(node):
         assert list(late.read("f", node.address)) == []
 
 
+def test_a_second_pass_over_one_reader_warns_but_reading_it_in_pieces_does_not(node):
+    node.serve("whole", range(5))
+    node.serve("pieces", range(5))
+    whole, pieces = node.read("whole", node.address), node.read("pieces", node.address)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert list(whole) == [0, 1, 2, 3, 4]
+        assert list(iter(lambda: list(itertools.islice(pieces, 2)), [])) == [[0, 1], [2, 3], [4]]
+    for reader in (whole, pieces):
+        with pytest.warns(podlink.FinishedFeedWarning, match="this reader has ended"):
+            assert list(reader) == []
+
+
 class Indexed:
     """A map-style source of ten whose fifth item fails."""
 

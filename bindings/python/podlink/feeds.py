@@ -118,7 +118,7 @@ class WorkerLostWarning(RuntimeWarning):
 
 
 class FinishedFeedWarning(RuntimeWarning):
-    """A node has read a feed again after its end, and got nothing from it."""
+    """A feed was read again after its end, and had no batches."""
 
 
 def _warn_of_reread(message: str) -> None:
@@ -195,12 +195,20 @@ class Reader(_Counted):
         self._refills = 0
         self._ready: Iterator[Any] = iter(())
         self._losses = 0
-        self._ended = False
+        self._ended_on: int | None = None  # the thread that had the end first
+        self._in_pieces = False
         # For adapters. A batch is converted before it is taken, so that an exception loses none.
         self._convert: Callable[[Any], Any] | None = None
         self._on_reread: Callable[[str], None] = _warn_of_reread
 
     def __iter__(self) -> "Reader":
+        if self._ended_on != threading.get_ident():
+            self._in_pieces = self._refills > 0
+        elif self._in_pieces:
+            self._in_pieces = False  # a loop over islice() stops at its first empty piece
+        else:
+            message = f"read feed {self._name!r}: this reader has ended, and has no more batches"
+            warnings.warn(message, FinishedFeedWarning, stacklevel=2)
         return self
 
     def __next__(self) -> Any:
@@ -243,9 +251,9 @@ class Reader(_Counted):
         if losses > self._losses:
             self._warn_of_losses()
         if ended:
-            if not self._ended:
+            if self._ended_on is None:
                 self._check_end()
-                self._ended = True
+                self._ended_on = threading.get_ident()
             raise StopIteration
 
     def _check_end(self) -> None:
