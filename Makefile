@@ -5,6 +5,7 @@
 # make lint             linters (or lint-go, lint-c, lint-python)
 # make format           formats Go, C and Python
 # make bench            podlink beside its peers (TRACE=file replays a trace)
+# make compare REV=c    this checkout's speed beside that of another commit
 # make soak             10,000 injected faults
 # make abi              records the C interface, at each release
 # make cross            the library for linux/arm64
@@ -22,7 +23,7 @@ GOLANGCI_LINT ?= out/tools/$(GOLANGCI_VERSION)/golangci-lint
 LIBRARY := out/libpodlink.so
 HEADERS := $(wildcard include/podlink/*.h)
 SOURCES := $(shell find capi engine $(wildcard hccl) -type f ! -name '*_test.go' ! -path '*/testdata/*') \
-	$(HEADERS) go.mod go.sum build/library.sh build/exports.sh
+	$(HEADERS) go.mod go.sum build/library.sh build/exports.sh build/runtime.sh
 C_FILES = $(shell find bindings capi include tests -regex '.*\.\(c\|h\|cc\|cpp\|hpp\)')
 WARNINGS := -Wall -Wextra -Werror
 LINK_PODLINK := -Lout -lpodlink -Wl,-rpath,'$(CURDIR)/out'
@@ -30,7 +31,7 @@ RUN_PYTHON := PYTHONPATH='$(CURDIR)/bindings/python' '$(VENV)/bin/python'
 export GO
 
 .DELETE_ON_ERROR:
-.PHONY: all cross demo bench soak clean test test-go test-c test-python test-frameworks \
+.PHONY: all cross demo bench compare soak clean test test-go test-c test-python test-frameworks \
 	format lint lint-go lint-c lint-python
 
 all: $(LIBRARY)
@@ -62,6 +63,9 @@ demo: $(LIBRARY) $(call packages,demo)
 
 bench: $(LIBRARY) $(call packages,bench)
 	$(RUN_PYTHON) tests/bench/run.py $(if $(TRACE),--trace '$(TRACE)')
+
+compare: $(LIBRARY) $(call packages,test)
+	$(RUN_PYTHON) tests/bench/compare.py '$(REV)'
 
 soak: $(LIBRARY) $(call packages,test)
 	$(RUN_PYTHON) tests/faults/soak.py --faults 10000

@@ -2,9 +2,8 @@ package feed
 
 import (
 	"context"
-	"net"
-	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
 	"podlink/engine/status"
@@ -25,19 +24,18 @@ type candidate struct {
 // stands for a single node, by however many addresses, stays as it is.
 func (w *worker) resolve(ctx context.Context) error {
 	r := w.reader
-	host, port, _ := net.SplitHostPort(w.address) // it has been parsed
-	if _, err := netip.ParseAddr(host); err == nil || host == "localhost" {
+	if strings.HasPrefix(w.address, "localhost:") {
 		return nil
 	}
-	ips, err := r.service.lookup(ctx, "ip", host)
+	found, err := r.service.resolve(ctx, w.address)
 	if err != nil {
-		return status.Errorf(status.Unavailable, "cannot resolve the host name %q: %v", host, err)
+		return err
 	}
 	var all []*candidate
-	for _, ip := range ips {
-		address := net.JoinHostPort(ip.Unmap().String(), port)
+	for _, at := range found {
+		address := at.String()
 		if !slices.ContainsFunc(all, func(c *candidate) bool { return c.address == address }) {
-			all = append(all, &candidate{address: address, is4: ip.Unmap().Is4()})
+			all = append(all, &candidate{address: address, is4: at.Addr().Is4()})
 		}
 	}
 	if len(all) < 2 {

@@ -27,9 +27,9 @@ func workersOnOnePort(t *testing.T, ips ...string) (workers []*node, port string
 // readName reads from a name that stands for the IPs. The name itself is never dialed.
 func readName(t *testing.T, options ReadOptions, port string, ips ...string) testReader {
 	n := newNode(t, "tcp")
-	n.lookup = func(context.Context, string, string) (found []netip.Addr, _ error) {
+	n.resolve = func(context.Context, string) (found []netip.AddrPort, _ error) {
 		for _, ip := range ips {
-			found = append(found, netip.MustParseAddr(ip))
+			found = append(found, netip.MustParseAddrPort(net.JoinHostPort(ip, port)))
 		}
 		return found, nil
 	}

@@ -15,12 +15,12 @@ import (
 	"cmp"
 	"context"
 	"maps"
-	"net"
 	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
 
+	"podlink/engine/fabric"
 	"podlink/engine/metrics"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
@@ -32,7 +32,7 @@ type Service struct {
 	meters        meters
 	activeReaders atomic.Int64
 	ends          ends
-	lookup        func(ctx context.Context, network, host string) ([]netip.Addr, error)
+	resolve       func(ctx context.Context, address string) ([]netip.AddrPort, error)
 
 	mu            sync.Mutex // never held while taking a feed's or a reader's lock
 	closed        bool
@@ -66,7 +66,7 @@ func NewService(hub *rpc.Hub) *Service {
 		sourceWait:    m.Histogram("feed_source_wait_seconds"),
 		readWait:      m.Histogram("feed_read_wait_seconds"),
 	}}
-	s.lookup = net.DefaultResolver.LookupNetIP
+	s.resolve = fabric.Resolve
 	hub.Handle(methodOpen, rpc.Handler{Serve: rpc.Blocking(s.serveOpen)})
 	hub.Handle(methodIdentify, rpc.Handler{Serve: s.serveIdentify, Repeatable: true})
 	hub.Handle(methodHoldup, rpc.Handler{Serve: routed(&s.subscriptions, (*subscription).serveHoldup), Repeatable: true})
