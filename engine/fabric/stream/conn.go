@@ -48,6 +48,7 @@ type conn struct {
 	owesConfirmation atomic.Bool
 	closing          atomic.Bool
 	sawFarewell      atomic.Bool
+	hasDropped       atomic.Bool
 	ended            chan struct{} // closed once err is set
 
 	mu    sync.Mutex

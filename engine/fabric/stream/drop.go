@@ -41,7 +41,7 @@ func (l *lane) drop(f *outgoing) {
 	}
 	l.out.queuedFrames.Add(-1)
 	l.out.queuedBytes.Add(-int64(f.left))
-	l.conn.countUnsent(f.left)
+	l.conn.noteDropped(f.left)
 	f.rest, f.fewPieces = fabric.Cursor{}, [3][]byte{}
 	f.err.Store(&fabric.ErrDropped)
 	f.letGo()
@@ -86,13 +86,25 @@ func (l *lane) passMark(f *outgoing, n int) int {
 	f.markSent, f.marks, f.untilMark = 0, f.marks-1, partBytes
 	if binary.LittleEndian.Uint32(f.mark[:]) == markWithdrawn {
 		l.out.queuedBytes.Add(-int64(f.left))
-		l.conn.countUnsent(f.left)
+		l.conn.noteDropped(f.left)
 		f.left = 0
 		f.err.CompareAndSwap(nil, &fabric.ErrFenced)
 	}
 	return n
 }
 
-func (c *conn) countUnsent(bytes int) {
+// maxUnsentBytes is what may wait in the kernel, where it cannot be called back.
+// The limit costs a fast link a little, so it starts with the first drop.
+const maxUnsentBytes = 512 << 10
+
+func (c *conn) noteDropped(bytes int) {
 	c.terms.config.Metrics.Counter("fabric_dropped_bytes_total").Add(bytes)
+	if c.hasDropped.Swap(true) {
+		return
+	}
+	for _, l := range c.lanes {
+		if socket, ok := l.pipe.(interface{ LimitUnsent(bytes int) }); ok {
+			socket.LimitUnsent(maxUnsentBytes)
+		}
+	}
 }

@@ -22,7 +22,7 @@ const (
 	checksumBytes   = 4
 	trailerBytes    = 8
 	markBytes       = 4
-	partBytes       = 1 << 20
+	partBytes       = 2 << 20
 )
 
 type frameKind uint8

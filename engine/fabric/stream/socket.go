@@ -15,8 +15,9 @@ import (
 
 const (
 	// callBytes keeps a system call so short that the scheduler need not hear of it. That
-	// would wake its monitor thread, which costs more than most calls.
-	callBytes = 2 << 20
+	// would wake its monitor thread, which costs more than most calls. It has room
+	// for a part with what stands around it.
+	callBytes = partBytes + smallBytes
 	// gatherBytes is how much a sleeping reader lets arrive. Woken for every packet, it would
 	// cost the sender's core a third of its time.
 	gatherBytes = 1 << 20
@@ -80,6 +81,13 @@ func (p *SocketPipe) send(wait bool) (int, error) {
 		cores.GiveWay()
 	}
 	return n, err
+}
+
+// LimitUnsent bounds the bytes that a TCP socket holds besides those on their way.
+func (p *SocketPipe) LimitUnsent(bytes int) {
+	_ = p.raw.Control(func(fd uintptr) {
+		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, bytes) // only a hint
+	})
 }
 
 // Close shuts the socket down first, because a forked child may hold it too.

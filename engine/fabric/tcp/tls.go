@@ -146,5 +146,7 @@ func (p *tlsPipe) Write(pieces [][]byte, gate *memory.Gate, wait bool) (int, err
 	return p.conn.Write(p.out[:n])
 }
 
+func (p *tlsPipe) LimitUnsent(bytes int) { p.plain.LimitUnsent(bytes) }
+
 // Close skips TLS's own farewell, which can block. The protocol has its own.
 func (p *tlsPipe) Close() error { return p.plain.Close() }
