@@ -31,9 +31,9 @@ class _Owner(_AddressSpace):  # type: ignore[misc]
     """
 
 
-def _own(handle: int) -> _Owner:
+def _own(handle: int, finalizer: object = None) -> _Owner:
     owner: _Owner = _Owner.from_address(_ORIGIN)
-    owner.finalizer = releasing(handle)
+    owner.finalizer = finalizer or releasing(handle)
     return owner
 
 
@@ -144,9 +144,9 @@ def _decode_run(owners: list[_Owner], first: list[int], n: int) -> list[Any]:
         raise Error(Code.DATA_LOSS, f"a batch's structure cannot be rebuilt: {error}") from None
 
 
-def decode(batch: CBatch) -> Any:
-    """Rebuilds a batch from the library without a copy, and takes over its owner."""
-    whole = _own(batch.owner)  # it keeps the descriptions
+def decode(batch: CBatch, finalizer: object = None) -> Any:
+    """Rebuilds a batch without a copy. It takes over the owner, or shares that one's finalizer."""
+    whole = _own(batch.owner, finalizer)  # it keeps the descriptions
     first = [batch.tensors or 0, batch.count, batch.structure or 0, batch.structure_bytes]
     return _decode_run(_owners(whole, first[0], first[1]), first, 1)[0]
 

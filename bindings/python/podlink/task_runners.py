@@ -9,13 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from podlink._batch import CBatch, CBatchList
+from podlink._batch import CBatch
 from podlink._blocking import interruptible, micros, wait
-from podlink._decode import decode_list
+from podlink._decode import decode
 from podlink._dlpack import Tensor
-from podlink._handle import CBytes, Handle, Resource, fetch_into, fetch_json, owning
+from podlink._handle import CBytes, Handle, Resource, fetch_json, owning
 from podlink._interrupts import draining, is_interrupt
-from podlink._native import HANDLE, CError, Sized, function, integer, raw_function, text
+from podlink._native import (
+    HANDLE,
+    CError,
+    Declaration,
+    Sized,
+    function,
+    integer,
+    text,
+)
 from podlink._source import UNKNOWN_CARDINALITY, Pump, cardinality_of
 from podlink.errors import Code
 
@@ -62,7 +70,7 @@ _create = function(
     HANDLE,
     ctypes.POINTER(HANDLE),
 )
-_get_next = raw_function(
+_get_next = Declaration(
     "PodlinkTaskRunnerGetNextWithin",
     ctypes.c_int32,
     HANDLE,
@@ -72,7 +80,6 @@ _get_next = raw_function(
     ctypes.POINTER(_Result),
     ctypes.POINTER(CError),
 )
-_hold = function("PodlinkBatchListHold", ctypes.POINTER(CBatchList), ctypes.POINTER(CBatchList))
 _cancel = function("TaskRunnerCancel", HANDLE)
 _stats = function("PodlinkTaskRunnerStats", HANDLE, ctypes.POINTER(CBytes))
 
@@ -90,22 +97,15 @@ class GetElementResult:
 class _Answer:
     """Where the library leaves an element or an error, so that no interrupt can come between."""
 
-    __slots__ = ("_owner", "error", "result")
+    __slots__ = ("error", "owner", "result")
 
     def __init__(self) -> None:
         self.result, self.error = _Result(), CError()
-        self._owner = owning(self.result.components)
+        self.owner = owning(self.result.components)
 
     def fetch(self, runner: Handle, request: _Request, timeout_us: int, cancel: int) -> None:
         self.error.code = 0
-        _get_next(runner.value, request, timeout_us, cancel, self.result, self.error)
-
-
-def _decode_copy(batch: CBatch) -> Any:
-    """decode() with an owner of its own."""
-    shown = CBatchList(ctypes.addressof(batch), 1, batch.owner)
-    fetch_into(held := CBatchList(), _hold, shown)
-    return decode_list(held)[0]
+        _get_next.bound(runner.value, request, timeout_us, cancel, self.result, self.error)
 
 
 def _make_read_only(value: object) -> None:
@@ -219,7 +219,7 @@ class TaskRunner(Resource):
         )
         unclaimed, answer = self._unclaimed_by(request), _Answer()
         try:
-            for answer in draining(unclaimed):
+            for answer in draining(unclaimed) if unclaimed else ():
                 if self._is_used_up(answer):
                     break
             else:
@@ -265,7 +265,7 @@ class TaskRunner(Resource):
             return failure
         if not (result.end_of_sequence or result.skip):
             try:
-                element = _decode_copy(result.components)
+                element = decode(result.components, answer.owner)
             except Exception as error:
                 if is_interrupt(error):
                     raise

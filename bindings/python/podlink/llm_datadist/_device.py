@@ -145,6 +145,13 @@ class Device:
         fetch_into(tensor := CTensor(), _get, self.node, struct.pack("<qq", cache_id, index))
         return decode_tensors([tensor], tensor.owner)[0]
 
+    def has(self, cache_id: int) -> bool:
+        try:
+            self.get(cache_id, 0)
+        except LLMException:
+            return False
+        return True
+
     def remove_key(self, req_id: int, prefix_id: int, model_id: int) -> None:
         _remove_index(self.node, _lists((req_id, prefix_id, model_id)))
 

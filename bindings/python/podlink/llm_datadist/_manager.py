@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
+from podlink._threads import Thread
 from podlink.llm_datadist._caches import KvCache, Tensor
 from podlink.llm_datadist._config import LLMRole
 from podlink.llm_datadist._descriptions import (
@@ -21,7 +22,6 @@ from podlink.llm_datadist._push import (
 )
 from podlink.llm_datadist._status import (
     NONE,
-    LLMException,
     instance,
     number,
     numbers,
@@ -109,11 +109,12 @@ class KvCacheManager:
         try:
             for device in self._devices:
                 cache.per_device_tensor_addrs.append(allocate(device, cache.cache_id))
-        except LLMException:
-            for device in self._devices[: len(cache.per_device_tensor_addrs)]:
-                device.deallocate(cache.cache_id)
-                for key in keys:
-                    device.remove_key(key.req_id, key.prefix_id, key.model_id)
+        except BaseException:
+            for device in self._devices:
+                if device.has(cache.cache_id):  # an interrupt may have hidden a success
+                    device.deallocate(cache.cache_id)
+                    for key in keys:
+                        device.remove_key(key.req_id, key.prefix_id, key.model_id)
             raise
         return cache
 
@@ -300,4 +301,10 @@ class KvCacheManager:
             f"dst_block_memory_size is {dst_block_memory_size!r}, but a block of src_cache has"
             f" {src_cache._row_bytes} bytes",
         )
-        return CacheTask(self._devices[0], src_cache, layer_synchronizer, transfer_configs, blocks)
+        task = CacheTask(self._devices[0], src_cache, layer_synchronizer, transfer_configs, blocks)
+        try:
+            Thread("push", task._run).start()
+        except BaseException:
+            task._abandoned = True
+            raise
+        return task

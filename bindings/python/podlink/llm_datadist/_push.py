@@ -2,11 +2,13 @@
 
 import abc
 import dataclasses
+import math
 import threading
+import time
 from collections.abc import Sequence
 
 from podlink._log import logger
-from podlink._threads import Thread, block_signals, unblock_signals
+from podlink._threads import block_signals, unblock_signals
 from podlink.llm_datadist._caches import KvCache
 from podlink.llm_datadist._device import Device, Pairs
 from podlink.llm_datadist._status import (
@@ -74,8 +76,10 @@ class CacheTask:
         self._synchronizer = synchronizer
         self._targets = [self._check(cache, config) for config in configs]
         self._results: list[LLMStatusCode | None] = [None] * len(configs)
-        self._done = threading.Event()
-        Thread("push", self._run).start()
+        self._abandoned = False  # its caller was interrupted before it had this object
+        # An interrupt can leave an Event locked for good.
+        self._ended, self._running = False, threading.Lock()
+        self._running.acquire()
 
     @staticmethod
     def _check(cache: KvCache, config: TransferConfig) -> tuple[TransferConfig, range]:
@@ -103,6 +107,8 @@ class CacheTask:
                 if due and not self._synchronize(layer):
                     logger.warning("push cache %d: layer %d is not ready", self._cache_id, layer)
                     return
+                if self._abandoned:
+                    return
                 for target in due:
                     self._results[target] = self._push(layer, *self._targets[target])
         except Exception:
@@ -110,7 +116,8 @@ class CacheTask:
         finally:
             failed = LLMStatusCode.LLM_FAILED
             self._results = [failed if result is None else result for result in self._results]
-            self._done.set()
+            self._ended = True
+            self._running.release()
 
     def _synchronize(self, layer: int) -> bool:
         unblock_signals()
@@ -132,11 +139,13 @@ class CacheTask:
 
     def get_results(self, timeout_in_millis: int | None = None) -> list[LLMStatusCode]:
         """Waits, and gives each config's result: LLM_WAIT_PROCESS_TIMEOUT if it is still going."""
-        if timeout_in_millis is None:
-            while not self._done.wait(0.05):  # a signal may go to another thread
-                pass
-        else:
-            self._done.wait(number(timeout_in_millis, "timeout_in_millis", 0, 2**31 - 1) / 1000)
+        deadline = math.inf
+        if timeout_in_millis is not None:
+            millis = number(timeout_in_millis, "timeout_in_millis", 0, 2**31 - 1)
+            deadline = time.monotonic() + millis / 1000
+        while not self._ended and (left := deadline - time.monotonic()) > 0:
+            if self._running.acquire(timeout=min(left, 0.05)):  # a signal may go to another thread
+                self._running.release()
         waiting = LLMStatusCode.LLM_WAIT_PROCESS_TIMEOUT
         return [waiting if result is None else result for result in self._results]
 
