@@ -3,7 +3,7 @@
 CPython runs a handler on the main thread: as a Python function begins, after a call returns, and
 on a jump (in 3.11 and later, only a backward one). It runs none while a `for` fetches an item, in
 a `return`, or on the way into an `except` or a `finally`. So a clean-up is certain if it is the
-first call there, and is not itself written in Python.
+first call there, and is not itself written in Python. Only in 3.10 can a second signal cut it off.
 """
 
 import _thread
