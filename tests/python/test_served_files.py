@@ -17,7 +17,7 @@ from podlink._files import ArrayFile
 # ruff: noqa: F811 (the fixtures above)
 
 X = np.arange(100 * 6, dtype=np.float32).reshape(100, 2, 3)
-LARGE = (1536, 8192)  # of float32: more than is served from memory, or read ahead
+LARGE = (4100, 8192)  # of float32: more than is served from memory, or read ahead
 
 
 def replace(name, array):

@@ -14,7 +14,7 @@ from podlink._native import invalid
 from podlink.errors import Code, Error
 
 _ZIP_MAGIC = b"PK"
-_LOADED_BYTES = 32 << 20  # a .npy file up to this size is served from memory
+_LOADED_BYTES = 128 << 20  # a .npy file up to this size is served from memory
 
 
 @dataclasses.dataclass

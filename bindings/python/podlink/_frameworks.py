@@ -65,6 +65,19 @@ def plain_torch(tensor: Any, in_place: bool) -> Any:
     return tensor.resolve_conj().resolve_neg()
 
 
+def torch_can_write(tensor: Any) -> bool:
+    """torch has no read-only tensors, even where it was given memory that is mapped so."""
+    if tensor.untyped_storage().resizable():
+        return True  # it allocated the memory itself
+    address = tensor.data_ptr()
+    with open("/proc/self/maps", "rb") as mappings:
+        for line in mappings:
+            span, access, _ = line.split(maxsplit=2)
+            if address < int(span.partition(b"-")[2], 16):
+                return b"w" in access
+    return False
+
+
 def on_device(device: object) -> ValueError:
     return ValueError(f"it is on device {device}; copy it to host memory first, as with .cpu()")
 

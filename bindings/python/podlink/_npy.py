@@ -129,43 +129,41 @@ class StoredArray:
     def __init__(self, file: WatchedFile, header: Header) -> None:
         self._file, self._header, self._start = file, header, file.stream.tell()
         self.shape, self.ndim = header.shape, len(header.shape)
+        # In Fortran order, each item of a row lies in another plane of the file.
+        self._planes = math.prod(self.shape[1:]) if header.fortran_order else 1
+        self._row_bytes = header.nbytes // self._planes // len(self)
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: slice | NDArray) -> NDArray:
-        numbers = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
-        # In Fortran order, each item of a row lies in another plane of the file.
-        planes = math.prod(self.shape[1:]) if self._header.fortran_order else 1
-        row_bytes = self._header.nbytes // planes // len(self)
-        data = np.empty((planes, len(numbers), row_bytes), np.uint8)
+    def __getitem__(self, picked: slice | NDArray) -> NDArray:
+        rows = range(len(self))[picked] if isinstance(picked, slice) else picked.tolist()
+        size = len(rows) * self._row_bytes
+        data = np.empty(self._planes * size, np.uint8)
         try:
-            self._gather(data, numbers)
+            for plane in range(self._planes):
+                start = self._start + plane * len(self) * self._row_bytes
+                self._gather(start, rows, data.data[plane * size : (plane + 1) * size])
         except (OSError, EOFError) as error:
-            self._file.check_unchanged()
             raise Error(Code.DATA_LOSS, f"read {self._file.name!r}: {error}") from None
-        self._file.check_unchanged()
-        return _as_array(data, self._header, (len(numbers), *self.shape[1:]))
+        finally:
+            self._file.check_unchanged()
+        return _as_array(data, self._header, (len(rows), *self.shape[1:]))
 
-    def _gather(self, data: NDArray, rows: NDArray) -> None:
-        _, count, row_bytes = data.shape
-        first = int(rows.min())
-        span, offsets = int(rows.max()) + 1 - first, rows - first
-        in_order = np.array_equal(offsets, np.arange(count))
-        for number, plane in enumerate(data):
-            start = self._start + (number * len(self) + first) * row_bytes
-            if in_order:
-                self._read_at(start, plane.reshape(-1).data)
-            elif span * row_bytes <= count * _GAP_BYTES:
-                between = np.empty((span, row_bytes), np.uint8)
-                self._read_at(start, between.reshape(-1).data)
-                plane[:] = between[offsets]
-            else:
-                for row, offset in zip(plane, offsets.tolist(), strict=True):
-                    self._read_at(start + offset * row_bytes, row.data)
+    def _gather(self, start: int, rows: range | list[int], room: memoryview) -> None:
+        size = self._row_bytes
+        if isinstance(rows, range) and rows.step == 1:
+            self._read_at(start + rows.start * size, room)
+        elif (span := max(rows) + 1 - (first := min(rows))) * size <= len(rows) * _GAP_BYTES:
+            between = np.empty((span, size), np.uint8)
+            self._read_at(start + first * size, between.data.cast("B"))
+            room[:] = between[np.subtract(rows, first)].data.cast("B")
+        else:
+            for at, row in enumerate(rows):
+                self._read_at(start + row * size, room[at * size : (at + 1) * size])
 
     def _read_at(self, offset: int, room: memoryview) -> None:
-        while room:
-            if not (count := os.preadv(self._file.stream.fileno(), [room], offset)):
+        while (count := os.preadv(self._file.stream.fileno(), [room], offset)) < len(room):
+            if not count:
                 raise EOFError(f"it ends at byte {offset}")
             offset, room = offset + count, room[count:]
