@@ -6,7 +6,7 @@ import tensorflow as tf
 import torch
 import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor, all_reduce
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
 from ways_in import COPYING, as_a_response, registered
 
@@ -97,14 +97,19 @@ def test_a_tensor_inside_a_transform_is_refused(transform):
     transform(function)(plain())
 
 
+def test_the_result_of_a_collective_is_waited_for(mesh):
+    for way in COPYING:
+        assert way(all_reduce(plain(), "sum", mesh)).tolist() == VALUES
+    with pytest.raises(podlink.Error, match=r"AsyncCollectiveTensor .*\.wait\(\)"):
+        registered(AsyncCollectiveTensor(plain()))
+
+
 class Tagged(torch.Tensor):
     pass
 
 
 @pytest.mark.parametrize("way", [*COPYING, registered])
-@pytest.mark.parametrize(
-    "wrap", [AsyncCollectiveTensor, torch.nn.Parameter, lambda x: x.as_subclass(Tagged)]
-)
+@pytest.mark.parametrize("wrap", [torch.nn.Parameter, lambda x: x.as_subclass(Tagged)])
 def test_a_subclass_that_has_its_values_is_taken(way, wrap):
     assert way(wrap(plain())).tolist() == VALUES
 

@@ -171,13 +171,6 @@ def _import(tensor: Any, in_place: bool) -> tuple[int, NDArray]:
     return producer.code, array
 
 
-def can_write(value: Any, array: NDArray) -> bool:
-    """Whether the array that `view` gave in place may be written to."""
-    if is_torch(value):  # an older NumPy takes every DLPack tensor as read-only
-        return _frameworks.torch_can_write(_frameworks.plain_torch(value, in_place=True))
-    return bool(array.flags.writeable)
-
-
 def is_torch(value: object) -> bool:
     return isinstance(value, _frameworks.loaded_class("torch", "Tensor"))
 

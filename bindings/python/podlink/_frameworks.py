@@ -42,6 +42,8 @@ def plain_torch(tensor: Any, in_place: bool) -> Any:
     if type(tensor) is not torch.Tensor:
         collectives = "torch.distributed._functional_collectives"
         if isinstance(tensor, loaded_class(collectives, "AsyncCollectiveTensor")):
+            if in_place:
+                raise ValueError("it has no storage of its own; use .wait()")
             return plain_torch(tensor.wait(), in_place)
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise ValueError(f"it has no storage of its own; use {_unwrapping(tensor)}")

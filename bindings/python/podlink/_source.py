@@ -190,7 +190,7 @@ class Pump:
 
     def _read_alike(self, values: Iterator[Any], example: NDArray) -> bool:
         """Goes on until the end, or returns True after a value that is not like the example."""
-        stage = Stage(example, self._group_elements, self._group_bytes)
+        stage = Stage(example, self._group_elements, self._group_bytes, lend=bool(self._owner_of))
         with self._lock:
             self._send()
             self._stage = stage

@@ -29,10 +29,12 @@ class Stage:
     """Rows in the library's own memory, whose descriptions are made in advance.
 
     One thread writes `rows[filled]` and then raises `filled`, with no lock. Another may call
-    unsent() meanwhile.
+    unsent() meanwhile. Without `lend` the library copies each row, so that one which a consumer in
+    this process keeps does not keep the rest.
     """
 
-    def __init__(self, example: NDArray, most_rows: int, most_bytes: int) -> None:
+    def __init__(self, example: NDArray, most_rows: int, most_bytes: int, *, lend: bool) -> None:
+        self._lend = lend
         self._dtype, self._shape = example.dtype, example.shape
         step = -(-example.nbytes // ALIGNMENT) * ALIGNMENT
         self.capacity = count = max(1, min(most_rows, most_bytes // step))
@@ -52,7 +54,7 @@ class Stage:
         room, memory = allocate(self.capacity * self._strides[0])
         self.rows = np.ndarray((self.capacity, *self._shape), self._dtype, room, 0, self._strides)
         self._tensors[:, CTensor.data.offset // 8] = self._offsets + memory.data
-        self._tensors[:, CTensor.owner.offset // 8] = memory.owner
+        self._tensors[:, CTensor.owner.offset // 8] = memory.owner if self._lend else 0
         self.filled = self._sent = 0
 
     def unsent(self) -> CBatchList:
