@@ -2,6 +2,7 @@ package cores
 
 import (
 	"context"
+	"os"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -14,10 +15,9 @@ const (
 	// ThreadPatience is how long work waits at a limit on threads while none comes free. The
 	// callbacks that have them may be waiting for that very work.
 	ThreadPatience = 10 * time.Second
-	// maxReservedProcessors keeps a large machine from starting threads that it may never use.
-	maxReservedProcessors = 16
-	// With farFromLimit spare threads for each, further processors get theirs when they need them.
-	farFromLimit = 16
+	// MaxProcessors keeps a large machine from starting threads that it may never use. Large
+	// transfers add their own, and $GOMAXPROCS overrides it.
+	MaxProcessors = 16
 	// firstLoans of the least threads are for callbacks, and the rest run one processor.
 	firstLoans = 2
 	// roomInterval is how often a waiter looks for room that the host has given up.
@@ -27,9 +27,8 @@ const (
 // supply counts threads that are started ahead of need. With one for each processor and each
 // callback, the runtime goes on working however many the host takes later.
 type supply struct {
-	reserve  func(total int) bool
-	spare    func() int
-	patience time.Duration
+	reserve func(total int) bool
+	spare   func() int
 
 	growing sync.Mutex
 	total   int
@@ -38,7 +37,7 @@ type supply struct {
 	waiters  atomic.Int64
 	line     chan struct{} // held by the first waiter
 	returned chan struct{}
-	lastLoan atomic.Int64 // to a waiter, since epoch
+	lastLoan time.Time // to a waiter; line guards it
 }
 
 // threads is nil in a Go program, whose threads are its own affair.
@@ -46,7 +45,7 @@ var threads *supply
 
 func newSupply(least int, reserve func(int) bool, spare func() int) *supply {
 	s := &supply{
-		reserve: reserve, spare: spare, patience: ThreadPatience, total: least,
+		reserve: reserve, spare: spare, total: least,
 		line: make(chan struct{}, 1), returned: make(chan struct{}, 1),
 	}
 	s.free.Store(firstLoans)
@@ -57,20 +56,22 @@ func newSupply(least int, reserve func(int) bool, spare func() int) *supply {
 // total if it can. spare tells how many more may start. Call it from init.
 func SupplyThreads(least int, reserve func(total int) bool, spare func() int) {
 	threads = newSupply(least, reserve, spare)
-	if processors := threads.addProcessors(runtime.GOMAXPROCS(0)); processors < runtime.GOMAXPROCS(0) {
+	wanted := runtime.GOMAXPROCS(0)
+	if os.Getenv("GOMAXPROCS") == "" {
+		wanted = min(wanted, MaxProcessors)
+	}
+	if processors := threads.addProcessors(wanted); processors < runtime.GOMAXPROCS(0) {
 		runtime.GOMAXPROCS(processors)
 	}
 }
 
-// addProcessors returns how many of the wanted processors the runtime can run.
+// addProcessors returns how many of the wanted processors the runtime can run. They take at most
+// a quarter of the spare threads.
 func (s *supply) addProcessors(wanted int) int {
 	spare, processors := s.spare(), 1
-	for processors < min(wanted, maxReservedProcessors, 1+spare/4) && s.reserve(s.total+1) {
+	for processors < min(wanted, 1+spare/4) && s.reserve(s.total+1) {
 		processors++
 		s.total++
-	}
-	if processors == maxReservedProcessors && spare/farFromLimit >= wanted {
-		return wanted
 	}
 	return processors
 }
@@ -100,7 +101,7 @@ func (s *supply) borrow(ctx context.Context) error {
 	if s == nil || s.waiters.Load() == 0 && s.takeFree() {
 		return nil
 	}
-	arrival := time.Since(epoch)
+	arrival := time.Now()
 	s.waiters.Add(1)
 	defer s.waiters.Add(-1)
 	select {
@@ -110,9 +111,9 @@ func (s *supply) borrow(ctx context.Context) error {
 		return status.FromContext(ctx)
 	}
 	for !s.takeFree() && !s.grow(1) {
-		if time.Since(epoch)-max(arrival, time.Duration(s.lastLoan.Load())) > s.patience {
+		if min(time.Since(arrival), time.Since(s.lastLoan)) > ThreadPatience {
 			return status.Errorf(status.ResourceExhausted,
-				"the process is at its limit on threads (ulimit -u, or pids.max of its cgroup), and none has come free for %v", s.patience)
+				"the process is at its limit on threads (ulimit -u, or pids.max of its cgroup), and none has come free for %v", ThreadPatience)
 		}
 		select {
 		case <-s.returned:
@@ -121,7 +122,7 @@ func (s *supply) borrow(ctx context.Context) error {
 			return status.FromContext(ctx)
 		}
 	}
-	s.lastLoan.Store(int64(time.Since(epoch)))
+	s.lastLoan = time.Now()
 	return nil
 }
 

@@ -155,3 +155,38 @@ def test_loading_at_the_limit_gives_an_error():
             print(error.code.name, "limit on threads" in str(error))
     """)
     assert printed == "RESOURCE_EXHAUSTED True\n"
+
+
+@needs_root
+@pytest.mark.parametrize("processors", ["", "64"])
+def test_links_and_transfers_go_on_when_the_host_has_used_up_the_limit(monkeypatch, processors):
+    monkeypatch.setenv("GOMAXPROCS", processors)
+    printed = run(f"""{AS_A_USER}
+        server, full, sums = podlink.Node(peer_timeout=60), threading.Event(), []
+        server.register_cache("c", [np.ones((64, 65536), "uint8")])
+        def pull():
+            full.wait()
+            with podlink.Node(None, "tcp", peer_timeout=60) as node:
+                cache = node.allocate_cache(None, 1, (64, 65536), "uint8")
+                node.link(server.address, 60).pull("c", range(64), cache, range(64), 60).wait()
+                sums.append(int(cache.tensors[0].sum()))
+        pullers = [threading.Thread(target=pull) for _ in range(40)]
+        for puller in pullers:
+            puller.start()
+        limit(1)
+        full.set()
+        for puller in pullers:
+            puller.join()
+        print(len(sums), *set(sums))
+    """)
+    assert printed == f"40 {64 * 65536}\n"
+
+
+def test_loading_raises_the_soft_limit_on_descriptors():
+    run("""
+        import resource
+        hard = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 4096)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
+        podlink.Node()
+        assert resource.getrlimit(resource.RLIMIT_NOFILE) == (hard - 1, hard)
+    """)

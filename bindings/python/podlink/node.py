@@ -110,8 +110,9 @@ class Node(NodeFeeds, NodeCaches, NodeMaster, NodePod, Draining):
     Args:
         listen: "host:port", where port 0 lets the system choose. With None the node only dials.
         fabric: "auto" takes the fastest way to each peer. "shm", "tcp" and "hccl" insist on one.
-        secret: What every peer must also know. The default is $PODLINK_SECRET. Beyond loopback a
-            node listens only with a secret, with TLS, or if it is `insecure`.
+        secret: What every peer must also know, less any white space around it. The default is
+            $PODLINK_SECRET. Beyond loopback a node listens only with a secret, with TLS, or if it
+            is `insecure`.
         tls_cert_file, tls_key_file, tls_ca_file: The PEM files of mutual TLS.
         peer_timeout: How long a dead or frozen peer takes to be given up on.
         checksums: Protect every byte that goes through a socket.
