@@ -28,7 +28,7 @@ trap 'rm -rf "$work"' EXIT
 
 # Go refuses an overlay inside the module cache, where it keeps a toolchain that it has downloaded.
 ln -s "$("$go" env GOROOT)" "$work/go"
-sh build/runtime.sh "$work/go" "$work/runtime" >"$work/overlay.json"
+sh build/runtime.sh "$work/go" "$work/_runtime" >"$work/overlay.json"
 
 # Go's build cache does not look at headers outside the package, so their checksum goes into a flag.
 headers=$(cat include/podlink/*.h | cksum | cut -d' ' -f1)

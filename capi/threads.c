@@ -20,7 +20,7 @@ typedef struct Job {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t job_came = PTHREAD_COND_INITIALIZER;
 static Job *jobs;
-static int started;
+static int started, given;
 /* The runtime starts its first thread, its monitor and its template thread without a claim. */
 static int claimed = 3;
 
@@ -96,12 +96,14 @@ int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, v
                           void *argument) {
   (void)thread, (void)attributes;
   if (podlink_no_runtime) return 0;
-  Job *job = malloc(sizeof *job);
-  if (!job) return EAGAIN;
   pthread_mutex_lock(&lock);
-  *job = (Job){run, argument, podlink_timer_slack(argument), jobs};
-  jobs = job;
-  pthread_cond_signal(&job_came);
+  Job *job = start_up_to(given + 1) ? malloc(sizeof *job) : NULL;
+  if (job) {
+    *job = (Job){run, argument, podlink_timer_slack(argument), jobs};
+    jobs = job;
+    given++;
+    pthread_cond_signal(&job_came);
+  }
   pthread_mutex_unlock(&lock);
-  return 0;
+  return job ? 0 : EAGAIN;
 }
