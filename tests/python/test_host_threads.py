@@ -190,3 +190,36 @@ def test_loading_raises_the_soft_limit_on_descriptors():
         podlink.Node()
         assert resource.getrlimit(resource.RLIMIT_NOFILE) == (hard - 1, hard)
     """)
+
+
+HANDLER = """
+#include <signal.h>
+volatile int handled;
+static void handle(int number) {
+  volatile char frame[50000];
+  for (unsigned i = 0; i < sizeof frame; i++) frame[i] = number;
+  handled++;
+}
+void install(void) { signal(SIGALRM, handle), signal(SIGPROF, handle); }
+"""
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="a later handler needs SA_ONSTACK here")
+@pytest.mark.parametrize("loaded_first", [False, True])
+def test_a_plain_handler_may_be_set_before_or_after_loading(tmp_path, loaded_first):
+    build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "handler.so"]
+    subprocess.run(build, input=HANDLER, text=True, check=True)
+    run(f"""
+        import ctypes, signal
+        if {loaded_first}:
+            podlink.Node().close()
+        (handler := ctypes.CDLL("{tmp_path}/handler.so")).install()
+        for timer in signal.ITIMER_REAL, signal.ITIMER_PROF:
+            signal.setitimer(timer, 0.001, 0.001)
+        with podlink.Node() as server, podlink.Node(fabric="tcp") as client:
+            server.serve("f", itertools.count())
+            for expected, got in enumerate(client.read("f", server.address)):
+                assert got == expected and client.stats()["links"]
+                if ctypes.c_int.in_dll(handler, "handled").value > 1000:
+                    break
+    """)
