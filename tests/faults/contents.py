@@ -8,8 +8,11 @@ import numpy as np
 
 TENSORS, BLOCKS, BLOCK_BYTES = 2, 64, 32 << 10
 MOST_BLOCKS = 40
-NOISE = np.frombuffer(random.Random(0).randbytes(TENSORS * BLOCKS * BLOCK_BYTES), np.uint8)
-WEIGHTS = NOISE.reshape(TENSORS, BLOCKS, BLOCK_BYTES)
+NOISE = np.frombuffer(random.Random(0).randbytes(8 << 20), np.uint8)
+WEIGHTS = NOISE[: TENSORS * BLOCKS * BLOCK_BYTES].reshape(TENSORS, BLOCKS, BLOCK_BYTES)
+# The most bytes in each class of payload, and its percentage. Those over 64 KiB are lent over shm,
+# and take a lane of their own over tcp.
+SIZES = {16: 20, 2 << 10: 55, 200 << 10: 20, 1 << 20: 4, 6 << 20: 1}
 
 _VARIANTS = 4096
 
@@ -20,11 +23,10 @@ def _variant(name):
 
 @functools.cache
 def _payload(variant):
-    """Most are small. Others are lent over shm, or take a lane of their own over tcp."""
     rng = random.Random(variant)
-    (most,) = rng.choices([2 << 10, 200 << 10, 3 << 20], [92, 7.7, 0.3])
+    (most,) = rng.choices(list(SIZES), list(SIZES.values()))
     start = rng.randrange(len(NOISE) - most)
-    return NOISE[start : start + rng.randint(8, most)]
+    return NOISE[start : start + rng.randint(1, most)]
 
 
 @functools.cache
@@ -40,6 +42,10 @@ def payload(name):
 def blocks(name):
     """Some of the blocks of WEIGHTS."""
     return _blocks(_variant(name))
+
+
+def bytes_in_blocks(count):
+    return count * TENSORS * BLOCK_BYTES
 
 
 def digest(*pieces):

@@ -2,16 +2,21 @@
 
 A process is named `ROLE.LIFE`. An entry is a dict with `kind`, `round` and `who`:
 
-    made     feed, index                   a worker's iterator is about to yield a batch
-    opened   feed, slow                    a trainer starts to read
-    got      feed, worker, index           its iterator returned a batch
-    ended    feed, error, missed           and then ended
-    call     id, worker, start, end, timeout, error, may_fail, effect
-    effect   what, id                      a step ran, a tag came, a key was compiled, a hold ended
-    frozen   start, end                    `who` was stopped for this long
-    upset    pairs, killed                 a fault that these (trainer, worker) roles cannot outlast
+    made       feed, index                 a worker's iterator is about to yield a batch
+    opened     feed, slow                  a trainer starts to read
+    got        feed, worker, index         its iterator returned a batch
+    kept                                   it looked again at a batch that it had held
+    ended      feed, error, missed         its iterator ended
+    call       id, fabric, worker, nbytes, start, end, timeout, error, may_fail, effect
+    effect     what, id                    a step ran, a tag came, a key was compiled, a hold ended
+    frozen     start, end                  `who` was stopped for this long
+    upset      pairs, killed               a fault that these (trainer, worker) roles cannot outlast
+    broke      fabric, worker, trainer, start, end     a fault broke this link's connection
+    abandoned  fabric, worker, each, rate, start, end  a burst of large calls on a slow link
+    traffic    fabric, worker, count       the bytes that went to and from a worker in the round
+    returned   fabric, worker, count       the batches that came back to it untaken
     log, fault                             only for whoever reads a failure
-    trouble  text                          something that should never happen
+    trouble    text                        something that should never happen
 
 Any entry may add `form`, `name` and `digest`, for bytes that it received.
 """
@@ -22,6 +27,7 @@ import os
 import time
 
 from contents import expected_digest
+from soak_traffic import delivered_and_allowed, role
 
 # A push waits this long past its deadline for the fence, and a step for its verdict.
 GRACE = 1.0
@@ -60,10 +66,6 @@ class Journals:
                 yield from map(json.loads, lines)
 
 
-def role(who):
-    return who.partition(".")[0]
-
-
 def grouped(entries, key):
     groups = collections.defaultdict(list)
     for entry in entries:
@@ -82,7 +84,7 @@ class Audit:
         self.of = grouped(entries, "kind")
         self.killed = {who for upset in self.of["upset"] for who in upset["killed"]}
         self.parted = {tuple(pair) for upset in self.of["upset"] for pair in upset["pairs"]}
-        self.excused = collections.Counter()
+        self.excused, self.traffic = collections.Counter(), collections.Counter()
         self.problems = [f"{entry['who']}: {entry['text']}" for entry in self.of["trouble"]]
         for entry in entries:
             self._check_bytes(entry)
@@ -92,6 +94,10 @@ class Audit:
         }
         for feed in by_feed["opened"]:
             self._check_feed(feed, *(entries[feed] for entries in by_feed.values()))
+        for meter in self.of["traffic"]:
+            self._check_traffic(meter)
+        for meter in self.of["returned"]:
+            self._check_recalls(meter)
 
     def _was_parted(self, trainer, worker):
         return (role(trainer), role(worker)) in self.parted
@@ -99,6 +105,24 @@ class Audit:
     def _check_bytes(self, entry):
         if "digest" in entry and entry["digest"] != expected_digest(entry["form"], entry["name"]):
             self.problems.append(f"wrong bytes: {entry}")
+
+    def _check_traffic(self, meter):
+        sent, fabric, worker = meter["count"], meter["fabric"], meter["worker"]
+        delivered, allowed = delivered_and_allowed(self.of, fabric, worker)
+        self.traffic.update(delivered=delivered, sent=sent, allowed=allowed)
+        if sent > allowed:
+            self.problems.append(
+                f"wasted: {sent:,} bytes went to and from {worker} over {fabric} to deliver "
+                f"{delivered:,}, and the faults allow {allowed:,}"
+            )
+
+    def _check_recalls(self, meter):
+        feed = f"{meter['round']}/{meter['fabric']}/first-come"
+        made = [
+            e for e in self.of["made"] if (e["feed"], role(e["who"])) == (feed, meter["worker"])
+        ]
+        if meter["count"] > len(made):
+            self.problems.append(f"recalled back and forth: {len(made)} batches of {feed}: {meter}")
 
     def _check_calls(self):
         effects = collections.Counter((entry["what"], entry["id"]) for entry in self.of["effect"])

@@ -17,17 +17,20 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["numpy", "podlink"])
 
 
-def eventually(condition, what="the condition"):
-    deadline = time.monotonic() + PATIENCE
+def eventually(condition, what="the condition", patience=PATIENCE):
+    deadline = time.monotonic() + patience
     while not (result := condition()):
         if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {PATIENCE} s for {what}")
+            raise TimeoutError(f"waited {patience} s for {what}")
         time.sleep(0.005)
     return result
 
 
 class Process:
-    """Makes `kind(*arguments, **options)` in a new process, and calls its methods."""
+    """Makes `kind(*arguments, **options)` in a new process, and calls its methods.
+
+    If the object has a method `main`, that gets the main thread, and calls run on another.
+    """
 
     def __init__(self, kind, *arguments, **options):
         self._turn = threading.Lock()
@@ -99,8 +102,20 @@ def _attempt(function, *arguments, **options):
 
 def _obey(pipe, kind, arguments, options):
     target, failure = _attempt(kind, *arguments, **options)
-    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
-        pipe.send((None, failure))
-        while True:
-            method, arguments, options = pipe.recv()
-            pipe.send(_attempt(getattr(target, method), *arguments, **options))
+
+    def answer():
+        with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
+            pipe.send((None, failure))
+            while True:
+                method, arguments, options = pipe.recv()
+                pipe.send(_attempt(getattr(target, method), *arguments, **options))
+
+    def answer_and_exit():
+        answer()
+        os._exit(0)
+
+    if hasattr(target, "main"):
+        threading.Thread(target=answer_and_exit, daemon=True).start()
+        target.main()
+    else:
+        answer()

@@ -1,10 +1,12 @@
 """The workers and trainers of a soak. Each has a node on each fabric, and keeps a journal."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import faulthandler
 import itertools
 import logging
+import os
 import queue
 import random
 import signal
@@ -15,17 +17,27 @@ import warnings
 
 import contents
 import numpy as np
-from contents import BLOCK_BYTES, MOST_BLOCKS, TENSORS, WEIGHTS, digest, digest_blocks, payload
+from contents import (
+    BLOCK_BYTES,
+    MOST_BLOCKS,
+    TENSORS,
+    WEIGHTS,
+    bytes_in_blocks,
+    digest,
+    digest_blocks,
+    payload,
+)
 from ledger import Journal
 from processes import PATIENCE, eventually
+from soak_interrupts import Interrupter
 
 import podlink
 
-FABRICS = ("tcp", "shm")
+FABRICS = ("tcp", "tls", "shm", "hccl")
 MODES = {
     "first-come": {},
     "coordinated": {"consumers": 2},
-    "cross-trainer": {"cache_bytes": 4 << 20},
+    "cross-trainer": {"cache_bytes": 16 << 20},
 }
 CALLS = ("pull", "push", "hold", "step", "compile")
 WORK = list(itertools.product(FABRICS, [*MODES, *CALLS]))
@@ -34,6 +46,10 @@ WORK = list(itertools.product(FABRICS, [*MODES, *CALLS]))
 SLOTS = 16
 PATIENT = 30.0
 POISON = 0xEE
+# A trainer holds on to this many batches, also past the end of their feed and of their worker.
+HELD = 64
+# A burst is this many calls of MOST_BLOCKS at once, which a slow link cannot carry in their time.
+BURST, BURST_TIMEOUT = 48, 0.15
 
 
 @dataclasses.dataclass
@@ -43,6 +59,8 @@ class Setting:
     seed: int
     directory: str
     secret: str
+    tls: dict  # node options
+    standin: str  # for HCCL
     peer_timeout: float
     last_ended: object  # the latest round that has been told to end
     progress: object  # successes, for each of WORK
@@ -56,8 +74,15 @@ def slot_blocks(slot, id):
     return range(slot * MOST_BLOCKS, slot * MOST_BLOCKS + len(contents.blocks(id)))
 
 
-def slotted_cache(node, name, slots):
-    return node.allocate_cache(name, TENSORS, (slots * MOST_BLOCKS, BLOCK_BYTES), "uint8")
+def size_of_blocks(id):
+    return bytes_in_blocks(len(contents.blocks(id)))
+
+
+def slotted_cache(node, name, slots, allocated=True):
+    shape = (slots * MOST_BLOCKS, BLOCK_BYTES)
+    if allocated:
+        return node.allocate_cache(name, TENSORS, shape, "uint8")
+    return node.register_cache(name, list(np.zeros((TENSORS, *shape), np.uint8)))
 
 
 def fill(cache, numbers, id):
@@ -74,30 +99,63 @@ def received(name, data):
     return {"form": "payload", "name": name, "digest": digest(data)}
 
 
+def pulled(id, cache, numbers):
+    return {"form": "blocks", "name": id, "digest": digest_blocks(cache.tensors, numbers)}
+
+
+def open_node(setting, fabric, who):
+    listen, options = "127.0.0.1:0" if who.startswith("worker") else None, {"checksums": True}
+    if fabric == "tls":
+        fabric, options = "tcp", setting.tls  # which must find a flipped bit by itself
+    elif fabric == "hccl":
+        # Each node needs an IP of its own. To the stand-in it is only a name.
+        os.environ["HCCD_STANDIN_NETWORK"] = os.path.basename(setting.directory)
+        listen = f"127.0.{1 if listen else 2}.{1 + rank_and_life(who)[0]}:7000"
+        options |= {"hccl_library": setting.standin, "hccl_protocol": "podlink"}
+    return podlink.Node(
+        listen, fabric, setting.secret, peer_timeout=setting.peer_timeout, **options
+    )
+
+
+def rank_and_life(who):
+    role, life = who.split(".")
+    return int(role[-1]), int(life)
+
+
 class Actor:
-    def __init__(self, setting, who, listen):
+    def __init__(self, setting, who):
         faulthandler.register(signal.SIGUSR1)
         self.setting, self.who, self.round = setting, who, 0
+        self.rank, self.life = rank_and_life(who)
+        self.rng = random.Random(f"{setting.seed}/{who}")
+        self.interrupter = Interrupter(random.Random(self.rng.random()))
+        self.for_main_thread = queue.Queue()
         self.journal = Journal(setting.directory, who)
         logging.getLogger("podlink").setLevel(logging.DEBUG)
         logging.getLogger("podlink").addFilter(
             lambda record: self.journal.write("log", self.round, text=record.getMessage())
         )
-        options = {"peer_timeout": setting.peer_timeout, "checksums": True}
-        self.nodes = {
-            fabric: podlink.Node(listen, fabric, setting.secret, **options) for fabric in FABRICS
-        }
+        self.nodes = {fabric: open_node(setting, fabric, who) for fabric in FABRICS}
+
+    def main(self):
+        while True:
+            self._run(*self.for_main_thread.get())
+            self.for_main_thread.task_done()
+
+    def _run(self, work, *arguments):
+        try:
+            work(*arguments)
+        except Exception:
+            self.journal.write("trouble", self.round, text=traceback.format_exc())
 
     def in_thread(self, work, *arguments):
-        def run():
-            try:
-                work(*arguments)
-            except Exception:
-                self.journal.write("trouble", self.round, text=traceback.format_exc())
-
-        thread = threading.Thread(target=run, name=f"{work.__name__}{arguments}", daemon=True)
+        name = f"{work.__name__}{arguments}"
+        thread = threading.Thread(target=self._run, args=(work, *arguments), name=name, daemon=True)
         thread.start()
         return thread
+
+    def interrupts(self):
+        return self.interrupter.count
 
     def has_ended(self, round):
         return self.setting.last_ended.value >= round
@@ -110,10 +168,11 @@ class Worker(Actor):
     """Serves feeds, caches, a master and a pod."""
 
     def __init__(self, setting, who):
-        super().__init__(setting, who, "127.0.0.1:0")
+        super().__init__(setting, who)
         self.feeds, self.holds = [], {}
-        for node in self.nodes.values():
-            self._serve_caches(node)
+        interrupted = self.rng.choice(FABRICS)
+        for fabric, node in self.nodes.items():
+            self._serve_caches(node, fabric, fabric == interrupted)
             node.serve_master(podlink.Master({"f": self._step}))
             node.host_pod([1, 1], cache_bytes=128 << 20)
 
@@ -133,14 +192,15 @@ class Worker(Actor):
             self.feeds.pop().close()
         for key, (node, _) in list(self.holds.items()):
             node.withdraw(key)
-        eventually(lambda: not self.holds, "the holds to end")
+        with contextlib.suppress(TimeoutError):  # the ledger names a hold whose end was lost
+            eventually(lambda: not self.holds, patience=PATIENT)
 
     def _batches(self, feed, round):
         for index in itertools.count():
             if self.has_ended(round):
                 return
             if index % 6 == 5:
-                time.sleep(0.3)
+                time.sleep(0.5)
             self.journal.write("made", round, feed=feed, index=index)
             yield self.who, index, payload(f"{feed}/{self.who}/{index}")
 
@@ -151,15 +211,17 @@ class Worker(Actor):
         self._effect("run", id, **received(id, data))
         return payload(f"{id}/result")
 
-    def _serve_caches(self, node):
+    def _serve_caches(self, node, fabric, interrupted):
         # Peers on this host map an allocated cache, and read a registered one out of the process.
-        if self.who.startswith("worker0"):
+        if self.rank == 0:
             weights = node.allocate_cache("weights", TENSORS, WEIGHTS.shape[1:], "uint8")
             for tensor, values in zip(weights.tensors, WEIGHTS, strict=True):
                 tensor[:] = values
         else:
             node.register_cache("weights", list(WEIGHTS))
-        inbox, held = slotted_cache(node, "inbox", 2 * SLOTS), slotted_cache(node, "held", SLOTS)
+        allocated = fabric in ("tcp", "shm")  # on all four, a restart would take twice as long
+        inbox = slotted_cache(node, "inbox", 2 * SLOTS, allocated)
+        held = slotted_cache(node, "held", SLOTS, allocated)
         free = queue.LifoQueue()  # the block that was released last is reused first
         for slot in range(SLOTS):
             free.put(slot)
@@ -171,8 +233,8 @@ class Worker(Actor):
             self.holds[key] = node, slot
             node.hold(key, held, slot_blocks(slot, key), lease)
 
-        def take_events():
-            while event := node.next_cache_event():
+        def take_events(events):
+            for event in events:
                 if event.kind == "written":
                     self._effect("tagged", event.tag)
                     continue
@@ -185,17 +247,28 @@ class Worker(Actor):
 
         node.expose("prefill", prefill)
         node.expose("inspect", lambda slot, id: digest_blocks(inbox.tensors, slot_blocks(slot, id)))
-        self.in_thread(take_events)
+        node.expose("length", len)
+        slotted_cache(node, "sink", 1)
+        # iter(function, None) would compare each event in Python, where a handler can drop it.
+        events = itertools.starmap(node.next_cache_event, itertools.repeat(()))
+        if interrupted:
+            self.for_main_thread.put((take_events, self.interrupter.through(events)))
+        else:
+            self.in_thread(take_events, events)
 
 
 class Trainer(Actor):
-    """Reads every feed and makes every kind of call, each on a thread of its own."""
+    """Reads every feed and makes every kind of call, each on a thread of its own.
+
+    One feed of each round is read on the main thread, where it is interrupted all the time.
+    """
 
     def __init__(self, setting, who, addresses):
-        super().__init__(setting, who, None)
+        super().__init__(setting, who)
         warnings.simplefilter("ignore", podlink.WorkerLostWarning)
-        self.rank, self.life = map(int, who.removeprefix("trainer").split("."))
         self.addresses, self.threads = addresses, []
+        self.held = [None] * HELD
+        self.held_lock = threading.Lock()
         self.clients = {
             fabric: [Client(self, fabric, worker) for worker in range(len(addresses[fabric]))]
             for fabric in FABRICS
@@ -203,13 +276,17 @@ class Trainer(Actor):
 
     def begin(self, round, restarted=False):
         self.round = round
-        for fabric, work in WORK:
-            if work in CALLS:
-                self.threads.append(self.in_thread(self._keep_calling, round, fabric, work))
-            elif not (restarted and work == "coordinated"):
-                self.threads.append(self.in_thread(self._read, round, fabric, work))
+        modes = [mode for mode in MODES if not (restarted and mode == "coordinated")]
+        feeds = list(itertools.product(FABRICS, modes))
+        self.rng.shuffle(feeds)
+        self.for_main_thread.put((self._read, round, *feeds.pop(), self.interrupter.through))
+        for feed in feeds:
+            self.threads.append(self.in_thread(self._read, round, *feed))
+        for calls in itertools.product(FABRICS, CALLS):
+            self.threads.append(self.in_thread(self._keep_calling, round, *calls))
 
     def finish(self):
+        self.for_main_thread.join()
         while self.threads:
             self.threads.pop().join()
 
@@ -222,29 +299,36 @@ class Trainer(Actor):
     def cut(self, fabric, worker):
         self.clients[fabric][worker].peer.reconnect()
 
+    def abandon(self, fabric, worker, work, rate):
+        self.clients[fabric][worker].abandon(self.round, work, rate)
+
     def is_up(self, fabric, worker):
         return self.clients[fabric][worker].peer.stats()["state"] == "up"
 
     def _succeeded(self, fabric, work):
         self.setting.progress[WORK.index((fabric, work))] += 1
 
-    def _read(self, round, fabric, mode):
+    def _read(self, round, fabric, mode, through=iter):
         feed, slow, error = f"{round}/{fabric}/{mode}", self.rank == 0, None
         options = {
             "coordinated": {"consumer": self.rank},
             "cross-trainer": {"trainer": f"trainer{self.rank}"},
         }.get(mode, {})
         node, workers = self.nodes[fabric], self.addresses[fabric]
+        rng = random.Random(f"{self.setting.seed}/{feed}/{self.who}")
         self.journal.write("opened", round, feed=feed, slow=slow)
         with node.read(
             feed, workers, timeout=PATIENT, connect_timeout=PATIENT, **options
         ) as reader:
             try:
-                for worker, index, data in reader:
-                    got = received(f"{feed}/{worker}/{index}", data)
+                for worker, index, data in through(reader):
+                    got = received(name := f"{feed}/{worker}/{index}", data)
                     self.journal.write("got", round, feed=feed, worker=worker, index=index, **got)
                     self._succeeded(fabric, mode)
-                    data[:] = POISON  # which nobody else may see
+                    if rng.random() < 0.1:
+                        self._hold(rng.randrange(HELD), name, data)
+                    else:
+                        data[:] = POISON  # which nobody else may see
                     if slow:
                         time.sleep(0.004)
             except podlink.Error as failure:
@@ -252,6 +336,12 @@ class Trainer(Actor):
                 if failure.code == podlink.Code.DEADLINE_EXCEEDED:
                     raise
         self.journal.write("ended", round, feed=feed, error=error, missed=reader.missed)
+
+    def _hold(self, place, name, data):
+        with self.held_lock:
+            earlier, self.held[place] = self.held[place], (name, data)
+        if earlier:
+            self.journal.write("kept", self.round, **received(*earlier))
 
     def _keep_calling(self, round, fabric, work):
         rng = random.Random(f"{self.setting.seed}/{round}/{self.who}/{fabric}/{work}")
@@ -265,7 +355,7 @@ class Trainer(Actor):
             with contextlib.suppress(podlink.Error):  # the journal has it
                 getattr(client, work)(id, timeout)
                 self._succeeded(fabric, work)
-            time.sleep(rng.uniform(0, 0.3))
+            time.sleep(rng.uniform(0, 0.5))
 
 
 def described(error):
@@ -288,6 +378,7 @@ class Client:
 
     def __init__(self, trainer, fabric, worker):
         self.trainer, self.journal, self.worker = trainer, trainer.journal, f"worker{worker}"
+        self.fabric = fabric
         node, address = trainer.nodes[fabric], trainer.addresses[fabric][worker]
         # A bit that is flipped in a link's very first handshake may be an error.
         self.peer = until_it_works(lambda: node.link(address, PATIENT))
@@ -295,11 +386,12 @@ class Client:
         self.pod = node.join_pod(address, PATIENT, cache_bytes=1 << 20)
         self.caches = {work: slotted_cache(node, None, 1) for work in ("pull", "push", "hold")}
         self.poisoned = dict.fromkeys(self.caches, 0)
+        self.scratch = slotted_cache(node, None, 1)
         self.slots = itertools.cycle(range(SLOTS // 2))
         self.bind()
 
     def bind(self):
-        for name in ("weights", "inbox"):
+        for name in ("weights", "inbox", "sink"):
             self.peer.open_cache(name, PATIENT)
         self._open_session()
 
@@ -307,9 +399,9 @@ class Client:
         self.session = self.master.create_session("input i\ninput x\ny = f(i, x)", timeout=PATIENT)
 
     @contextlib.contextmanager
-    def _call(self, id, timeout, effect=None, may_fail=()):
+    def _call(self, id, timeout, nbytes, effect=None, may_fail=()):
         """Writes down the call that its body makes, with what the body adds to the dict."""
-        more, error, start = {}, None, time.monotonic()
+        more, error, start = {"fabric": self.fabric, "nbytes": nbytes}, None, time.monotonic()
         try:
             yield more
         except podlink.Error as failure:
@@ -331,32 +423,31 @@ class Client:
                 self.peer.open_cache(name, PATIENT)
             raise
 
-    def _fetch(self, work, id, start):
-        """Pulls into poisoned blocks, which nothing may have touched since the last pull ended."""
+    @contextlib.contextmanager
+    def _destination(self, work, id):
+        """Poisoned blocks, which nothing may have touched since the last pull ended."""
         cache, numbers = self.caches[work], slot_blocks(0, id)
         if not all(np.all(tensor[: self.poisoned[work]] == POISON) for tensor in cache.tensors):
             self.journal.write("trouble", round_of(id), text=f"a write passed the fence: {id}")
         try:
-            start(cache, numbers).wait()
-            return {"form": "blocks", "name": id, "digest": digest_blocks(cache.tensors, numbers)}
+            yield cache, numbers
         finally:
             poison(cache, numbers)
             self.poisoned[work] = len(numbers)
 
     def pull(self, id, timeout):
-        def start(cache, numbers):
-            return self.peer.pull("weights", contents.blocks(id), cache, numbers, timeout)
-
-        with self._rebinding("weights"), self._call(id, timeout) as call:
-            call |= self._fetch("pull", id, start)
+        with self._rebinding("weights"), self._destination("pull", id) as into:
+            with self._call(id, timeout, size_of_blocks(id)) as call:
+                self.peer.pull("weights", contents.blocks(id), *into, timeout).wait()
+                call |= pulled(id, *into)
 
     def push(self, id, timeout):
         cache, numbers = self.caches["push"], slot_blocks(0, id)
         slot = self.trainer.rank * SLOTS + self.trainer.life % 2 * SLOTS // 2 + next(self.slots)
         fill(cache, numbers, id)
-        with self._rebinding("inbox"), self._call(id, timeout, "tagged"):
+        with self._rebinding("inbox"), self._call(id, timeout, size_of_blocks(id), "tagged"):
             self.peer.push(cache, numbers, "inbox", slot_blocks(slot, id), timeout, tag=id).wait()
-        with self._rebinding("inbox"), self._call(id, PATIENT) as call:
+        with self._rebinding("inbox"), self._call(id, PATIENT, bytes_in_blocks(1)) as call:
             stored = self.peer.call("inspect", slot, id, timeout=PATIENT)
             # It fails if the worker has restarted, whose blocks would say nothing of the push.
             self.peer.pull("inbox", [0], cache, [0], PATIENT).wait()
@@ -364,18 +455,18 @@ class Client:
 
     def hold(self, id, timeout):
         """The time-out is the lease, which then races with the pull."""
-
-        def start(cache, numbers):
-            return self.peer.pull_held(id, cache, numbers, PATIENT)
-
-        with self._call(id, PATIENT, "held"):
+        with self._call(id, PATIENT, 0, "held"):
             self.peer.call("prefill", id, timeout, timeout=PATIENT)
-        with self._call(id, PATIENT, "pulled", ["ABORTED"] * (timeout < PATIENT)) as call:
-            call |= self._fetch("hold", id, start)
+        may_fail = ["ABORTED"] * (timeout < PATIENT)
+        with self._destination("hold", id) as into:
+            with self._call(id, PATIENT, size_of_blocks(id), "pulled", may_fail) as call:
+                self.peer.pull_held(id, *into, PATIENT).wait()
+                call |= pulled(id, *into)
 
     def step(self, id, timeout):
+        nbytes = len(payload(id)) + len(payload(f"{id}/result"))
         try:
-            with self._call(id, timeout, "run") as call:
+            with self._call(id, timeout, nbytes, "run") as call:
                 feeds = {"i": id, "x": payload(id)}
                 result = self.master.run_step(self.session, feeds, ["y"], timeout=timeout)
                 call |= received(f"{id}/result", result["y"])
@@ -391,5 +482,32 @@ class Client:
             return payload(id)
 
         # A compiler that gave up on handing its program in would make a second compilation right.
-        with self._call(id, PATIENT, "compiled") as call:
+        with self._call(id, PATIENT, len(payload(id)), "compiled") as call:
             call |= received(id, self.pod.compile_if_absent(id, compile_it, PATIENT))
+
+    def abandon(self, round, work, rate):
+        """Makes a burst of large calls that time out, and then one that must get through."""
+        numbers, each = range(MOST_BLOCKS), bytes_in_blocks(MOST_BLOCKS)
+        peer, cache = self.peer, self.scratch
+        call = {
+            "pull": lambda timeout: peer.pull("weights", numbers, cache, numbers, timeout).wait(),
+            "push": lambda timeout: peer.push(cache, numbers, "sink", numbers, timeout).wait(),
+            "step": lambda timeout: peer.call("length", contents.NOISE[:each], timeout=timeout),
+        }[work]
+
+        def journalled(timeout, nbytes):
+            id = f"{round}/{self.fabric}/burst/{work}"
+            with contextlib.suppress(podlink.Error), self._call(id, timeout, nbytes):
+                call(timeout)
+
+        burst = {"fabric": self.fabric, "worker": self.worker, "each": each, "rate": rate}
+        together = threading.Barrier(BURST, lambda: burst.update(start=time.monotonic()))
+
+        def give_up(_):
+            together.wait()
+            journalled(BURST_TIMEOUT, 0)  # the burst's entry accounts for its bytes
+
+        with concurrent.futures.ThreadPoolExecutor(BURST) as threads:
+            list(threads.map(give_up, range(BURST)))
+            self.journal.write("abandoned", round, end=time.monotonic(), **burst)
+        journalled(PATIENT, each)

@@ -5,17 +5,21 @@ import itertools
 import pytest
 from contents import digest, payload
 from ledger import Audit
-from soak import SMALL_FAULTS, UPSETS, SoakError, soak
-from soak_actors import WORK
+from soak import BURSTS, SLOW_RATE, SMALL_FAULTS, UPSETS, SoakError, soak
+from soak import ROUNDS as KINDS
+from soak_actors import BURST, WORK
 
 
 def test_a_short_soak_keeps_every_promise():
-    upsets = [None, *sorted(set(UPSETS))]
-    report = soak(40 * len(upsets), seed=1, peer_timeout=5.0, upsets=upsets, round_faults=40)
-    assert set(report["faults"]) >= {*UPSETS, *SMALL_FAULTS} - {"black_hole"}
+    rounds = sorted(set(KINDS))
+    report = soak(40 * len(rounds), seed=1, peer_timeout=6.0, rounds=rounds, round_faults=40)
+    assert set(report["faults"]) >= {*UPSETS, *BURSTS, *SMALL_FAULTS} - {"black_hole"}
     assert len(report["successes"]) == len(WORK) and all(report["successes"].values())
     assert report["seen"]["fabric_checksum_failures_total"]
     assert report["seen"]["rpc_calls_resent_total"]
+    assert report["seen"]["interrupted reads of feeds"]
+    assert report["seen"]["interrupted waits for events"]
+    assert report["bytes"]["sent in slow rounds"] >= report["bytes"]["delivered in slow rounds"] > 0
 
 
 def test_a_failure_prints_its_seed():
@@ -25,10 +29,11 @@ def test_a_failure_prints_its_seed():
 
 SHARED, ROUNDS, CACHED = "1/tcp/first-come", "1/tcp/coordinated", "1/tcp/cross-trainer"
 WORKER, SLOW, FAST = "worker0.1", "trainer0.1", "trainer1.1"
+LINK, STEP_BYTES = {"fabric": "tcp", "worker": "worker0"}, 10 << 20
 
 
 def entry(kind, who, **fields):
-    return {"kind": kind, "round": 1, "who": who, **fields}
+    return {"kind": kind, "round": 1, "who": who, "at": 0, **fields}
 
 
 def got(feed, who, index):
@@ -46,8 +51,10 @@ def sound_round():
             entries += [got(feed, who, index) for index in share]
             entries += [entry("ended", who, feed=feed, error=None, missed=0)]
     outcome = {"start": 0, "end": 1, "timeout": 1, "error": None, "may_fail": []}
-    entries += [entry("call", SLOW, id="s", worker="worker0", effect="run", **outcome)]
-    effects = [("run", "s"), ("compiled", "k"), ("held", "h"), ("released", "h")]
+    entries += [entry("call", SLOW, id="s", nbytes=STEP_BYTES, effect="run", **outcome, **LINK)]
+    entries += [entry("call", SLOW, id="p", nbytes=0, effect="tagged", **outcome, **LINK)]
+    entries += [entry("kept", SLOW, form="payload", name="0", digest=digest(payload("0")))]
+    effects = [("run", "s"), ("tagged", "p"), ("compiled", "k"), ("held", "h"), ("released", "h")]
     return entries + [entry("effect", WORKER, what=what, id=id) for what, id in effects]
 
 
@@ -94,6 +101,24 @@ def losses_with_a_killed_trainer(count):
     return add(upset("trainer0", [SLOW]), *made)
 
 
+def traffic(*faults, times=1, more=0):
+    """The meter shows what was delivered, so many times, and more."""
+
+    def meter(entries):
+        batches = [payload(entry["name"]) for entry in entries if entry["kind"] == "got"]
+        count = times * (STEP_BYTES + sum(map(len, batches))) + more
+        entries += [*faults, entry("traffic", "soak", count=count, **LINK)]
+
+    return meter
+
+
+def broke(at, trainer="trainer0"):
+    return entry("broke", "soak", trainer=trainer, start=at, end=at, **LINK)
+
+
+EACH = 2 << 20
+A_BURST = entry("abandoned", SLOW, each=EACH, rate=SLOW_RATE, start=0, end=0.2, **LINK)
+
 BROKEN = {
     "a lost batch": (drop(kind="got", feed=SHARED), "lost"),
     "a lost round": (drop(kind="got", feed=ROUNDS, index=11), "lost"),
@@ -101,6 +126,7 @@ BROKEN = {
     "two batches lost with a trainer": (losses_with_a_killed_trainer(2), "lost"),
     "a silent end": (add(upset("worker0", [WORKER])), "ended in silence"),
     "a step that never ran": (drop(what="run"), "lost"),
+    "a lost event": (drop(what="tagged"), "lost"),
     "a leaked hold": (drop(what="released"), "lost"),
     "a repeated batch": (repeat(kind="got", feed=SHARED), "repeated"),
     "a repeated round": (repeat(kind="got", feed=ROUNDS), "repeated"),
@@ -110,11 +136,24 @@ BROKEN = {
     "a second compilation": (repeat(what="compiled"), "repeated"),
     "a second release": (repeat(what="released"), "repeated"),
     "a wrong byte": (change({"kind": "got"}, digest=digest(payload("0") ^ 1)), "wrong bytes"),
+    "a held batch that changed": (change({"kind": "kept"}, digest=0), "wrong bytes"),
     "a batch from nowhere": (add(got(SHARED, SLOW, 99)), "nobody made"),
     "consumers out of step": (swap_rounds, "out of step"),
     "a late call": (change({"kind": "call"}, end=5), "past its deadline"),
     "a needless error": (change({"kind": "call"}, error="UNAVAILABLE: x"), "never lost"),
     "a feed that fails": (change({"kind": "ended"}, error="UNAVAILABLE: x"), "no worker died"),
+    "everything sent twice": (traffic(times=2), "wasted"),
+    "a step sent again after its answer": (traffic(broke(5), more=STEP_BYTES), "wasted"),
+    "a step sent again for another's break": (
+        traffic(broke(1, "trainer1"), more=STEP_BYTES),
+        "wasted",
+    ),
+    "a step sent twice more for one break": (traffic(broke(1), more=2 * STEP_BYTES), "wasted"),
+    "timed-out work that crosses whole": (traffic(A_BURST, more=BURST * EACH), "wasted"),
+    "batches recalled back and forth": (
+        add(entry("returned", "soak", count=13, **LINK)),
+        "back and forth",
+    ),
 }
 
 
@@ -125,7 +164,16 @@ def test_the_ledger_finds(damage, finding):
 
 
 @pytest.mark.parametrize(
-    "event", [add(), repeats_after_a_loss(12), losses_with_a_killed_trainer(1)]
+    "event",
+    [
+        add(),
+        repeats_after_a_loss(12),
+        losses_with_a_killed_trainer(1),
+        traffic(),
+        traffic(broke(1), more=STEP_BYTES),
+        traffic(A_BURST, more=4 * EACH),
+        add(entry("returned", "soak", count=12, **LINK)),
+    ],
 )
 def test_the_ledger_allows_what_the_guarantees_allow(event):
     event(entries := sound_round())
