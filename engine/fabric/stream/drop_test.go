@@ -96,7 +96,7 @@ func TestAMessageArrivesWholeOrAsItsFateSays(t *testing.T) {
 			i, scatter := in.Header()[0], make([]byte, in.ScatterLen())
 			buffers, err := in.Read(fabric.Scatter{Pieces: [][]byte{scatter}})
 			defer memory.ReleaseAll(buffers)
-			if arrivals[i] = err; err == nil && !(bytes.HasPrefix(content[i:], buffers[0].Bytes()) && bytes.HasPrefix(content[9:], scatter)) {
+			if arrivals[i] = err; err == nil && (!bytes.HasPrefix(content[i:], buffers[0].Bytes()) || !bytes.HasPrefix(content[9:], scatter)) {
 				return errors.New("wrong bytes")
 			}
 			return nil
