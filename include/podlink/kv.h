@@ -170,13 +170,15 @@ PODLINK_API PodlinkCode PodlinkHoldClaim(PodlinkNode node, PodlinkPeer peer, con
                                          int64_t timeout_us, PodlinkCancellation cancellation,
                                          size_t *count, PodlinkError *error);
 
-/* Ends a peer's hold without pulling it. */
+/* Ends a peer's hold, once this node's earlier pulls of it have ended. */
 PODLINK_API PodlinkCode PodlinkHoldDecline(PodlinkNode node, PodlinkPeer peer, const char *key,
                                            int64_t timeout_us, PodlinkCancellation cancellation,
                                            PodlinkError *error);
 
 /* PodlinkPull for the blocks of a peer's hold, which it claims. It succeeds only if the hold
- * stood until the last byte was read, and then ends it. */
+ * stood until the last byte was read, and then ends it. Unless it keeps the hold, it first waits
+ * for this node's earlier pulls of it. If one of those fails and has layers that this one lacks, it
+ * gives PODLINK_ABORTED and keeps the hold. */
 PODLINK_API PodlinkCode PodlinkPullHeld(PodlinkNode node, PodlinkPeer peer, const char *key,
                                         PodlinkCache destination, const int64_t *destination_blocks,
                                         size_t count, const PodlinkTransferOptions *options,

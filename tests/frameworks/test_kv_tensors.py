@@ -122,3 +122,12 @@ def test_a_tensor_that_is_given_other_memory_fails_the_next_local_use(nodes, rep
     nines = far.register_cache(None, list(torch.full((2, 16, 1024), 9.0)))
     far.link(near.address).push(nines, range(16), "near", range(16)).wait()
     assert (cache.tensors[1] == 9).all() and not any(each.any() for each in bystanders)
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_tensor_over_a_read_only_mapping_is_only_a_source(nodes, tmp_path):
+    _, near, peer = nodes
+    np.save(tmp_path / "a.npy", np.ones((2, 16, 1024), np.float32))
+    mapped = torch.from_numpy(np.load(tmp_path / "a.npy", mmap_mode="r"))
+    with pytest.raises(podlink.Error, match="cannot be written to"):
+        pull(peer, near.register_cache(None, list(mapped)))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from podlink import _dlpack, _dtypes
+from podlink import _dlpack, _dtypes, _frameworks
 from podlink._batch import CTensor, describe_tensor
 from podlink._interrupts import is_interrupt
 from podlink._native import invalid
@@ -44,6 +44,7 @@ class OwnTensors:
         self.arrays.append(_typed(array, tensor.dtype))
         self._places.append(places := {})
         if _dlpack.is_torch(value):
+            self.writable &= _frameworks.torch_can_write(value)
             pin_storage(value, array)
             for each in value, value._base:
                 if each is not None and each.layout == value.layout:

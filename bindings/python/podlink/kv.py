@@ -327,6 +327,9 @@ class PeerCaches(Resource):
 
         It succeeds only if the hold stood until the last byte was read, and then ends the hold,
         unless it is to `keep` it. A hold that has ended gives ABORTED and the reason.
+
+        Unless it keeps the hold, it first waits for this node's earlier pulls of it. If one of
+        those fails and has layers that this one lacks, it gives ABORTED and keeps the hold.
         """
         options = transfer_options(timeout, layers, remote_layers, tag, keep)
         destination = _handle_of(cache, layers)
@@ -342,6 +345,6 @@ class PeerCaches(Resource):
         return count.value
 
     def decline(self, key: str, timeout: float | None = 3.0) -> None:
-        """Ends a hold of the peer without pulling it."""
+        """Ends a hold of the peer, once this node's earlier pulls of it have ended."""
         arguments = (self._node._handle, self._handle, text(key, "key"), micros(timeout))
         interruptible(lambda cancel: _decline(*arguments, cancel))
