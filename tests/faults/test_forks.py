@@ -1,5 +1,6 @@
 """A forked child keeps what it inherited as it was, and keeps its own writes."""
 
+import ctypes
 import os
 import subprocess
 import threading
@@ -137,7 +138,7 @@ def test_a_child_keeps_its_batch_when_the_parent_closes_its_node(stack):
 
 def scribble(arrays):
     for array in arrays:
-        (np.ctypeslib.ctypes.c_char * array.nbytes).from_address(array.ctypes.data)[:2] = b"ab"
+        (ctypes.c_char * array.nbytes).from_address(array.ctypes.data)[:2] = b"ab"
     return values_in(arrays)
 
 

@@ -50,8 +50,11 @@ _TOGETHER_BYTES = 4 << 10
 
 def _owners(whole: _Owner, start: int, count: int) -> list[_Owner]:
     """An owner for each tensor at an address, so that keeping one does not keep the others."""
-    words = _read(start, 8 * TENSOR_WORDS * count).cast("Q") if count > 1 else None
-    if words is None or sum(words[1::TENSOR_WORDS], words.nbytes) <= _TOGETHER_BYTES:
+    if count < 2:
+        return [whole] * count
+    described = _read(start, 8 * TENSOR_WORDS * count)
+    spare = _TOGETHER_BYTES - len(described)
+    if spare > 0 and sum(described.cast("Q")[1::TENSOR_WORDS]) <= spare:
         return [whole] * count
     handles = Words("Q", bytes(8 * count))
     try:
@@ -151,18 +154,25 @@ def decode(batch: CBatch, finalizer: object = None) -> Any:
     return _decode_run(_owners(whole, first[0], first[1]), first, 1)[0]
 
 
+_REPEATS_OFFSET = CBatch.repeats_layout.offset
+
+
 def decode_list(batches: CBatchList) -> list[Any]:
     """decode for a whole list."""
     whole, count = _own(batches.owner), batches.count
-    words = _read(batches.batches or 0, 8 * BATCH_WORDS * count).cast("Q")
-    repeats = bytes(map(bool, words[BATCH_WORDS - 1 :: BATCH_WORDS])) + b"\0"
-    tensors = next(filter(None, words[::BATCH_WORDS]), 0)
-    owners = iter(_owners(whole, tensors, sum(words[1::BATCH_WORDS])))
-    values: list[Any] = []
-    while (start := len(values)) < count:
+    described = _read(batches.batches or 0, 8 * BATCH_WORDS * count)
+    words = described.cast("Q")
+    repeats = described.tobytes()[_REPEATS_OFFSET :: 8 * BATCH_WORDS] + b"\0"
+    runs, start, first_tensor, tensors = [], 0, 0, 0
+    while start < count:
         first = words[start * BATCH_WORDS : start * BATCH_WORDS + 4].tolist()
         n = repeats.index(0, start + 1) - start
-        values += _decode_run(list(itertools.islice(owners, n * first[1])), first, n)
+        runs.append((slice(tensors, tensors := tensors + n * first[1]), first, n))
+        start, first_tensor = start + n, first_tensor or first[0]
+    owners = _owners(whole, first_tensor, tensors)
+    values: list[Any] = []
+    for part, first, n in runs:
+        values += _decode_run(owners[part], first, n)
     return values
 
 

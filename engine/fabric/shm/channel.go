@@ -2,6 +2,7 @@ package shm
 
 import (
 	"cmp"
+	"errors"
 	"io"
 	"sync"
 	"syscall"
@@ -167,7 +168,7 @@ func (r *noticeReader) peek() (n int, dropped bool, err error) {
 	)
 	closed := r.socket.Read(func(socket uintptr) bool {
 		n, controlBytes, flags, _, err = unix.Recvmsg(int(socket), r.data[r.filled:], control, unix.MSG_PEEK|unix.MSG_CMSG_CLOEXEC)
-		return err != unix.EAGAIN
+		return !errors.Is(err, unix.EAGAIN)
 	})
 	if err = cmp.Or(closed, err); err != nil {
 		return 0, false, err
