@@ -94,8 +94,8 @@ PODLINK_API PodlinkCode PodlinkNodeRead(PodlinkNode node, const char *name,
  * Errors: a source's own; PODLINK_NOT_FOUND for an unknown feed; PODLINK_FAILED_PRECONDITION for
  *   another mode; PODLINK_UNAVAILABLE for a worker that does not answer; PODLINK_ABORTED if another
  *   consumer is gone, or if the source itself timed out or was cancelled. Except at a coordinated
- * feed, calling again goes on with the other workers, and the error comes once more in place of the
- * end. A worker that is lost in mid-feed fails only the end, with PODLINK_UNAVAILABLE. */
+ *   feed, calling again goes on with the other workers, and the error comes once more in place of
+ *   the end. A worker that is lost in mid-feed fails only the end, with PODLINK_UNAVAILABLE. */
 PODLINK_API PodlinkCode PodlinkReaderNext(PodlinkReader reader, int64_t timeout_us,
                                           PodlinkCancellation cancellation, PodlinkBatch *batch,
                                           bool *end, PodlinkError *error);
