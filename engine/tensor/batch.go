@@ -4,7 +4,7 @@ package tensor
 type Batch struct {
 	Tensors []Tensor
 	// Structure tells a binding how the components nest in the host's language.
-	// The engine carries it unread. It is empty for a plain list.
+	// The engine reads it only to expand columns. It is empty for a plain list.
 	Structure string
 }
 

@@ -67,8 +67,8 @@ typedef struct PodlinkTensor {
 typedef struct PodlinkBatch {
   const PodlinkTensor *tensors;
   size_t count;
-  /* How the tensors nest in a binding's language; the library carries it unread. It need not end
-   * in NUL. Python reads a batch without one as a list of arrays. */
+  /* How the tensors nest in a binding's language; the library only expands its columns. It need
+   * not end in NUL. Python reads a batch without one as a list of arrays. */
   const char *structure;
   size_t structure_bytes;
   /* Set by the library and ignored by it. */
