@@ -190,11 +190,14 @@ def plan(structure: bytes, tensors: int) -> Plan:
     return Plan(build, dtypes)
 
 
+# By character. np.isin would import a module, which fails when descriptors have run out.
+_DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+
 def _check_depth(structure: bytes) -> None:
     outside_strings = structure.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2]
     marks = np.frombuffer(b"".join(outside_strings), np.uint8)
-    steps = np.isin(marks, tuple(b"[{")).astype(np.int32) - np.isin(marks, tuple(b"]}"))
-    if steps.cumsum().max(initial=0) > 4 * MAX_DEPTH:  # with room for the deepest dtype
+    if _DEPTH_STEPS[marks].cumsum().max(initial=0) > 4 * MAX_DEPTH:  # with room for the deepest dtype
         raise ValueError(f"it nests more than {MAX_DEPTH} deep")
 
 
