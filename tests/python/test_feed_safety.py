@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import gc
 import itertools
 import logging
 import queue
@@ -75,6 +76,7 @@ def test_an_exception_from_a_signal_handler_loses_no_batch(node, items, interrup
             armed, raised = False, raised + 1
             raise interrupt.with_traceback(None)
 
+    gc.collect()  # Python drops an exception that lands in the finalizer of older garbage
     earlier = signal.signal(signal.SIGALRM, handler)
     try:
         while len(got) < count and caught < 100 * count:
