@@ -197,7 +197,8 @@ _DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256
 def _check_depth(structure: bytes) -> None:
     outside_strings = structure.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2]
     marks = np.frombuffer(b"".join(outside_strings), np.uint8)
-    if _DEPTH_STEPS[marks].cumsum().max(initial=0) > 4 * MAX_DEPTH:  # with room for the deepest dtype
+    steps = _DEPTH_STEPS[marks]
+    if steps.cumsum().max(initial=0) > 4 * MAX_DEPTH:  # with room for the deepest dtype
         raise ValueError(f"it nests more than {MAX_DEPTH} deep")
 
 
