@@ -9,11 +9,17 @@ linters:
     - copyloopvar
     - durationcheck
     - errorlint
+    - forbidigo
     - intrange
     - nolintlint
     - unconvert
     - usestdlibvars
     - wastedassign
+  settings:
+    forbidigo:
+      forbid:
+        - pattern: ^synctest\.Test$
+          msg: use fakeclock.Run, which does not crash the race detector
   exclusions:
     presets:
       - std-error-handling

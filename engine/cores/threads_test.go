@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"podlink/engine/status"
+	"podlink/tests/fakeclock"
 )
 
 // supplyWithRoom has 8 threads, and may start *room more.
@@ -30,7 +31,7 @@ func TestProcessorsTakeAQuarterOfTheRoom(t *testing.T) {
 }
 
 func TestBorrowersQueueInOrderForAsLongAsThreadsComeFree(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		s := supplyWithRoom(new(1))
 		for range firstLoans + 1 {
 			require.NoError(t, s.borrow(t.Context()))
@@ -53,7 +54,7 @@ func TestBorrowersQueueInOrderForAsLongAsThreadsComeFree(t *testing.T) {
 }
 
 func TestABorrowerGivesUp(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		room := 0
 		s := supplyWithRoom(&room)
 		for range firstLoans {

@@ -5,12 +5,12 @@ import (
 	"errors"
 	"net/netip"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 
 	"podlink/engine/fabric"
+	"podlink/tests/fakeclock"
 )
 
 func TestDialAny(t *testing.T) {
@@ -49,7 +49,7 @@ func TestDialAny(t *testing.T) {
 	}
 	for _, tt := range tests {
 		t.Run(tt.name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			fakeclock.Run(t, func(t *testing.T) {
 				var addresses []netip.AddrPort
 				for i := range tt.hosts {
 					addresses = append(addresses, netip.AddrPortFrom(netip.IPv6Loopback(), uint16(i)))

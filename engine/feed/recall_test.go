@@ -8,7 +8,6 @@ import (
 	"slices"
 	"sync"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -19,6 +18,7 @@ import (
 	"podlink/engine/link"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
+	"podlink/tests/fakeclock"
 )
 
 // These tests run real nodes on a fake clock, so a delay of minutes costs nothing.
@@ -208,7 +208,7 @@ func (e epoch) run(t *testing.T) (resent int) {
 func forSeeds(t *testing.T, seeds uint64, test func(*testing.T, *dice)) {
 	for seed := range seeds {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) { test(t, newDice(seed)) })
+			fakeclock.Run(t, func(t *testing.T) { test(t, newDice(seed)) })
 		})
 	}
 }
@@ -270,7 +270,7 @@ func TestLittleIsSentTwiceWhenASourceBarelyKeepsUp(t *testing.T) {
 }
 
 func TestAUserWhoHasStoppedHoldsTheOthersUpOnlyBriefly(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		d := delays{fixed(time.Millisecond), fixed(time.Millisecond)}
 		w := newSlowNode(t, d)
 		w.serve(counting{end: 10, size: large}, ServeOptions{})

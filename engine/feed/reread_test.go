@@ -2,7 +2,6 @@ package feed
 
 import (
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -10,6 +9,7 @@ import (
 
 	"podlink/engine/rpc"
 	"podlink/engine/status"
+	"podlink/tests/fakeclock"
 )
 
 var (
@@ -28,7 +28,7 @@ var (
 func inEveryMode(t *testing.T, test func(t *testing.T, w, n *node, serve ServeOptions, read ReadOptions)) {
 	for name, mode := range everyMode {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) { test(t, newSlowNode(t, quick), newSlowNode(t, quick), mode.serve, mode.read) })
+			fakeclock.Run(t, func(t *testing.T) { test(t, newSlowNode(t, quick), newSlowNode(t, quick), mode.serve, mode.read) })
 		})
 	}
 }
@@ -71,7 +71,7 @@ func TestAnOlderWorkersFinishedFeedIsReportedToo(t *testing.T) {
 }
 
 func TestATrainerThatComesLateEndsAtOnce(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		w := newSlowNode(t, quick)
 		w.serve(counting{end: 3}, ServeOptions{})
 		newSlowNode(t, quick).read(plain, w).rest()
@@ -83,7 +83,7 @@ func TestATrainerThatComesLateEndsAtOnce(t *testing.T) {
 }
 
 func TestOneConsumerThatReadsAgainDoesNotWaitForTheOthers(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		w, n := newSlowNode(t, quick), newSlowNode(t, quick)
 		w.serve(counting{end: 4}, ServeOptions{Consumers: 2})
 		restOfAll(n.read(consumer(0), w), n.read(consumer(1), w))
@@ -94,7 +94,7 @@ func TestOneConsumerThatReadsAgainDoesNotWaitForTheOthers(t *testing.T) {
 }
 
 func TestALatecomerDoesNotKeepTheNameFromBeingServedAgain(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		slow := delays{fixed(time.Second), fixed(time.Second)}
 		w := newSlowNode(t, slow)
 		f := w.serve(counting{end: 1}, ServeOptions{})

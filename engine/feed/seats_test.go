@@ -3,7 +3,6 @@ package feed
 import (
 	"context"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -11,6 +10,7 @@ import (
 
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
+	"podlink/tests/fakeclock"
 )
 
 // crash is vanish with no farewell on the link either, so that peers have to time the node out.
@@ -54,7 +54,7 @@ func TestALiveConsumerKeepsItsSeat(t *testing.T) {
 }
 
 func TestATimeOutNamesTheConsumersThatAreWaitedFor(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		timeOut := func(wait func(context.Context) error) string {
 			for {
 				ctx, cancel := context.WithTimeout(t.Context(), time.Second)

@@ -14,6 +14,7 @@ import (
 	"podlink/engine/fabric"
 	"podlink/engine/fabric/inproc"
 	"podlink/engine/status"
+	"podlink/tests/fakeclock"
 )
 
 func TestLinkIsFiledOnBothEndsAndUnlinks(t *testing.T) {
@@ -133,7 +134,7 @@ func TestConcurrentCallersShareOneDialToAPeerThatStartsLate(t *testing.T) {
 }
 
 func TestLinkThatGivesUpNamesThePeerAndTheLastCause(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		gate := new(gatedFabric)
 		gate.shut.Lock()
 		h := NewHandler(Config{Fabric: gate})
@@ -209,7 +210,7 @@ func silentClients(t *testing.T) (*Handler, func() fabric.Conn) {
 func ignore(fabric.Incoming) error { return nil }
 
 func TestHelloHasADeadline(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		h, connect := silentClients(t)
 		start := time.Now()
 		require.Error(t, connect().Serve(ignore))
@@ -221,7 +222,7 @@ func TestHelloHasADeadline(t *testing.T) {
 }
 
 func TestOneConnectionTooManyWithoutAHelloDropsTheOldest(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		h, connect := silentClients(t)
 		start, oldest := time.Now(), connect()
 		for range MaxPendingHellos {

@@ -12,6 +12,7 @@ import (
 	"podlink/engine/master"
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
+	"podlink/tests/fakeclock"
 )
 
 type blockingCall struct {
@@ -107,7 +108,7 @@ func TestTheDeadlineReachesTheStep(t *testing.T) {
 }
 
 func TestALocalStepPastItsLimitIsWaitedFor(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		f := newFixture(t, local, options{defaultLimit: time.Second})
 		f.on("function", func(context.Context) error {
 			time.Sleep(time.Minute)
@@ -206,7 +207,7 @@ func TestACloseOrResetThatTimesOutCompletes(t *testing.T) {
 }
 
 func TestIdleSessionsAreClosed(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		f := newFixture(t, local, options{idleLimit: time.Minute})
 		unused, extended, stepped, busy := f.session(), f.session(), f.session(), f.session()
 		open := func() (sessions []string) {
@@ -240,7 +241,7 @@ func TestIdleSessionsAreClosed(t *testing.T) {
 }
 
 func TestShutdownDoesNotWaitForTheNextSweep(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		f := newFixture(t, local, options{idleLimit: time.Hour})
 		f.session()
 		start := time.Now()

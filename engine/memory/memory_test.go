@@ -5,7 +5,6 @@ import (
 	"os"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 	"unsafe"
 
@@ -16,6 +15,7 @@ import (
 
 	"podlink/engine/memory"
 	"podlink/engine/status"
+	"podlink/tests/fakeclock"
 )
 
 const shareable = memory.ShareThreshold
@@ -56,7 +56,7 @@ func TestLiveBuffersAreAlignedAndNeverOverlap(t *testing.T) {
 }
 
 func TestAPoolReusesMemoryAndGivesItBackWhenIdle(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		pool := memory.NewSharedPool()
 		first := filled(t, pool, 1<<20, 1)
 		segment, _ := first.Segment()

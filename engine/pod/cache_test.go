@@ -15,6 +15,7 @@ import (
 	"pgregory.net/rapid"
 
 	"podlink/engine/status"
+	"podlink/tests/fakeclock"
 )
 
 func TestTheBudgetIsZeroOrMore(t *testing.T) {
@@ -180,7 +181,7 @@ func waitFor(ctx context.Context, c *Cache, key string, compile func(*Compilatio
 }
 
 func TestWaitersShareOneCompilationWhileOtherKeysProceed(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		c := newCache(t, 0)
 		first := begin(t, c, "k")
 		waiters := []func() (*Ref, error){waitFor(t.Context(), c, "k", mustNotCompile), waitFor(t.Context(), c, "k", mustNotCompile)}
@@ -198,7 +199,7 @@ func TestWaitersShareOneCompilationWhileOtherKeysProceed(t *testing.T) {
 }
 
 func TestAFailureReachesWaitersGivesNoReferenceAndIsNotCached(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		c, unloaded := newCache(t, 100), false
 		first := begin(t, c, "k")
 		wait := waitFor(t.Context(), c, "k", mustNotCompile)
@@ -222,7 +223,7 @@ func TestACompilerThatGivesNoProgramFails(t *testing.T) {
 }
 
 func TestOneWaiterTakesOverAndTheLateResultIsDropped(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		c := newCache(t, 100)
 		first := begin(t, c, "k")
 		require.NoError(t, first.Add(Main, program("stale")))

@@ -7,7 +7,6 @@ import (
 	"strconv"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -16,6 +15,7 @@ import (
 	"podlink/engine/rpc"
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
+	"podlink/tests/fakeclock"
 )
 
 func testNetwork(t *testing.T, address string) Network {
@@ -248,7 +248,7 @@ func TestAShutdownThatTimesOutClosesConnectionsAndThePort(t *testing.T) {
 }
 
 func TestAStateGivesItsServiceTwentySeconds(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		a := NewStandalone(Network{})
 		service := must(a.NewCacheService(newCache(t, 0)))
 		require.True(t, service.server.leases.enter(nil), "a call that never ends")

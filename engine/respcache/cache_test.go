@@ -6,7 +6,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -15,6 +14,7 @@ import (
 	"pgregory.net/rapid"
 
 	"podlink/engine/status"
+	"podlink/tests/fakeclock"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -154,7 +154,7 @@ func TestByteLimitEvictsTheOldestFinished(t *testing.T) {
 }
 
 func TestAgeLimitNeedsNoFurtherCall(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		f := newFixture(t, Limits{MaxAge: time.Minute})
 		f.ask("active", 9, 0)
 		f.store(1, 1)

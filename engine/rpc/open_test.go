@@ -2,12 +2,12 @@ package rpc
 
 import (
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 
 	"podlink/engine/fabric"
+	"podlink/tests/fakeclock"
 )
 
 type overtaker struct {
@@ -19,7 +19,7 @@ func (o overtaker) Ended() <-chan struct{} { return o.ended }
 
 // The redial starts only when the readers have returned, and the peer's patience runs meanwhile.
 func TestACallThatOvertookTheOpenDoesNotOutlastItsConnection(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		in, start := overtaker{ended: make(chan struct{})}, time.Now()
 		time.AfterFunc(time.Millisecond, func() { close(in.ended) })
 		assert.Error(t, (&connection{opened: make(chan struct{})}).awaitOpen(in))

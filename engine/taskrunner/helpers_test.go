@@ -15,6 +15,7 @@ import (
 	"podlink/engine/memory"
 	"podlink/engine/status"
 	"podlink/engine/tensor"
+	"podlink/tests/fakeclock"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -27,7 +28,7 @@ type world struct {
 
 func simulate(t *testing.T, test func(w *world)) {
 	t.Helper()
-	synctest.Test(t, func(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
 		w := &world{T: t}
 		t.Cleanup(func() {
 			synctest.Wait()

@@ -11,6 +11,7 @@ import (
 
 	"podlink/engine/taskrunner"
 	"podlink/engine/tensor"
+	"podlink/tests/fakeclock"
 )
 
 type runnerScenario struct {
@@ -107,7 +108,7 @@ func (s *scriptedIterator) Close() { s.closed++ }
 
 func TestTaskRunner(t *testing.T) {
 	for _, scenario := range loadTraces[runnerScenario](t, "task-runner.json") {
-		t.Run(scenario.Name, func(t *testing.T) { synctest.Test(t, scenario.replay) })
+		t.Run(scenario.Name, func(t *testing.T) { fakeclock.Run(t, scenario.replay) })
 	}
 }
 
