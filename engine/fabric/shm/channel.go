@@ -6,6 +6,7 @@ import (
 	"io"
 	"sync"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -38,36 +39,82 @@ func (n notice) write(w *wire.Writer) {
 	w.U64(n.id)
 }
 
+// Each write wakes the lender, which costs about a tenth of what a batch of 128 KiB does.
+// So loans that come back in quick succession share one, within these bounds.
+const (
+	maxReturnDelay  = 2 * time.Millisecond
+	maxDelayedBytes = 512 << 10
+	maxDelayedLoans = 16
+)
+
 // channel carries notices about loans, beside the lanes that carry messages.
 type channel struct {
 	pipe *unixPipe
 
 	mu    sync.Mutex
-	queue []notice
-	busy  bool
+	queue []notice // only delayed returns, unless busy
+	busy  bool     // drain is running
+
+	delayedBytes int
+	lastFlush    time.Time
+	flushPlanned bool
 }
 
 // post never blocks. If the notice cannot be sent, the connection ends.
 func (c *channel) post(n notice) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !c.busy && n.kind == loanReturned && c.writeNow(n) {
+	c.queue = append(c.queue, n)
+	c.startDrain()
+}
+
+// giveBack posts the return of a loan. One that follows a pause goes at once.
+func (c *channel) giveBack(loan uint64, size int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.queue = append(c.queue, notice{kind: loanReturned, id: loan})
+	c.delayedBytes += size
+	switch {
+	case c.delayedBytes >= maxDelayedBytes || len(c.queue) >= maxDelayedLoans || time.Since(c.lastFlush) >= maxReturnDelay:
+		c.flush()
+	case !c.flushPlanned:
+		c.flushPlanned = true
+		time.AfterFunc(maxReturnDelay, c.flushLate)
+	}
+}
+
+func (c *channel) flushLate() {
+	defer status.Recover(func(error) { _ = c.pipe.Close() })
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.flushPlanned = false
+	c.flush()
+}
+
+// flush needs the lock. It saves waking a goroutine if the socket has room: a Unix
+// socket takes so few bytes whole or not at all.
+func (c *channel) flush() {
+	c.delayedBytes = 0
+	if c.busy || len(c.queue) == 0 {
 		return
 	}
-	c.queue = append(c.queue, n)
+	c.lastFlush = time.Now()
+	records := make(wire.Writer, 0, len(c.queue)*noticeBytes)
+	for _, n := range c.queue {
+		n.write(&records)
+	}
+	if written, _ := c.pipe.Write([][]byte{records}, nil, false); written > 0 {
+		c.queue = c.queue[:0]
+		return
+	}
+	c.startDrain() // it meets the same error, if there was one
+}
+
+func (c *channel) startDrain() {
 	if !c.busy {
 		c.busy = true
 		go c.drain()
 	}
-}
-
-// writeNow saves waking a goroutine, if the socket has room. A Unix socket takes
-// so few bytes whole or not at all.
-func (c *channel) writeNow(n notice) bool {
-	record := make(wire.Writer, 0, noticeBytes)
-	n.write(&record)
-	written, _ := c.pipe.Write([][]byte{record}, nil, false) // drain meets the same error
-	return written > 0
 }
 
 func (c *channel) drain() {

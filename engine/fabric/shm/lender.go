@@ -88,7 +88,7 @@ func (l *lender) Follow(loan stream.Loan, size int) (memory.Buffer, error) {
 }
 
 func (l *lender) borrow(loan stream.Loan, size int, open func(*memory.Import, int, int, func()) (memory.Buffer, error)) (memory.Buffer, error) {
-	giveBack := func() { l.channel.post(notice{kind: loanReturned, id: loan.ID}) }
+	giveBack := func() { l.channel.giveBack(loan.ID, size) }
 	l.mu.Lock()
 	source, known := l.imports[loan.Segment]
 	// The message may have overtaken the offer.
