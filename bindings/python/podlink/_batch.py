@@ -58,6 +58,11 @@ _COPY_BYTES = 32 << 10
 _BYTES_HEADER = bytes.__basicsize__ - 1  # id(b) plus this is the address of b's contents
 
 
+def _address_of(array: _dlpack.NDArray) -> int:
+    """PyArray_DATA, whose place NumPy's C ABI fixes. array.ctypes.data is five times as slow."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
 class _Layout:
     """The descriptions of a batch, but for the addresses of its tensors and their data."""
 
@@ -77,6 +82,17 @@ class _Layout:
 
 
 _layout = functools.lru_cache(maxsize=256)(_Layout)
+
+
+def _join(layouts: list[_Layout]) -> "tuple[Words[int], Words[int]]":
+    """The descriptions of all the tensors, and those of the batches, which point to them."""
+    rows = [layout.tensors for layout in layouts]
+    tensors = Words("Q", b"".join(rows))
+    batches = Words("Q", b"".join([layout.batch for layout in layouts]))
+    if batches:
+        starts = itertools.accumulate(map(len, rows[:-1]), initial=tensors.buffer_info()[0])
+        batches[::BATCH_WORDS] = Words("Q", starts)
+    return tensors, batches
 
 
 class Packer:
@@ -129,21 +145,21 @@ class Packer:
         self._kept.append(array)
         if self._owner_of and (owner := self._owner_of(array)):
             self._owners[len(self._addresses)] = owner
-        return array.ctypes.data
+        return _address_of(array)
 
     def pack(self) -> CBatchList:
         """Describes what was added. The result keeps alive all that it points to."""
-        rows = [layout.tensors for layout in self._layouts]
-        tensors = Words("Q", b"".join(rows))
+        layouts = self._layouts
+        if len(layouts) == 1:  # as for every batch with a large array, so it is worth a short cut
+            tensors, batches = Words("Q", layouts[0].tensors), Words("Q", layouts[0].batch)
+            batches[0] = tensors.buffer_info()[0]
+        else:
+            tensors, batches = _join(layouts)
         if tensors:
             tensors[::TENSOR_WORDS] = self._addresses
         for position, owner in self._owners.items():
             tensors[position * TENSOR_WORDS + OWNER_WORD] = owner
-        batches = Words("Q", b"".join([layout.batch for layout in self._layouts]))
-        if batches:
-            starts = itertools.accumulate(map(len, rows[:-1]), initial=tensors.buffer_info()[0])
-            batches[::BATCH_WORDS] = Words("Q", starts)
-        packed = CBatchList(batches.buffer_info()[0], len(rows))
+        packed = CBatchList(batches.buffer_info()[0], len(layouts))
         packed.kept = (self, tensors, batches)
         return packed
 

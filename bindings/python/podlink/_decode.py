@@ -30,6 +30,8 @@ class _Owner(_AddressSpace):  # type: ignore[misc]
     at exit, when other threads may still be reading them.
     """
 
+    __slots__ = ("finalizer",)
+
 
 def _own(handle: int, finalizer: object = None) -> _Owner:
     owner: _Owner = _Owner.from_address(_ORIGIN)
