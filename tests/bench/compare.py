@@ -46,7 +46,11 @@ import podlink
 OURS, FLOOR = "this checkout", 0.9
 FABRICS = ("shm", "tcp")
 # For each size: its bytes, its unit, and the untimed and timed batches of a turn.
-FEEDS = {"4 MiB": (4 << 20, "GB/s", 32, 128), "1 KiB": (1 << 10, "elements/s", 8_000, 50_000)}
+FEEDS = {
+    "4 MiB": (4 << 20, "GB/s", 32, 128),
+    "128 KiB": (128 << 10, "GB/s", 500, 3_000),
+    "1 KiB": (1 << 10, "elements/s", 8_000, 50_000),
+}
 TWO_READERS = f"{suite_feed.FIRST_COME}, 2 readers"
 BLOCK_BYTES, KV_TURN_BYTES, SMALL_PULLS = 32 << 10, 256 << 20, 1000
 # For each size: its bytes, and the calls in a turn.
