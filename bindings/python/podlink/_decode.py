@@ -12,7 +12,7 @@ import numpy as np
 
 from podlink import _dlpack, _dtypes, _structure
 from podlink._batch import BATCH_WORDS, TENSOR_WORDS, CBatch, CBatchList, CTensor
-from podlink._handle import release, releasing
+from podlink._handle import release
 from podlink._interrupts import is_interrupt
 from podlink._native import function
 from podlink.errors import Code, Error
@@ -30,12 +30,18 @@ class _Owner(_AddressSpace):  # type: ignore[misc]
     at exit, when other threads may still be reading them.
     """
 
-    __slots__ = ("finalizer",)
+    __slots__ = ("__del__", "kept")  # it is its own Finalizer, since one is made for each array
 
 
-def _own(handle: int, finalizer: object = None) -> _Owner:
+def _own(handle: int) -> _Owner:
     owner: _Owner = _Owner.from_address(_ORIGIN)
-    owner.finalizer = finalizer or releasing(handle)
+    owner.__del__ = functools.partial(release.bound, handle, None)
+    return owner
+
+
+def _sharing(finalizer: object) -> _Owner:
+    owner: _Owner = _Owner.from_address(_ORIGIN)
+    owner.__del__, owner.kept = tuple, finalizer
     return owner
 
 
@@ -151,7 +157,7 @@ def _decode_run(owners: list[_Owner], first: list[int], n: int) -> list[Any]:
 
 def decode(batch: CBatch, finalizer: object = None) -> Any:
     """Rebuilds a batch without a copy. It takes over the owner, or shares that one's finalizer."""
-    whole = _own(batch.owner, finalizer)  # it keeps the descriptions
+    whole = _sharing(finalizer) if finalizer else _own(batch.owner)  # it keeps the descriptions
     first = [batch.tensors or 0, batch.count, batch.structure or 0, batch.structure_bytes]
     return _decode_run(_owners(whole, first[0], first[1]), first, 1)[0]
 
