@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"podlink/engine/fabric/tcp"
 	"podlink/engine/memory"
 	"podlink/engine/rpc"
 	"podlink/engine/rpc/rpctest"
@@ -81,7 +82,7 @@ func TestRequestsThatTimedOutDoNotCrossTheLink(t *testing.T) {
 			require.Equal(t, status.DeadlineExceeded, status.CodeOf(err))
 		}
 		// Only the one that has begun on each lane waits for the link.
-		eventually(t, func() bool { return l.inUse.Load() <= 2 })
+		eventually(t, func() bool { return l.inUse.Load() <= tcp.DefaultStreams })
 		open()
 	})
 }
@@ -103,7 +104,13 @@ func TestRepliesThatNobodyWaitsForDoNotCrossTheLink(t *testing.T) {
 					_, err := l.session.Call(ctx, rpc.Request{Method: "work"})
 					require.Equal(t, status.Cancelled, status.CodeOf(err))
 				}
-				eventually(t, func() bool { return l.inUse.Load() <= 2 })
+				held := int32(tcp.DefaultStreams)
+				if !repeatable {
+					// A lane's first reply may fit into its socket once it is cut short.
+					// The cache keeps that one too, until the caller has read it.
+					held *= 2
+				}
+				eventually(t, func() bool { return l.inUse.Load() <= held })
 				open()
 				eventually(t, func() bool { return l.session.Stats().CallsInFlight == 0 })
 				assert.EqualValues(t, deadCalls, runs.Load())
