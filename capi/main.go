@@ -8,6 +8,7 @@ package main
 
 /*
 #cgo CFLAGS: -I${SRCDIR}/../include -fvisibility=hidden
+#cgo LDFLAGS: -Wl,--wrap=mmap
 #include "bridge.h"
 #include "podlink/tensor.h"
 */

@@ -470,6 +470,39 @@ static void a_hosts_master_gets_every_method(void) {
   shut_down(master, 1);
 }
 
+static char config[8 << 20];
+
+CALLBACK(compare_config, PodlinkCreateSessionRequest) {
+  CHECK_EQ(request->config.size, sizeof config);
+  CHECK(memcmp(request->config.data, config, sizeof config) == 0);
+  return PodlinkErrorSet(error, PODLINK_ABORTED, "compared");
+}
+
+/* Go maps new heap for it on a thread of its own, which ThreadSanitizer takes for a write. */
+static void a_large_config_reaches_a_thread_of_the_host(void) {
+  memset(config, 'c', sizeof config);
+  PodlinkCallee callee = CALLEE;
+  CHECK_OK(PodlinkDispatcherCreate(&callee.dispatcher, ERROR));
+  pthread_t thread;
+  pthread_create(&thread, NULL, dispatch, &callee.dispatcher);
+  PodlinkMaster master;
+  destroyed = 0;
+  CHECK_OK(PodlinkMasterFromMethods(
+      &(PodlinkMasterMethods){sizeof(PodlinkMasterMethods), callee, compare_config, own_extend,
+                              own_step, own_setup, own_close, own_devices, refuse_reset, own_make,
+                              own_callable, own_release},
+      &master, ERROR));
+  client = connect_to(master);
+  CHECK_FAILS(
+      LocalMasterCreateSession(
+          client, NULL, REQUEST(PodlinkCreateSessionRequest, .config = {config, sizeof config}),
+          &PODLINK_INIT(PodlinkCreateSessionResponse), ERROR),
+      PODLINK_ABORTED, "compared");
+  shut_down(master, 1);
+  CHECK_OK(PodlinkRelease(callee.dispatcher, ERROR));
+  pthread_join(thread, NULL);
+}
+
 static void a_peer_calls_an_exposed_function(void) {
   PodlinkExposure exposure;
   PodlinkPeer peer;
@@ -519,6 +552,7 @@ int main(void) {
     RUN(a_dispatcher_lends_its_thread_to_peers_calls);
     RUN(a_hosts_executor_sees_opaque_graphs);
     RUN(a_hosts_master_gets_every_method);
+    if (fabric) RUN(a_large_config_reaches_a_thread_of_the_host);
     if (fabric) RUN(a_peer_calls_an_exposed_function);
     CHECK_OK(PodlinkRelease(caller, ERROR));
     CHECK_OK(PodlinkRelease(server, ERROR));
