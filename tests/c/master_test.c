@@ -420,14 +420,19 @@ CALLBACK(own_callable, PodlinkRunCallableRequest) {
 
 CALLBACK(own_release, PodlinkReleaseCallableRequest) { return (PodlinkCode)request->handle; }
 
-static void a_hosts_master_gets_every_method(void) {
+static PodlinkMaster own_master(PodlinkCallee callee, __typeof__(own_create) *create) {
   PodlinkMaster master;
   destroyed = 0;
   CHECK_OK(PodlinkMasterFromMethods(
-      &(PodlinkMasterMethods){sizeof(PodlinkMasterMethods), CALLEE, own_create, own_extend,
-                              own_step, own_setup, own_close, own_devices, refuse_reset, own_make,
+      &(PodlinkMasterMethods){sizeof(PodlinkMasterMethods), callee, create, own_extend, own_step,
+                              own_setup, own_close, own_devices, refuse_reset, own_make,
                               own_callable, own_release},
       &master, ERROR));
+  return master;
+}
+
+static void a_hosts_master_gets_every_method(void) {
+  PodlinkMaster master = own_master(CALLEE, own_create);
   open_session(master, "mine");
   CHECK_EQ(step(6), -6);
   CHECK_EQ(pthread_equal(last_thread, pthread_self()) != 0, !fabric);
@@ -485,13 +490,7 @@ static void a_large_config_reaches_a_thread_of_the_host(void) {
   CHECK_OK(PodlinkDispatcherCreate(&callee.dispatcher, ERROR));
   pthread_t thread;
   pthread_create(&thread, NULL, dispatch, &callee.dispatcher);
-  PodlinkMaster master;
-  destroyed = 0;
-  CHECK_OK(PodlinkMasterFromMethods(
-      &(PodlinkMasterMethods){sizeof(PodlinkMasterMethods), callee, compare_config, own_extend,
-                              own_step, own_setup, own_close, own_devices, refuse_reset, own_make,
-                              own_callable, own_release},
-      &master, ERROR));
+  PodlinkMaster master = own_master(callee, compare_config);
   client = connect_to(master);
   CHECK_FAILS(
       LocalMasterCreateSession(
