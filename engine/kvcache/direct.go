@@ -52,11 +52,10 @@ var scratches = sync.Pool{New: func() any { return new(scratch) }}
 // copyAll runs every step, on several cores if there are many.
 func (r *reading) copyAll(way path) error {
 	var helpers sync.WaitGroup
-	team := new(cores.Team)
-	for i := range min(cap(copiers()), r.count/2) - 1 {
-		helpers.Go(func() { r.copyWhileAny(way, team, 1+i) })
+	for range min(cap(copiers()), r.count/2) - 1 {
+		helpers.Go(func() { r.copyWhileAny(way) })
 	}
-	r.copyWhileAny(way, team, 0)
+	r.copyWhileAny(way)
 	helpers.Wait()
 	if err := r.failure.Load(); err != nil {
 		return *err
@@ -66,14 +65,13 @@ func (r *reading) copyAll(way path) error {
 
 func (r *reading) fail(err error) { r.failure.CompareAndSwap(nil, &err) }
 
-func (r *reading) copyWhileAny(way path, team *cores.Team, member int) {
+func (r *reading) copyWhileAny(way path) {
 	defer status.Recover(r.fail)
 	for r.failure.Load() == nil {
 		step := int(r.next.Add(1) - 1)
 		if step >= r.count {
 			return
 		}
-		team.Spread(member)
 		if err := r.copyInTurn(way, step); err != nil {
 			r.fail(err)
 		}
@@ -143,17 +141,14 @@ func (r *reading) copyAcross(room *scratch) error {
 		room.remote = append(room.remote, unix.RemoteIovec{Base: src.addresses[r.from.layers.First+e.layer] + uintptr(e.from), Len: e.size})
 		size += e.size
 	}
-	// A step is as short as one of copyMapped, so the scheduler need not hear of it.
-	n, _, errno := unix.RawSyscall6(unix.SYS_PROCESS_VM_READV, uintptr(src.pid),
-		uintptr(unsafe.Pointer(&room.local[0])), uintptr(len(room.local)),
-		uintptr(unsafe.Pointer(&room.remote[0])), uintptr(len(room.remote)), 0)
+	n, err := unix.ProcessVMReadv(src.pid, room.local, room.remote, 0)
 	clear(room.local)
 	switch {
-	case errno != 0:
-		return status.Errorf(status.Unavailable, "%w: %w", errNoAccess, errno)
+	case err != nil:
+		return status.Errorf(status.Unavailable, "%w: %w", errNoAccess, err)
 	case room.witness != r.grant.id:
 		return status.Errorf(status.Unavailable, "%w: process %d is no longer the peer", errNoAccess, src.pid)
-	case int(n) != size:
+	case n != size:
 		return status.Errorf(status.FailedPrecondition, "the memory of one of the two caches was unmapped or protected while it was registered")
 	}
 	return nil
