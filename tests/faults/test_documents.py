@@ -30,7 +30,7 @@ def constant(name, package=None):
         headers = "".join(path.read_text() for path in (ROOT / "include").rglob("*.h"))
         return int(re.search(rf"#define {name} (\d+)", headers)[1])
     if "." in name:
-        package, name = name.split(".")
+        package, name = name.rsplit(".", 1)
     if package.startswith("_"):
         return getattr(importlib.import_module(f"podlink.{package}"), name)
     files = [path for path in GO_FILES if path.parent.name == package and "_test" not in path.name]

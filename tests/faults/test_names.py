@@ -8,7 +8,7 @@ from hosts import NEW_MOUNTS, NEW_NETWORK, assert_everything_works, isolated_hos
 from processes import PATIENCE
 
 import podlink
-from podlink import _addresses
+from podlink._training import addresses
 
 # Tried in turn, so many would take longer than a dial may.
 SILENT = [f"10.9.9.{number}" for number in range(10, 16)]
@@ -81,7 +81,7 @@ def test_a_missing_zone_is_named(host, address):
 
 def exchange(_host):
     os.environ["MASTER_ADDR"] = "fe80::6%near"
-    return _addresses.resolve([_addresses.card(own, "") for own in ("[::]:1", "[fe80::5%near]:2")])
+    return addresses.resolve([addresses.card(own, "") for own in ("[::]:1", "[fe80::5%near]:2")])
 
 
 def test_exchanged_addresses_keep_their_zones(host):

@@ -12,18 +12,19 @@ import tensorflow as tf
 import torch
 
 import podlink
-from podlink import _batch, _decode, _native
+from podlink._batch import decoding, encoding
+from podlink._ffi import native
 
 ROOT = Path(__file__).resolve().parents[2]
 
-hold = _native.function("PodlinkBatchListHold", *[ctypes.POINTER(_batch.CBatchList)] * 2)
+hold = native.function("PodlinkBatchListHold", *[ctypes.POINTER(encoding.CBatchList)] * 2)
 
 
 def through_library(value):
-    packer, held = _batch.Packer(), _batch.CBatchList()
+    packer, held = encoding.Packer(), encoding.CBatchList()
     packer.add(value)
     hold(packer.pack(), held)
-    return _decode.decode_list(held)[0]
+    return decoding.decode_list(held)[0]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ int main(void) {
 
 def test_the_c_interface_agrees_with_the_real_dlpack_header(tmp_path):
     includes = [f"-I{ROOT / 'include'}", f"-I{Path(torch.__file__).parent / 'include'}"]
-    library = [_native.library_path(), f"-Wl,-rpath,{_native.library_path().parent}"]
+    library = [native.library_path(), f"-Wl,-rpath,{native.library_path().parent}"]
     (tmp_path / "main.c").write_text(PROGRAM)
     subprocess.run(["cc", *includes, "main.c", *library], cwd=tmp_path, check=True)
     subprocess.run([tmp_path / "a.out"], check=True)

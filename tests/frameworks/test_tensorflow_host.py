@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from podlink._native import library_path
+from podlink._ffi.native import library_path
 
 ROOT = Path(__file__).parents[2]
 

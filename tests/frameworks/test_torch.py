@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 import podlink
-from podlink import _dtypes
+from podlink._dlpack import dtypes
 from podlink.torch import FeedDataset, as_tensors, exchange_addresses, serve_epochs
 
 PATIENCE = 120
@@ -61,7 +61,7 @@ def test_a_dataset_yields_tensors_on_the_workers_shared_memory(worker, trainer, 
 
 
 def test_bfloat16_needs_no_ml_dtypes(worker, trainer, monkeypatch):
-    monkeypatch.setattr(_dtypes, "ml_dtype", lambda name: None)
+    monkeypatch.setattr(dtypes, "ml_dtype", lambda name: None)
     worker.serve("f", [torch.full((3, 11), 1.5, dtype=torch.bfloat16)])
     (array,) = trainer.read("f", worker.address, connect_timeout=PATIENCE)
     tensor = as_tensors(array)

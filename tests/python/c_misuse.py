@@ -20,9 +20,10 @@ import types
 from c_headers import FUNCTIONS, HANDLE_KINDS, SIZED_STRUCTS, sizes
 
 import podlink
-from podlink import Code, _native
+from podlink import Code
+from podlink._ffi import native
 
-LIBRARY = _native.library()
+LIBRARY = native.library()
 # Enabled after loading, this makes a nil dereference in Go fatal, where it would be recovered.
 faulthandler.enable()
 LIBC = ctypes.CDLL(None)
@@ -133,7 +134,7 @@ class Call:
 
     def run(self):
         """Returns the code, or None if the function reports none."""
-        error, arguments = _native.CError(), list(self.arguments)
+        error, arguments = native.CError(), list(self.arguments)
         reports = (
             self.function.result.type == "PodlinkCode"
             and self.function.parameters[-1].name == "error"

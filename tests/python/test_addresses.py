@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import podlink
-from podlink import _addresses
+from podlink._training import addresses
 
 
 @pytest.fixture
@@ -16,9 +16,9 @@ def exchange(monkeypatch):
 
     def card(machine, address, host=""):
         monkeypatch.setattr(socket, "gethostname", lambda: machine)
-        return _addresses.card(address, host)
+        return addresses.card(address, host)
 
-    return lambda *ranks: _addresses.resolve([card(*rank) for rank in ranks])
+    return lambda *ranks: addresses.resolve([card(*rank) for rank in ranks])
 
 
 def test_on_one_host_a_wildcard_becomes_loopback(exchange):
@@ -29,7 +29,7 @@ def test_on_one_host_a_wildcard_becomes_loopback(exchange):
 def test_across_hosts_a_wildcard_becomes_the_route_to_the_master_or_a_name(exchange, monkeypatch):
     ranks = [("a", "0.0.0.0:1"), ("b", "0.0.0.0:2", " [2001:db8::1]"), ("c", "192.0.2.3:3")]
     assert exchange(*ranks) == ["a:1", "[2001:db8::1]:2", "192.0.2.3:3"]
-    monkeypatch.setattr(_addresses, "_own_ip_towards_master", lambda wildcard: "192.0.2.1")
+    monkeypatch.setattr(addresses, "_own_ip_towards_master", lambda wildcard: "192.0.2.1")
     assert exchange(*ranks) == ["192.0.2.1:1", "[2001:db8::1]:2", "192.0.2.3:3"]
 
 
@@ -42,7 +42,7 @@ def test_the_route_to_the_master_is_the_kernels():
     alone = ["unshare", "--map-root-user", "--net"]
     if subprocess.run([*alone, "ip", "link", "set", "lo", "up"]).returncode:
         pytest.skip("this user may not make a network namespace")
-    script = "from podlink._addresses import *; print(*resolve([card('0.0.0.0:7', '')]))"
+    script = "from podlink._training.addresses import *; print(*resolve([card('0.0.0.0:7', '')]))"
     setup = 'ip link set lo up && ip address add 192.0.2.1 dev lo && MASTER_ADDR=192.0.2.1 "$@"'
     command = [*alone, "sh", "-c", setup, "sh", sys.executable, "-c", script]
     assert subprocess.check_output(command) == b"192.0.2.1:7\n"

@@ -13,28 +13,29 @@ import numpy as np
 import pytest
 
 import podlink
-from podlink import _batch, _decode, _native
+from podlink._batch import decoding, encoding
+from podlink._ffi import native
 
-hold = _native.function("PodlinkBatchListHold", *[ctypes.POINTER(_batch.CBatchList)] * 2)
-hold_tensor = _native.function("PodlinkTensorHold", *[ctypes.POINTER(_batch.CTensor)] * 2)
+hold = native.function("PodlinkBatchListHold", *[ctypes.POINTER(encoding.CBatchList)] * 2)
+hold_tensor = native.function("PodlinkTensorHold", *[ctypes.POINTER(encoding.CTensor)] * 2)
 
 Example = collections.namedtuple("Example", ["image", "label"])
 
 
 def through_library(*values):
-    packer, held = _batch.Packer(), _batch.CBatchList()
+    packer, held = encoding.Packer(), encoding.CBatchList()
     for value in values:
         packer.add(value)
     hold(packer.pack(), held)
-    return _decode.decode_list(held)
+    return decoding.decode_list(held)
 
 
 def with_structure(structure, value):
-    batch, held = _batch.encode(value), _batch.CBatchList()
+    batch, held = encoding.encode(value), encoding.CBatchList()
     text = ctypes.create_string_buffer(structure)
     batch.structure, batch.structure_bytes = ctypes.addressof(text), len(structure)
-    hold(_batch.CBatchList(ctypes.addressof(batch), 1), held)
-    return _decode.decode(_batch.CBatch.from_address(held.batches))
+    hold(encoding.CBatchList(ctypes.addressof(batch), 1), held)
+    return decoding.decode(encoding.CBatch.from_address(held.batches))
 
 
 def assert_same(got, want):
@@ -122,28 +123,28 @@ def test_a_namedtuple_keeps_its_fields():
 
 
 def test_small_arrays_are_copied_when_added():
-    packer, held, reused = _batch.Packer(), _batch.CBatchList(), np.zeros(4, int)
+    packer, held, reused = encoding.Packer(), encoding.CBatchList(), np.zeros(4, int)
     for step in range(3):
         reused[:] = step
         packer.add(reused)
     assert not packer.borrows
     hold(packer.pack(), held)
-    assert [batch[0] for batch in _decode.decode_list(held)] == [0, 1, 2]
+    assert [batch[0] for batch in decoding.decode_list(held)] == [0, 1, 2]
     packer.add(np.zeros(1 << 20))
     assert packer.borrows
 
 
 def test_a_view_keeps_memory_until_it_is_gone():
-    tensor = _batch.CTensor()
-    hold_tensor(_batch.describe_tensor(np.arange(6)), tensor)
-    view = _decode.decode_tensors([tensor], tensor.owner)[0][2:]
+    tensor = encoding.CTensor()
+    hold_tensor(encoding.describe_tensor(np.arange(6)), tensor)
+    view = decoding.decode_tensors([tensor], tensor.owner)[0][2:]
     gc.collect()
     view += 1
     assert view.ctypes.data == tensor.data + 16
     assert view.tolist() == [3, 4, 5, 6]
     del view
     with pytest.raises(podlink.Error, match="was released"):
-        _native.function("PodlinkRelease", _native.HANDLE)(tensor.owner)
+        native.function("PodlinkRelease", native.HANDLE)(tensor.owner)
 
 
 class OnDevice:
@@ -212,7 +213,7 @@ def test_a_hostile_structure_is_refused(structure):
 
 def test_mutated_structures_give_a_value_or_an_error():
     value = {"a": Example("text", np.zeros(2, [("f", ">f4", (2,))])), 1: [None, 2**70]}
-    batch = _batch.encode(value)
+    batch = encoding.encode(value)
     seed = ctypes.string_at(batch.structure, batch.structure_bytes)
     assert json.loads(seed)[0] == "dict"
     rng, refusals = random.Random(0), 0
@@ -232,15 +233,19 @@ def test_without_ml_dtypes_bfloat16_arrives_as_a_tensor():
 import ctypes, sys
 sys.modules["ml_dtypes"] = None
 import numpy as np, podlink
-from podlink import _batch, _decode, _dlpack, _dtypes, _native
-sent, held = podlink.Tensor(np.arange(4, dtype="u2"), _dtypes.parse("bfloat16")), _batch.CTensor()
-_native.function("PodlinkTensorHold", *[ctypes.POINTER(_batch.CTensor)] * 2)(
-    _batch.describe_tensor(sent), held)
-[got] = _decode.decode_tensors([held], held.owner)
+from podlink import _dlpack
+from podlink._batch import encoding
+from podlink._batch import decoding
+from podlink._dlpack import dtypes
+from podlink._ffi import native
+sent, held = podlink.Tensor(np.arange(4, dtype="u2"), dtypes.parse("bfloat16")), encoding.CTensor()
+native.function("PodlinkTensorHold", *[ctypes.POINTER(encoding.CTensor)] * 2)(
+    encoding.describe_tensor(sent), held)
+[got] = decoding.decode_tensors([held], held.owner)
 class Foreign:
     __dlpack__, __dlpack_device__ = got.__dlpack__, got.__dlpack_device__
 code, bits = _dlpack.view(Foreign())
-print(got, _dtypes.name_of(code), bits.tolist(), bits.ctypes.data == held.data)
+print(got, dtypes.name_of(code), bits.tolist(), bits.ctypes.data == held.data)
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed == "podlink.Tensor(shape=(4,), dtype=bfloat16) bfloat16 [0, 1, 2, 3] True\n"

@@ -12,12 +12,12 @@ import pytest
 from c_headers import FUNCTIONS, HEADERS, INCLUDE, sizes
 
 import podlink
-from podlink import _native
+from podlink._ffi import native
 
 
 def test_the_library_exports_what_the_headers_declare_and_nothing_else():
     listing = subprocess.check_output(
-        ["nm", "-D", "--defined-only", _native.library_path()], text=True
+        ["nm", "-D", "--defined-only", native.library_path()], text=True
     )
     exported = sorted(line.split()[-1] for line in listing.splitlines())
     assert exported == sorted(function.name for function in FUNCTIONS)
@@ -26,9 +26,9 @@ def test_the_library_exports_what_the_headers_declare_and_nothing_else():
 
 def test_the_library_has_its_soname_and_the_packages_version():
     assert "[libpodlink.so.0]" in subprocess.check_output(
-        ["readelf", "-d", _native.library_path()], text=True
+        ["readelf", "-d", native.library_path()], text=True
     )
-    assert _native.raw_function("PodlinkVersion", ctypes.c_char_p)().decode() == podlink.__version__
+    assert native.raw_function("PodlinkVersion", ctypes.c_char_p)().decode() == podlink.__version__
 
 
 def test_podlink_h_includes_every_part():
@@ -48,11 +48,11 @@ def mismatch(ctype, parameter):
 
 
 def test_pythons_declarations_agree_with_the_headers():
-    for module in pkgutil.iter_modules(podlink.__path__):
+    for module in pkgutil.walk_packages(podlink.__path__, "podlink."):
         if "function(" in Path(module.module_finder.find_spec(module.name).origin).read_text():
-            importlib.import_module(f"podlink.{module.name}")
+            importlib.import_module(module.name)
     functions = {function.name: function for function in FUNCTIONS}
-    declarations = [value for value in gc.get_objects() if type(value) is _native.Declaration]
+    declarations = [value for value in gc.get_objects() if type(value) is native.Declaration]
     assert declarations
     for declared in declarations:
         function = functions[declared.name]

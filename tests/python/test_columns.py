@@ -11,7 +11,7 @@ import pytest
 from test_batch import through_library, with_structure
 
 import podlink
-from podlink import _batch, _columns
+from podlink._batch import columns, encoding
 
 MANY = 70_000  # more than a batch may have tensors
 ROWS = [list(range(row, row + 512)) for row in range(160)]
@@ -160,16 +160,16 @@ def bytes_of(*values):
     ],
 )
 def test_columns_that_do_not_add_up_are_refused(column, tensors):
-    structure = json.dumps([_columns.NODE, column]).encode()
+    structure = json.dumps([columns.NODE, column]).encode()
     with pytest.raises(podlink.Error, match="structure cannot be rebuilt"):
         with_structure(structure, tuple(map(np.asarray, tensors)))
 
 
 def test_mutated_columns_give_a_value_or_an_error():
     value = [1, None, "a", b"b", 2**70, [(1, 2.0)] * 20, {"k": 1}, {"j": [2]}]
-    batch = _batch.encode(value)
+    batch = encoding.encode(value)
     seed = ctypes.string_at(batch.structure, batch.structure_bytes)
-    assert json.loads(seed)[0] == _columns.NODE
+    assert json.loads(seed)[0] == columns.NODE
     words = [b'"number"', b'"str"', b'"bytes"', b"null", b'"list"', b'"mixed"', b'"records"']
     rng, refusals = random.Random(0), 0
     for _ in range(500):

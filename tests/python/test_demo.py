@@ -8,7 +8,7 @@ import pytest
 
 import podlink
 from podlink import _demo_task, demo
-from podlink._files import load_arrays
+from podlink._files.arrays import load_arrays
 
 
 def run_demo(*arguments):

@@ -13,7 +13,7 @@ import manual
 import pytest
 from manual import PAGES, ROOT
 
-from podlink._native import library_path
+from podlink._ffi.native import library_path
 
 COMPILERS = {
     "c": [os.environ.get("CC", "cc"), "-std=c11"],

@@ -6,7 +6,8 @@ import pytest
 from test_columns import LARGE, assert_identical, random_value
 
 import podlink
-from podlink import _columns, _decode, node
+from podlink import node
+from podlink._batch import columns, decoding
 
 ROWS = [list(range(row - 9, row + 503)) for row in range(4)]
 VALUES = [
@@ -37,10 +38,10 @@ def columns_unknown(monkeypatch):
     """Any columns that arrive in this process are refused."""
 
     def refuse(*arguments):
-        raise ValueError(_columns.NODE)
+        raise ValueError(columns.NODE)
 
-    _decode._cached_plan.cache_clear()
-    monkeypatch.setattr(_columns, "reader", refuse)
+    decoding._cached_plan.cache_clear()
+    monkeypatch.setattr(columns, "reader", refuse)
 
 
 @pytest.mark.usefixtures("columns_unknown")

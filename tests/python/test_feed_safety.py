@@ -16,7 +16,8 @@ import pytest
 from feed_actors import LARGE, PATIENCE, SMALL, Remote, eventually, numbered, numbers
 
 import podlink
-from podlink import Code, _epochs
+from podlink import Code
+from podlink._training import epochs
 from podlink.cli import _status
 
 
@@ -255,5 +256,5 @@ def test_every_part_of_a_loader_is_told_the_epoch():
         wrapper=Shuffling(follower=follower, sampler=parts[3]),
     )
     parts[0].cycle = loader
-    _epochs.set_epoch(loader, 7)
+    epochs.set_epoch(loader, 7)
     assert [part.epoch for part in [*parts, loader.wrapper, follower]] == [7, 7, 7, 7, 7, 107]

@@ -12,7 +12,8 @@ import pytest
 from storms import EXACT_RETURNS, OWN_TIMER, raising
 
 import podlink
-from podlink import Code, _blocking, llm_datadist
+from podlink import Code, llm_datadist
+from podlink._ffi import blocking
 
 pytestmark = OWN_TIMER
 
@@ -120,7 +121,7 @@ def test_every_outcome_reaches_its_own_call_and_no_thread_is_left_over(storm, no
 
 def test_an_interrupt_as_a_thread_starts_is_not_taken_for_a_limit(storm, nodes, monkeypatch):
     for _ in storm.lasting(20):
-        monkeypatch.setattr(_blocking._deputies, "idle", [])
+        monkeypatch.setattr(blocking._deputies, "idle", [])
         storm.call(nodes[2].check, PATIENCE, within=3e-4)
     nodes[2].check(PATIENCE)
 

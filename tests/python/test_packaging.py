@@ -14,10 +14,10 @@ import podlink
 
 USE = """
 import numpy, podlink
-from podlink import _native
+from podlink._ffi import native
 with podlink.Node(listen="127.0.0.1:0", fabric="tcp") as worker, podlink.Node() as trainer:
     trainer.link(worker.address).check()
-print(_native.library_path())
+print(native.library_path())
 """
 
 pytestmark = pytest.mark.timeout(900)

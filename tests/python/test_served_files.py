@@ -11,8 +11,10 @@ import pytest
 from test_cli import _scratch, ending, node, read, run, served, started  # noqa: F401
 
 import podlink
-from podlink import _demo_task, _files, _npy
-from podlink._files import ArrayFile
+from podlink import _demo_task
+from podlink._files import arrays as files
+from podlink._files import npy
+from podlink._files.arrays import ArrayFile
 
 # ruff: noqa: F811 (the fixtures above)
 
@@ -90,12 +92,12 @@ def test_a_file_need_not_fit_in_memory(node):
     ids=str,
 )
 def test_rows_are_read_from_the_disk(monkeypatch, order, dtype, rows):
-    monkeypatch.setattr(_files, "_LOADED_BYTES", 0)
+    monkeypatch.setattr(files, "_LOADED_BYTES", 0)
     array = np.arange(20_000 * 6).reshape(-1, 2, 3).astype(dtype, order=order)
     np.save("a.npy", array)
     stored = ArrayFile("a.npy").open(["data"])["data"]
     got = stored[rows if isinstance(rows, slice) else np.array(rows)]
-    assert isinstance(stored, _npy.StoredArray)
+    assert isinstance(stored, npy.StoredArray)
     assert (got.dtype, got.tolist()) == (dtype[1:], array[rows].tolist())
 
 
@@ -163,7 +165,7 @@ def test_unusual_types_are_served_as_they_were_saved(node, dtype):
     array = np.arange(5).astype(dtype)
     np.save("a.npy", array)
     np.savez("a.npz", a=array)
-    for got in (served(node, "a.npy")[0], _files.load_arrays("a.npz")["a"]):
+    for got in (served(node, "a.npy")[0], files.load_arrays("a.npz")["a"]):
         assert got.dtype == array.dtype
         assert (np.asarray(got) == array).all()
 
@@ -183,13 +185,13 @@ def test_a_type_that_the_file_does_not_name_is_served_as_bytes_with_a_warning(no
 
 def test_bytes_after_the_array_get_a_warning(capsys):
     Path("a.npy").write_bytes(Path("x.npy").read_bytes() + X[0].tobytes())
-    np.testing.assert_array_equal(_files.load_arrays("a.npy")["data"], X)
+    np.testing.assert_array_equal(files.load_arrays("a.npy")["data"], X)
     assert "ends with 24 bytes" in capsys.readouterr().err
 
 
 def test_a_header_from_python_2():
     Path("a.npy").write_bytes(Path("x.npy").read_bytes().replace(b"100, 2, 3)", b"100L,2L,3)"))
-    np.testing.assert_array_equal(_files.load_arrays("a.npy")["data"], X)
+    np.testing.assert_array_equal(files.load_arrays("a.npy")["data"], X)
 
 
 @pytest.mark.parametrize("name", ["x.npy", "xy.npz"])
@@ -200,7 +202,7 @@ def test_a_mutated_file_gives_arrays_or_an_error(name):
         mutant[at] = rng.choice(list(b"\0\xff9-(['O"))
         Path("mutant").write_bytes(mutant)
         try:
-            _files.load_arrays("mutant")
+            files.load_arrays("mutant")
         except podlink.Error:
             refusals += 1
     assert 0 < refusals < 300

@@ -1,10 +1,10 @@
 """podlink links the processes of an ML job and moves tensors between them."""
 
 from podlink import pod_state
-from podlink._callee import Call, current_call
-from podlink._cancellation import Cancellation
+from podlink._batch.shared import share
 from podlink._dlpack import Tensor
-from podlink._shared import share
+from podlink._master.callee import Call, current_call
+from podlink._master.cancellation import Cancellation
 from podlink.compilation_cache import CompilationCache
 from podlink.errors import Code, Error
 from podlink.executor import Device, Devices, Executor, Step

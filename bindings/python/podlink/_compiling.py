@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from podlink import _dtypes
-from podlink._batch import CTensor
-from podlink._decode import decode_tensors
-from podlink._handle import release
-from podlink._interrupts import is_interrupt
-from podlink._native import HANDLE, CError, integer, invalid
+from podlink._batch.decoding import decode_tensors
+from podlink._batch.encoding import CTensor
+from podlink._dlpack import dtypes
+from podlink._ffi.handle import release
+from podlink._ffi.interrupts import is_interrupt
+from podlink._ffi.native import HANDLE, CError, integer, invalid
 from podlink.errors import Code, Error
 
 _T = TypeVar("_T")
@@ -77,7 +77,7 @@ def address_of(view: memoryview) -> int:
 
 def own_views(owner: int, *spans: tuple[int | None, int]) -> list[memoryview]:
     """Views the library's memory, as addresses and sizes, and takes over its owner."""
-    uint8 = _dtypes.code_of(np.dtype(np.uint8))
+    uint8 = dtypes.code_of(np.dtype(np.uint8))
     tensors = [
         CTensor(data, size, ctypes.pointer(ctypes.c_int64(size)), 1, uint8) for data, size in spans
     ]

@@ -6,10 +6,9 @@ import re
 import numpy as np
 from numpy.lib import recfunctions
 
-from podlink import _dtypes
-from podlink._dlpack import NDArray
-from podlink._files import load_arrays
-from podlink._native import invalid
+from podlink._dlpack import NDArray, dtypes
+from podlink._ffi.native import invalid
+from podlink._files.arrays import load_arrays
 
 _MAX_CLASSES = 1000
 _MAX_INPUTS = 4096
@@ -65,7 +64,7 @@ def dataset_from(path: str) -> Dataset:
 
 def _plain(array: NDArray) -> NDArray:
     """Turns a record's numeric fields into an axis, and bfloat16 and the like into float32."""
-    if _dtypes.code_of(array.dtype) in _dtypes.EXTENDED and array.dtype.kind != "c":
+    if dtypes.code_of(array.dtype) in dtypes.EXTENDED and array.dtype.kind != "c":
         return array.astype(np.float32)
     fields = [name for name in array.dtype.names or () if array[name].dtype.kind in "biuf"]
     return np.asarray(recfunctions.structured_to_unstructured(array[fields])) if fields else array

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
-from podlink._blocking import interruptible, micros
 from podlink._compiling import (
     Duty,
     address_of,
@@ -16,8 +15,9 @@ from podlink._compiling import (
     own_views,
     run_compiler,
 )
-from podlink._handle import CBytes, Handle, Resource, fetch_into, fetch_json, release
-from podlink._native import HANDLE, CError, Sized, function, integer, invalid, text
+from podlink._ffi.blocking import interruptible, micros
+from podlink._ffi.handle import CBytes, Handle, Resource, fetch_into, fetch_json, release
+from podlink._ffi.native import HANDLE, CError, Sized, function, integer, invalid, text
 
 
 class FetchTarget(enum.IntEnum):

@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterable, Iterator
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t
 from typing import Any, TypeVar
 
-from podlink._batch import CBatchList
-from podlink._blocking import Draining, micros, timed_out, watch
-from podlink._decode import decode_list
-from podlink._handle import CBytes, Handle, Resource, fetch_json
-from podlink._interrupts import is_interrupt
-from podlink._native import HANDLE, Sized, function, integer, invalid, library, text
-from podlink._source import Pump
+from podlink._batch.decoding import decode_list
+from podlink._batch.encoding import CBatchList
+from podlink._ffi.blocking import Draining, micros, timed_out, watch
+from podlink._ffi.handle import CBytes, Handle, Resource, fetch_json
+from podlink._ffi.interrupts import is_interrupt
+from podlink._ffi.native import HANDLE, Sized, function, integer, invalid, library, text
+from podlink._source.pump import Pump
 from podlink.errors import Code, Error
 
 _T = TypeVar("_T")

@@ -7,12 +7,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_uint16, c_void_p
 
-from podlink import _dtypes
-from podlink._batch import CTensor
-from podlink._blocking import interruptible, micros, timed_out, watch
-from podlink._handle import Handle, Resource, owning
-from podlink._interrupts import draining
-from podlink._kv_arguments import (
+from podlink._batch.encoding import CTensor
+from podlink._dlpack import dtypes
+from podlink._ffi.blocking import interruptible, micros, timed_out, watch
+from podlink._ffi.handle import Handle, Resource, owning
+from podlink._ffi.interrupts import draining
+from podlink._ffi.native import HANDLE, Sized, function, integer, invalid, text
+from podlink._kv.arguments import (
     Blocks,
     CTransferOptions,
     block_list,
@@ -21,8 +22,7 @@ from podlink._kv_arguments import (
     transfer_options,
     usual_options,
 )
-from podlink._native import HANDLE, Sized, function, integer, invalid, text
-from podlink._own_tensors import OwnTensors
+from podlink._kv.own_tensors import OwnTensors
 from podlink.errors import Error
 from podlink.kv_cache import Cache, CacheEvent, CacheInfo, CCacheEvent
 from podlink.kv_transfer import Transfer, start
@@ -106,7 +106,7 @@ class NodeCaches(Resource):
             raise invalid(f"shape must be a tuple of integers, not {shape!r}")
         sizes = [integer(size, "a size in shape") for size in shape]
         count, axes = integer(tensors, "tensors", 0), (c_int64 * len(sizes))(*sizes)
-        arguments = (count, _dtypes.parse(dtype), axes, len(axes))
+        arguments = (count, dtypes.parse(dtype), axes, len(axes))
         return self._add_cache(_allocate, name, arguments, int(bool(read_only)), None)
 
     def register_cache(
@@ -262,7 +262,7 @@ class PeerCaches(Resource):
         interruptible(lambda cancel: _describe(remote, timeout_us, cancel, info))
         self._remotes[name] = remote
         shape = tuple(info.shape[: info.rank])
-        return CacheInfo(info.tensors, shape, _dtypes.name_of(info.dtype), info.read_only)
+        return CacheInfo(info.tensors, shape, dtypes.name_of(info.dtype), info.read_only)
 
     def pull(
         self,

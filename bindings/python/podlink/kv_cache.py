@@ -5,12 +5,12 @@ import threading
 from ctypes import POINTER, c_char_p, c_int32
 from typing import Any, Literal
 
-from podlink._batch import CBatch, CTensor
-from podlink._blocking import interruptible
-from podlink._decode import decode_tensors
-from podlink._handle import Handle, Resource, fetch_into
-from podlink._native import HANDLE, Sized, function
-from podlink._own_tensors import OwnTensors
+from podlink._batch.decoding import decode_tensors
+from podlink._batch.encoding import CBatch, CTensor
+from podlink._ffi.blocking import interruptible
+from podlink._ffi.handle import Handle, Resource, fetch_into
+from podlink._ffi.native import HANDLE, Sized, function
+from podlink._kv.own_tensors import OwnTensors
 from podlink.errors import Code, Error
 
 _tensors = function("PodlinkCacheTensors", HANDLE, POINTER(CBatch))

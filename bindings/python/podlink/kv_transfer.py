@@ -7,11 +7,11 @@ from collections.abc import Callable, Generator
 from ctypes import POINTER, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any, NoReturn, cast
 
-from podlink._blocking import FOREVER, watch
-from podlink._handle import Handle, release, releasing
-from podlink._interrupts import Finalizer, is_interrupt, shielded
-from podlink._native import HANDLE, Declaration, function, invalid
-from podlink._threads import Thread
+from podlink._ffi.blocking import FOREVER, watch
+from podlink._ffi.handle import Handle, release, releasing
+from podlink._ffi.interrupts import Finalizer, is_interrupt, shielded
+from podlink._ffi.native import HANDLE, Declaration, function, invalid
+from podlink._ffi.threads import Thread
 from podlink.errors import Code, Error
 
 _outcome = function("PodlinkTransferWait", HANDLE)

@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_int64
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-from podlink import _master_records as c
-from podlink._callee import INTERRUPTED
-from podlink._cancellation import Cancellation, block, limit_of
-from podlink._handle import Handle, Resource, fetch_into
-from podlink._interrupts import is_interrupt
-from podlink._native import HANDLE, function, integer, invalid, text
-from podlink._values import Copy, Loan, take
+from podlink._ffi.handle import Handle, Resource, fetch_into
+from podlink._ffi.interrupts import is_interrupt
+from podlink._ffi.native import HANDLE, function, integer, invalid, text
+from podlink._master import structs as c
+from podlink._master.base import MasterBase
+from podlink._master.callee import INTERRUPTED
+from podlink._master.cancellation import Cancellation, block, limit_of
+from podlink._master.values import Copy, Loan, take
 from podlink.errors import Code, Error
 from podlink.executor import Device, Devices
-
-if TYPE_CHECKING:
-    from podlink.master import Master
 
 
 def _method(name: str, *arguments: Any) -> Callable[..., None]:
@@ -94,7 +92,7 @@ class LocalMaster(Resource):
     """
 
     # The library does not own a registered master, but Python's callers expect it to live on.
-    _registered: ClassVar[dict[str, "Master"]] = {}
+    _registered: ClassVar[dict[str, MasterBase]] = {}
 
     def __init__(self, handle: Handle, keep: object) -> None:
         self._handle, self._keep = handle, keep
@@ -102,7 +100,9 @@ class LocalMaster(Resource):
         self._local = local.value
 
     @classmethod
-    def register(cls, target: str, master: "Master", default_timeout: float | None = None) -> bool:
+    def register(
+        cls, target: str, master: MasterBase, default_timeout: float | None = None
+    ) -> bool:
         """Names a master for the whole process. Returns False if the target has one already."""
         limit = limit_of(default_timeout, "default_timeout")
         try:
@@ -375,7 +375,7 @@ def _prepare(session: str, names: c.CSignature, options: bytes, request_id: int)
 
 
 def master_handle(master: object) -> Handle:
-    """Checks a `master` argument. The library checks the handle's kind."""
-    if not isinstance(master, Resource):
+    """Checks a `master` argument."""
+    if not isinstance(master, MasterBase):
         raise invalid(f"master must be a podlink.Master, not a {type(master).__name__}")
     return master._handle

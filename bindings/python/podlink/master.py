@@ -5,15 +5,16 @@ from collections.abc import Callable, Mapping
 from ctypes import POINTER, c_char_p, c_int64
 from typing import Any
 
-from podlink._batch import CBatchList
-from podlink._blocking import interruptible, micros
-from podlink._callee import Callees, call_directly
-from podlink._cancellation import Cancellation, block, limit_of
-from podlink._executor_table import table_of
-from podlink._handle import CBytes, Handle, Resource, fetch_json
-from podlink._master_records import CFunction, CMasterOptions
-from podlink._native import HANDLE, function, invalid, text
-from podlink._values import Copy, take
+from podlink._batch.encoding import CBatchList
+from podlink._ffi.blocking import interruptible, micros
+from podlink._ffi.handle import CBytes, Handle, Resource, fetch_json
+from podlink._ffi.native import HANDLE, function, invalid, text
+from podlink._master.base import MasterBase, Serving
+from podlink._master.callee import Callees
+from podlink._master.cancellation import Cancellation, block, limit_of
+from podlink._master.executor_table import table_of
+from podlink._master.structs import CFunction, CMasterOptions
+from podlink._master.values import Copy, take
 from podlink.executor import Executor
 from podlink.local_master import LocalMaster, master_handle
 
@@ -28,15 +29,7 @@ _call = function(
 )
 
 
-class _Serving(Resource):
-    """A resource whose release calls back into Python."""
-
-    def close(self) -> None:
-        """Releases the object. Closing again does nothing."""
-        call_directly(super().close)
-
-
-class Master(_Serving):
+class Master(MasterBase):
     """Keeps sessions and runs their steps. Closing it cancels them, and unregisters it.
 
     Args:
@@ -73,7 +66,7 @@ class Master(_Serving):
         return fetch_json(_stats, self._handle)
 
 
-class Exposure(_Serving):
+class Exposure(Serving):
     """A function that peers can call until this, or its node, is closed."""
 
     def __init__(self, handle: Handle, node: Handle) -> None:

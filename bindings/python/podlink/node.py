@@ -5,10 +5,10 @@ import os
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_uint64
 from typing import Any
 
-from podlink._blocking import Draining, interruptible, micros
-from podlink._handle import CBytes, Handle, fetch_bytes, fetch_json
-from podlink._log import shared_log
-from podlink._native import HANDLE, Sized, function, integer, invalid, raw_function, text
+from podlink._ffi.blocking import Draining, interruptible, micros
+from podlink._ffi.handle import CBytes, Handle, fetch_bytes, fetch_json
+from podlink._ffi.log import shared_log
+from podlink._ffi.native import HANDLE, Sized, function, integer, invalid, raw_function, text
 from podlink.feeds import NodeFeeds
 from podlink.kv import NodeCaches, PeerCaches
 from podlink.master import NodeMaster, PeerFunctions

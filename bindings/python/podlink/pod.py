@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
-from podlink._blocking import FOREVER, Draining, interruptible, micros
 from podlink._compiling import (
     Duty,
     address_of,
@@ -15,8 +14,9 @@ from podlink._compiling import (
     own_views,
     run_compiler,
 )
-from podlink._handle import CBytes, Handle, Resource, fetch_json
-from podlink._native import HANDLE, CError, Sized, function, integer, text
+from podlink._ffi.blocking import FOREVER, Draining, interruptible, micros
+from podlink._ffi.handle import CBytes, Handle, Resource, fetch_json
+from podlink._ffi.native import HANDLE, CError, Sized, function, integer, text
 
 
 class _PodOptions(Sized):

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t
 from typing import Any, TypeVar
 
-from podlink._blocking import Draining, interruptible, micros
 from podlink._compiling import device_counts, key_bytes
-from podlink._handle import CBytes, Handle, Resource, fetch_bytes, fetch_json, release
-from podlink._native import HANDLE, function, integer, invalid, raw_function, text
+from podlink._ffi.blocking import Draining, interruptible, micros
+from podlink._ffi.handle import CBytes, Handle, Resource, fetch_bytes, fetch_json, release
+from podlink._ffi.native import HANDLE, function, integer, invalid, raw_function, text
 from podlink.compilation_cache import CompilationCache, FetchTarget, Program, _CProgram, _int32
 from podlink.node import _File, _network_options, _NodeOptions
 

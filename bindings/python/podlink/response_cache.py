@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from podlink._batch import CTensor, describe_tensor
-from podlink._blocking import micros
-from podlink._decode import decode_tensors
-from podlink._handle import Handle, Resource, fetch_into
-from podlink._interrupts import is_interrupt, on_main_thread
-from podlink._native import (
+from podlink._batch.decoding import decode_tensors
+from podlink._batch.encoding import CTensor, describe_tensor
+from podlink._ffi.blocking import micros
+from podlink._ffi.handle import Handle, Resource, fetch_into
+from podlink._ffi.interrupts import is_interrupt, on_main_thread
+from podlink._ffi.native import (
     HANDLE,
     CError,
     Declaration,

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from podlink._batch import CBatch
-from podlink._blocking import interruptible, micros, wait
-from podlink._decode import decode
+from podlink._batch.decoding import decode
+from podlink._batch.encoding import CBatch
 from podlink._dlpack import Tensor
-from podlink._handle import CBytes, Handle, Resource, fetch_json, owning
-from podlink._interrupts import draining, is_interrupt
-from podlink._native import (
+from podlink._ffi.blocking import interruptible, micros, wait
+from podlink._ffi.handle import CBytes, Handle, Resource, fetch_json, owning
+from podlink._ffi.interrupts import draining, is_interrupt
+from podlink._ffi.native import (
     HANDLE,
     CError,
     Declaration,
@@ -24,7 +24,7 @@ from podlink._native import (
     integer,
     text,
 )
-from podlink._source import UNKNOWN_CARDINALITY, Pump, cardinality_of
+from podlink._source.pump import UNKNOWN_CARDINALITY, Pump, cardinality_of
 from podlink.errors import Code
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from podlink import _addresses, _dtypes
-from podlink._dlpack import Tensor, view
-from podlink._epochs import epoch_name, serve_in_turn, set_epoch
-from podlink._native import integer, invalid
+from podlink._dlpack import Tensor, dtypes, view
+from podlink._ffi.native import integer, invalid
+from podlink._training.addresses import card, resolve
+from podlink._training.epochs import epoch_name, serve_in_turn, set_epoch
 from podlink.errors import Code, Error
 from podlink.feeds import Feed
 from podlink.node import Node
@@ -25,10 +25,10 @@ def as_tensors(batch: Any) -> Any:
     """
     if isinstance(batch, (np.ndarray, Tensor)):
         code, array = view(batch)
-        if code in _dtypes.NATIVE:
+        if code in dtypes.NATIVE:
             return torch.from_numpy(array)
-        if code in _dtypes.EXTENDED and hasattr(torch, _dtypes.EXTENDED[code]):
-            return torch.from_dlpack(Tensor(array.view(_dtypes.bits_dtype(code)), code))
+        if code in dtypes.EXTENDED and hasattr(torch, dtypes.EXTENDED[code]):
+            return torch.from_dlpack(Tensor(array.view(dtypes.bits_dtype(code)), code))
         return batch
     if isinstance(batch, dict):
         return {key: as_tensors(value) for key, value in batch.items()}
@@ -180,10 +180,10 @@ def exchange_addresses(
         raise invalid("exchange addresses: this rank is not in the group")
     # Such as "cpu:gloo,cuda:nccl". Tensors are gathered, since objects would be pickled.
     devices = [pair.partition(":")[0] for pair in distributed.get_backend_config(group).split(",")]
-    card = _addresses.card("" if node is None else node.address, host)
+    own_card = card("" if node is None else node.address, host)
     own = torch.tensor(
-        list(card), dtype=torch.uint8, device="cpu" if "cpu" in devices else devices[0]
+        list(own_card), dtype=torch.uint8, device="cpu" if "cpu" in devices else devices[0]
     )
     cards = [torch.empty_like(own) for _ in range(distributed.get_world_size(group))]
     distributed.all_gather(cards, own, group)
-    return _addresses.resolve([bytes(tensor.tolist()) for tensor in cards])
+    return resolve([bytes(tensor.tolist()) for tensor in cards])

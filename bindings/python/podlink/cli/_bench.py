@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from podlink._native import invalid
+from podlink._ffi.native import invalid
 from podlink.cli import _far_end, _output
 from podlink.cli._far_end import BLOCK_BYTES, MAX_BATCH_BYTES, require_pattern
 from podlink.cli._options import add_network_arguments, byte_count, node_options, open_node, seconds

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from podlink import __version__
-from podlink._native import library, library_path
+from podlink._ffi.native import library, library_path
 from podlink.cli import _far_end
 from podlink.cli._output import printable
 from podlink.errors import Error

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from podlink._dlpack import NDArray
-from podlink._native import integer, invalid
+from podlink._ffi.native import integer, invalid
 from podlink.errors import Code, Error
 from podlink.feeds import Feed, Reader
 from podlink.node import Node, Peer

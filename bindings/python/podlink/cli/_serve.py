@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from podlink._epochs import epoch_name, serve_in_turn
+from podlink._training.epochs import epoch_name, serve_in_turn
 from podlink.cli._options import add_network_arguments, byte_count, count_from, open_node
 from podlink.cli._output import printable
 from podlink.cli._sources import DEFAULT_BATCH_SIZE, Source, describe_failure, open_source

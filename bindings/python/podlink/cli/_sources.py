@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from podlink._epochs import epoch_of
-from podlink._files import ArrayFile
-from podlink._native import invalid
+from podlink._ffi.native import PACKAGE_PREFIX, invalid
+from podlink._files.arrays import ArrayFile
+from podlink._training.epochs import epoch_of
 from podlink.errors import Error
 
 DEFAULT_BATCH_SIZE = 32
@@ -106,9 +106,9 @@ def _common_length(arrays: Mapping[str, Any], path: str) -> int:
 def describe_failure(exception: BaseException) -> str:
     """An exception of the user's code in one line, with where it was raised."""
     text = f"{type(exception).__name__}: {exception}"
-    ours = str(Path(__file__).parents[1]) + os.sep
+    not_the_users = ("<", PACKAGE_PREFIX, os.path.dirname(importlib.__file__))
     for frame in reversed(traceback.extract_tb(exception.__traceback__)):
-        if not frame.filename.startswith(("<", ours, os.path.dirname(importlib.__file__))):
+        if not frame.filename.startswith(not_the_users):
             return f"{text} (at {frame.filename}:{frame.lineno})"
     return text
 

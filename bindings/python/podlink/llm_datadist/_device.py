@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_size_t, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
-from podlink._batch import CTensor
-from podlink._blocking import interruptible
-from podlink._decode import decode_tensors
-from podlink._handle import fetch_into
-from podlink._native import HANDLE, CError, raw_function
+from podlink._batch.decoding import decode_tensors
+from podlink._batch.encoding import CTensor
+from podlink._ffi.blocking import interruptible
+from podlink._ffi.handle import fetch_into
+from podlink._ffi.native import HANDLE, CError, raw_function
 from podlink.errors import Code, Error
 from podlink.llm_datadist._config import Address, LLMRole, Options
 from podlink.llm_datadist._descriptions import CacheDesc

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
-from podlink._threads import Thread
+from podlink._ffi.threads import Thread
 from podlink.llm_datadist._caches import KvCache, Tensor
 from podlink.llm_datadist._config import LLMRole
 from podlink.llm_datadist._descriptions import (

@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Sequence
 
-from podlink._log import logger
-from podlink._threads import block_signals, unblock_signals
+from podlink._ffi.log import logger
+from podlink._ffi.threads import block_signals, unblock_signals
 from podlink.llm_datadist._caches import KvCache
 from podlink.llm_datadist._device import Device, Pairs
 from podlink.llm_datadist._status import (

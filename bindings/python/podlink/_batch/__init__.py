@@ -1,0 +1,1 @@
+"""Turns Python values into the library's batches and back, copying as little as it can."""

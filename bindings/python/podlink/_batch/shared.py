@@ -1,0 +1,51 @@
+"""Arrays that feeds send without a copy."""
+
+from typing import Any
+
+import numpy as np
+
+from podlink._batch.decoding import ALIGNMENT, allocate
+from podlink._dlpack import NDArray
+from podlink._dlpack.frameworks import is_masked
+from podlink._ffi.native import invalid
+from podlink.errors import Code, Error
+
+
+class _Memory:
+    """The base of shared arrays. It is no buffer, so NumPy lets nobody make them writable."""
+
+    def __init__(self, room: NDArray, owner: int) -> None:
+        self._room, self.owner = room, owner
+        self.__array_interface__ = room.__array_interface__ | {"data": (room.ctypes.data, True)}
+
+
+def share(array: Any) -> NDArray:
+    """Returns a read-only copy of a NumPy array, in memory that readers on this host can map.
+
+    A feed sends its contiguous slices without copying them, so use it for data that is served
+    more than once. A reader on this host that is sent one slice can read them all.
+    """
+    if not isinstance(array, np.ndarray) or is_masked(array):
+        raise invalid(f"only a plain NumPy array can be shared, not a {type(array).__qualname__}")
+    if array.dtype.hasobject:
+        raise invalid(f"an array of dtype {array.dtype} holds objects, which cannot be shared")
+    try:
+        room, memory = allocate(max(array.nbytes, 1), shared=True)
+    except Error as error:
+        if error.code != Code.UNAVAILABLE:
+            raise
+        # Feeds copy this one as any other, and the node's statistics count a share failure.
+        copy = np.array(array, order="C")
+        copy.flags.writeable = False
+        return copy
+    np.ndarray(array.shape, array.dtype, room)[...] = array
+    return np.ndarray(array.shape, array.dtype, np.asarray(_Memory(room, memory.owner)))
+
+
+def owner_of(array: NDArray) -> int:
+    """The handle of the shared memory that an array lies in, or 0 if it must be copied."""
+    base = array.base
+    while isinstance(base, np.ndarray):
+        base = base.base
+    # Frameworks count on the alignment that a copy has.
+    return base.owner if isinstance(base, _Memory) and array.ctypes.data % ALIGNMENT == 0 else 0

@@ -1,0 +1,261 @@
+"""Takes a nested value apart into arrays and a structure, and puts it together again.
+
+A structure is JSON. Each leaf but null stands for the next tensor:
+
+    null | "array" | "scalar" | "number" | "bigint" | "bytes" | "str"
+    ["array" or "scalar", dtype]      opaque bytes, with the item as an extra last axis
+    ["tuple" or "list", child...]
+    ["dict", [key...], child...]
+    ["namedtuple", name, [field...], child...]
+    [columns.NODE, column]           many plain values: the one value of that column
+"""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from podlink import _dlpack
+from podlink._batch import columns
+from podlink._dlpack import NDArray, dtypes
+from podlink._ffi.interrupts import is_interrupt
+from podlink._ffi.native import invalid
+from podlink.errors import Error
+
+MAX_DEPTH = 32
+MAX_TENSORS = 65536  # PODLINK_MAX_BATCH_TENSORS
+MAX_NAMEDTUPLE_FIELDS = 1024
+
+Spec = tuple[int, tuple[int, ...]]  # a type code and a shape
+
+_NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+
+
+class Flattened:
+    """A value's arrays, their specs, and its structure as nested tuples."""
+
+    __slots__ = ("_path", "arrays", "specs", "tree")
+
+    def __init__(self, value: object) -> None:
+        self.arrays: list[NDArray] = []
+        self.specs: list[Spec] = []
+        self._path: list[str | int] = []  # the keys of a refused part, innermost first
+        try:
+            self.tree = self._node(value, 0)
+        except Error as error:
+            if not self._path or is_interrupt(error):
+                raise
+            where = "".join(f"[{key!r:.60}]" for key in reversed(self._path))
+            raise Error(error.code, f"at {where}: {error.message}") from error.__cause__
+
+    def _leaf(self, tag: str, array: NDArray, code: int = 0) -> Any:
+        code = code or dtypes.code_of(array.dtype)
+        self.arrays.append(array)
+        if code != dtypes.OPAQUE:
+            self.specs.append((code, array.shape))
+            return tag
+        self.specs.append((code, (*array.shape, array.itemsize)))
+        return (tag, dtypes.describe(array.dtype))
+
+    def _node(self, value: Any, depth: int) -> Any:
+        if type(value) is np.ndarray:
+            return self._leaf("array", value)
+        if not isinstance(value, (tuple, dict, list, Mapping)):
+            return self._other_leaf(value)
+        if depth == MAX_DEPTH:
+            raise invalid(f"a batch nests more than {MAX_DEPTH} deep, or contains itself")
+        unfit = None
+        if columns.is_worthwhile(value):
+            try:
+                return self._in_columns(value, depth)
+            except columns.Unfit as reason:
+                unfit = reason.kind
+        before = len(self.arrays)
+        tree = self._container(value, depth)
+        if (tensors := len(self.arrays) - before) > MAX_TENSORS:
+            raise _too_many(value, tensors, unfit)
+        return tree
+
+    def _in_columns(self, value: Any, depth: int) -> Any:
+        encoded = columns.Columns(value, MAX_DEPTH - depth)
+        for array in encoded.arrays:
+            self._leaf("array", array)
+        return (columns.NODE, encoded.tree)
+
+    def _container(self, value: Any, depth: int) -> Any:
+        head: tuple[Any, ...]
+        keys: Sequence[str | int] = range(len(value))
+        if isinstance(value, list):
+            head = ("list",)
+        elif not isinstance(value, tuple):
+            keys = tuple(map(_key, value))
+            head, value = ("dict", keys), value.values()
+        elif fields := getattr(value, "_fields", None):
+            keys = tuple(fields)
+            head = ("namedtuple", type(value).__name__, keys)
+        else:
+            head = ("tuple",)
+        children = []
+        try:
+            for child in value:
+                children.append(self._node(child, depth + 1))
+        except Error:
+            self._path.append(keys[len(children)])
+            raise
+        return (*head, *children)
+
+    def _other_leaf(self, value: Any) -> Any:
+        if value is None:
+            return None
+        if isinstance(value, np.generic):
+            return self._leaf("scalar", np.asarray(value))
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            return self._leaf("bigint", np.frombuffer(columns.digits_of(value), np.uint8))
+        for kind, dtype in _NUMBERS.items():
+            if isinstance(value, kind):
+                return self._leaf("number", np.array(value, dtype))
+        if isinstance(value, str):
+            return self._leaf("str", np.frombuffer(value.encode(errors="surrogatepass"), np.uint8))
+        if isinstance(value, (bytes, bytearray, memoryview)):
+            return self._leaf("bytes", np.frombuffer(bytes(value), np.uint8))
+        if not hasattr(value, "__dlpack__"):
+            raise invalid(
+                f"a batch cannot hold a {_dlpack.type_name(type(value))}, since nothing is pickled;"
+                " use arrays, tensors, numbers, bytes, str and None, in tuples, lists and dicts"
+            )
+        code, array = _dlpack.view(value)
+        return self._leaf("array", array, code)
+
+
+def _key(key: object) -> str | int:
+    if isinstance(key, str):
+        return key
+    if isinstance(key, (int, np.integer)) and not isinstance(key, bool):
+        return int(key)
+    raise invalid(
+        f"a dict in a batch has the key {key!r:.80}, a {_dlpack.type_name(type(key))}, but keys"
+        " must be str or int"
+    )
+
+
+def _too_many(container: Any, tensors: int, unfit: type | None) -> Error:
+    items = container.values() if isinstance(container, Mapping) else container
+    kind = unfit or collections.Counter(map(type, items)).most_common(1)[0][0]
+    return invalid(
+        f"a {_dlpack.type_name(type(container))} with items of type {_dlpack.type_name(kind)} needs"
+        f" {tensors} tensors, but the limit is {MAX_TENSORS}; stack arrays into one, and keep plain"
+        " numbers and strings in lists of their own"
+    )
+
+
+def dump(tree: Any) -> bytes:
+    return json.dumps(tree, separators=(",", ":")).encode()
+
+
+# Builds n batches of one layout at once, with zip and map. It is given a series of n arrays for
+# each tensor of the layout.
+Builder = Callable[[Iterator[list[Any]], int], Iterable[Any]]
+
+
+@dataclasses.dataclass(eq=False)
+class Plan:
+    """How to rebuild values of one structure."""
+
+    build: Builder
+    opaque: list[dtypes.DType | None]  # for each tensor, its type if that is opaque
+
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "scalar": lambda array: array if isinstance(array, _dlpack.Tensor) else array[()],
+    "number": lambda array: array.item(),
+    "bigint": lambda array: int.from_bytes(array.tobytes(), "little", signed=True),
+    "bytes": lambda array: array.tobytes(),
+    "str": lambda array: array.tobytes().decode(errors="surrogatepass"),
+}
+
+
+def plan(structure: bytes, tensors: int) -> Plan:
+    """Reads a structure that is not trusted. An empty one stands for a list of the tensors."""
+    opaque: list[dtypes.DType | None] = []
+    # The JSON parser's own limit on depth is the interpreter's, which a program may have lifted.
+    _check_depth(structure)
+    tree = json.loads(structure.decode()) if structure else ["list", *["array"] * tensors]
+    build = _builder(tree, opaque, 0)
+    if len(opaque) != tensors:
+        raise ValueError(f"it describes {len(opaque)} tensors, but the batch has {tensors}")
+    return Plan(build, opaque)
+
+
+# By character. np.isin would import a module, which fails when descriptors have run out.
+_DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+
+def _check_depth(structure: bytes) -> None:
+    outside_strings = structure.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2]
+    marks = np.frombuffer(b"".join(outside_strings), np.uint8)
+    steps = _DEPTH_STEPS[marks]
+    if steps.cumsum().max(initial=0) > 4 * MAX_DEPTH:  # with room for the deepest dtype
+        raise ValueError(f"it nests more than {MAX_DEPTH} deep")
+
+
+def _builder(tree: Any, opaque: list[dtypes.DType | None], depth: int) -> Builder:
+    match tree:
+        case None:
+            return lambda series, n: itertools.repeat(None, n)
+        case str(tag) if tag == "array" or tag in _CONVERSIONS:
+            opaque.append(None)
+            return _leaf_builder(tag)
+        case ["array" | "scalar" as tag, dtype]:
+            opaque.append(dtypes.rebuild(dtype))
+            return _leaf_builder(tag)
+        case [columns.NODE, column]:
+            read, tensors = columns.reader(column, MAX_DEPTH - depth)
+            opaque += [None] * tensors
+            return _columns_builder(read, tensors)
+        case _ if depth == MAX_DEPTH:
+            raise ValueError(f"it nests more than {MAX_DEPTH} deep")
+    make, children = _container(tree)
+    builders = [_builder(child, opaque, depth + 1) for child in children]
+    if not builders:
+        return lambda series, n: map(make, itertools.repeat((), n))
+    return lambda series, n: map(make, zip(*[b(series, n) for b in builders], strict=True))
+
+
+def _leaf_builder(tag: str) -> Builder:
+    if tag == "array":
+        return lambda series, n: next(series)
+    return lambda series, n: map(_CONVERSIONS[tag], next(series))
+
+
+def _columns_builder(read: columns.Reader, tensors: int) -> Builder:
+    def build(arrays: tuple[Any, ...]) -> Any:
+        (value,) = read(iter(arrays))
+        return value
+
+    return lambda series, n: map(build, zip(*itertools.islice(series, tensors), strict=True))
+
+
+def _container(tree: Any) -> tuple[Callable[[Iterable[Any]], Any], list[Any]]:
+    match tree:
+        case ["tuple", *children]:
+            return tuple, children
+        case ["list", *children]:
+            return list, children
+        case ["dict", list(keys), *children] if columns.are_keys(keys, len(children)):
+            return lambda row: dict(zip(keys, row)), children  # noqa: B905 (checked; strict is slow)
+        case ["namedtuple", str(name), list(fields), *children] if (
+            len(fields) == len(children) <= MAX_NAMEDTUPLE_FIELDS
+        ):
+            return _namedtuple(name, tuple(fields))._make, children
+    raise ValueError(f"{tree!r:.80} is not a known node")
+
+
+@functools.lru_cache(maxsize=256)
+def _namedtuple(name: str, fields: tuple[str, ...]) -> Any:
+    """A class like the sender's. Importing the real one would let a peer choose what runs here."""
+    return collections.namedtuple(name, fields, rename=True)

@@ -1,0 +1,1 @@
+"""Reads the .npy and .npz files that `podlink serve` and the demo take."""

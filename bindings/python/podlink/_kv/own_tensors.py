@@ -1,0 +1,86 @@
+"""The caller's own tensors in a cache."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from podlink import _dlpack
+from podlink._batch.encoding import CTensor, describe_tensor
+from podlink._dlpack import dtypes, frameworks
+from podlink._ffi.interrupts import is_interrupt
+from podlink._ffi.native import invalid
+from podlink._kv.pinning import pin_array, pin_storage
+from podlink.errors import Code, Error
+
+_Place = tuple[Callable[[], int], int, int]  # a tensor's data_ptr, what it gave, and the index
+
+
+class OwnTensors:
+    """Describes tensors for C and as arrays, and keeps their memory in place while it lives."""
+
+    def __init__(self, values: Iterable[object]) -> None:
+        if hasattr(values, "shape") or not isinstance(values, Iterable):
+            raise invalid(
+                f"arrays must be a list of tensors, not one {type(values).__name__}; pass [x] for"
+                " one tensor, or list(x) for one for each index of x's first axis"
+            )
+        self.arrays: list[Any] = []
+        self.writable = True
+        self._pins: list[object] = []
+        # For each index, the torch tensor and the one that it is a view of, by their identity.
+        self._places: list[dict[int, _Place]] = []
+        described = [self._add(index, value) for index, value in enumerate(values)]
+        self.described = (CTensor * len(described))(*described)
+        self.movable = _distinct(self._places)
+
+    def _add(self, index: int, value: Any) -> CTensor:
+        try:
+            tensor = describe_tensor(value, in_place=True)
+        except Error as error:
+            if is_interrupt(error):
+                raise
+            raise invalid(f"tensor {index} cannot be registered: {error}") from None
+        array = tensor.kept
+        self.arrays.append(_typed(array, tensor.dtype))
+        self._places.append(places := {})
+        if _dlpack.is_torch(value):
+            self.writable &= frameworks.torch_can_write(value)
+            pin_storage(value, array)
+            for each in value, value._base:
+                if each is not None and each.layout == value.layout:
+                    places[id(each)] = (each.data_ptr, each.data_ptr(), index)
+        else:
+            self._pins += pin_array(array)
+            # Not for torch, since an older NumPy takes every DLPack tensor as read-only.
+            self.writable &= array.flags.writeable
+        return tensor
+
+    def check(self, cache: str | None, layers: range | None) -> None:
+        """Refuses if torch has pointed one of those tensors elsewhere, which nothing prevents."""
+        places = self.movable
+        if layers is not None:
+            places = _distinct(self._places[layers.start : layers.stop])
+        for address_now, address, index in places:
+            if address_now() != address:
+                raise Error(
+                    Code.FAILED_PRECONDITION,
+                    f"tensor {index} of cache {cache!r} has other memory than when it was"
+                    " registered, as after set_() or an assignment to .data; close the cache and"
+                    " register it again",
+                )
+
+
+def _distinct(places: list[dict[int, _Place]]) -> Collection[_Place]:
+    merged: dict[int, _Place] = {}
+    for each in places:
+        merged |= each
+    return merged.values()
+
+
+def _typed(array: _dlpack.NDArray, code: int) -> Any:
+    if code not in dtypes.EXTENDED:
+        return array
+    if (dtype := dtypes.ml_dtype(dtypes.EXTENDED[code])) is None:
+        return _dlpack.Tensor(array, code)
+    return np.ndarray.view(array, dtype, _dlpack.ExtendedArray)

@@ -1,0 +1,1 @@
+"""What masters, their clients and exposed functions share: C structs, callbacks and values."""
