@@ -7,6 +7,7 @@ linters:
   default: standard
   enable:
     - copyloopvar
+    - depguard
     - durationcheck
     - errorlint
     - forbidigo
@@ -16,6 +17,13 @@ linters:
     - usestdlibvars
     - wastedassign
   settings:
+    depguard:
+      rules:
+        product:
+          files: ["**/capi/**", "**/engine/**", "**/hccl/**", "!**/tests/**", "!$test"]
+          deny:
+            - pkg: math/rand
+              desc: forked siblings draw the same numbers from it; use engine/internal/random
     forbidigo:
       forbid:
         - pattern: ^synctest\.Test$

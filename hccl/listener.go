@@ -2,8 +2,9 @@ package hccl
 
 import (
 	"context"
+	"crypto/rand"
+	"encoding/binary"
 	"errors"
-	"math/rand/v2"
 	"net/netip"
 	"sync"
 	"time"
@@ -78,7 +79,7 @@ func (f *Fabric) listen(typed string) (*listener, error) {
 	l := &listener{address: address, accepted: make(chan *conn, backlog), closed: make(chan struct{}), handle: h, moved: clock()}
 	for draw := 1; !l.listening; draw++ {
 		if address.Port() == 0 {
-			l.address = netip.AddrPortFrom(address.Addr(), uint16(firstFreePort+rand.N(freePorts)))
+			l.address = netip.AddrPortFrom(address.Addr(), randomPort())
 		}
 		err := l.build(func() error { return h.insist(ctx, fnBind, l.address) })
 		if err != nil && (address.Port() != 0 || draw == portDraws || ctx.Err() != nil) {
@@ -202,4 +203,11 @@ func (l *listener) close(fn function) error {
 			return h.close(fn)
 		}
 	}
+}
+
+// randomPort does not use math/rand, which gives forked siblings the same numbers.
+func randomPort() uint16 {
+	var bits [4]byte
+	_, _ = rand.Read(bits[:]) // cannot fail
+	return uint16(firstFreePort + binary.LittleEndian.Uint32(bits[:])%freePorts)
 }

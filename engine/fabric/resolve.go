@@ -9,14 +9,8 @@ import (
 	"strconv"
 	"time"
 
+	"podlink/engine/internal/timers"
 	"podlink/engine/status"
-)
-
-const (
-	// headStart is how long an address has to itself before the next is tried, as in RFC 8305.
-	headStart = 250 * time.Millisecond
-	// longestRound shortens that for a name with many addresses.
-	longestRound = time.Second
 )
 
 // Resolve returns the addresses that "host:port" stands for, the preferred one first.
@@ -68,7 +62,7 @@ func DialAny[C any](ctx context.Context, addresses []netip.AddrPort, dial func(c
 			}
 		}
 	}()
-	pause := min(headStart, longestRound/time.Duration(len(addresses)))
+	pause := min(timers.AddressHeadStart, timers.AddressRound/time.Duration(len(addresses)))
 	for turn := 0; ; turn++ {
 		if i := turn % len(addresses); !dialing[i] && (turn == i || ctx.Err() == nil) {
 			dialing[i] = true

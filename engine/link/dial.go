@@ -4,17 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"math/rand/v2"
 	"time"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/backoff"
+	"podlink/engine/internal/timers"
 	"podlink/engine/status"
-)
-
-// The pause between two dials doubles from the first of these to the second.
-const (
-	firstRedialPause = 5 * time.Millisecond
-	maxRedialPause   = 500 * time.Millisecond
 )
 
 // sharedDial is a link in the making. The handler's lock guards it.
@@ -162,7 +157,8 @@ func (h *Handler) dial(ctx context.Context, dial *sharedDial, to target, route f
 }
 
 func (h *Handler) connectPatiently(ctx context.Context, dial *sharedDial, route fabric.Route, helloID uint64) (*session, error) {
-	for pause := firstRedialPause; ; pause = h.longer(pause) {
+	pause := h.redialPause(nil)
+	for {
 		s, err := h.connect(ctx, route, helloID)
 		switch {
 		case err == nil:
@@ -175,7 +171,7 @@ func (h *Handler) connectPatiently(ctx context.Context, dial *sharedDial, route 
 		h.mu.Lock()
 		dial.lastErr = err
 		h.mu.Unlock()
-		if !sleep(ctx, pause, nil) {
+		if !pause.Wait(ctx) {
 			return nil, gaveUp(ctx, err)
 		}
 	}
@@ -203,14 +199,14 @@ func (h *Handler) connect(ctx context.Context, route fabric.Route, helloID uint6
 }
 
 // redial dials until it has a session for the link's owner, or the link is gone.
-func (l *Link) redial(pause time.Duration) {
+func (l *Link) redial(pause backoff.Backoff) {
 	h := l.handler
-	for sleep(l.ctx, pause, l.hurry) {
+	for pause.Sleep(l.ctx) {
 		h.mu.Lock()
 		failed := l.dialFailed
 		l.dialFailed = nil
 		h.mu.Unlock()
-		ctx, cancel := context.WithTimeout(l.ctx, max(h.config.PeerTimeout/2, time.Second))
+		ctx, cancel := context.WithTimeout(l.ctx, timers.Redial(h.config.PeerTimeout))
 		s, err := h.connect(ctx, l.route, l.helloID)
 		cancel()
 		if err == nil {
@@ -224,12 +220,12 @@ func (l *Link) redial(pause time.Duration) {
 			close(failed)
 		}
 		h.log.Debug("redial failed", "peer", l.Address(), "error", err)
-		pause = h.longer(pause)
+		pause.Grow()
 	}
 }
 
 // ReturnPatience bounds AwaitReturn.
-const ReturnPatience = time.Second
+const ReturnPatience = timers.Return
 
 // AwaitReturn gives a broken connection to a native peer one chance to come back:
 // it dials at once, if this side does, and waits for the outcome. It reports whether
@@ -256,23 +252,7 @@ func (l *Link) AwaitReturn(ctx context.Context) bool {
 	return false
 }
 
-// longer returns the pause that follows another. Several dials fit into the time
-// that a peer waits for a link to come back.
-func (h *Handler) longer(pause time.Duration) time.Duration {
-	return max(firstRedialPause, min(2*pause, maxRedialPause, h.config.PeerTimeout/8))
-}
-
-// sleep waits for up to pause, and reports whether ctx is still live. The wait is
-// cut by a random part, so that the peers of a restarted node do not dial in step.
-func sleep(ctx context.Context, pause time.Duration, hurry <-chan struct{}) bool {
-	if pause > 0 {
-		timer := time.NewTimer(pause - rand.N(pause/4+1))
-		defer timer.Stop()
-		select {
-		case <-timer.C:
-		case <-hurry:
-		case <-ctx.Done():
-		}
-	}
-	return ctx.Err() == nil
+// redialPause returns a fresh pause for the dials of one link. hurry may be nil.
+func (h *Handler) redialPause(hurry <-chan struct{}) backoff.Backoff {
+	return backoff.Backoff{Longest: timers.RedialPause(h.config.PeerTimeout), Hurry: hurry}
 }

@@ -19,6 +19,7 @@ import (
 	"time"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/timers"
 	"podlink/engine/metrics"
 	"podlink/engine/status"
 )
@@ -30,12 +31,9 @@ const (
 	// One more drops the oldest.
 	MaxPendingHellos = 1024
 	// HelloTimeout is how long an accepted connection may take to say hello.
-	HelloTimeout = 10 * time.Second
+	HelloTimeout = timers.Hello
 	// DefaultPeerTimeout stands in for a Config.PeerTimeout of zero.
-	DefaultPeerTimeout = 10 * time.Second
-
-	// farewellTimeout is how long Close waits for a goodbye to arrive.
-	farewellTimeout = 250 * time.Millisecond
+	DefaultPeerTimeout = timers.DefaultPeerTimeout
 )
 
 var errTableFull = status.Errorf(status.ResourceExhausted, "this node has %d links, which is the limit; unlink some", MaxLinks)
@@ -136,6 +134,9 @@ func (h *Handler) logBug(err error) { h.log.Error("link goroutine failed", "erro
 
 // Fabric returns what the links run on.
 func (h *Handler) Fabric() fabric.Fabric { return h.config.Fabric }
+
+// PeerTimeout returns Config.PeerTimeout, or the default that stands in for it.
+func (h *Handler) PeerTimeout() time.Duration { return h.config.PeerTimeout }
 
 // Links returns every link, oldest first.
 func (h *Handler) Links() []*Link {

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/backoff"
+	"podlink/engine/internal/timers"
 	"podlink/engine/status"
 )
 
@@ -110,15 +112,15 @@ func (l *Link) run(s *session) {
 		l.endpoint = endpoint
 		l.handler.mu.Unlock()
 	}
-	for pause := time.Duration(0); s != nil; {
+	for pause := l.handler.redialPause(l.hurry); s != nil; {
 		l.serve(s)
 		if !s.info.Native {
 			<-l.ctx.Done() // it stays listed, and its connection open, until it is unlinked or replaced
 			return
 		}
 		// A peer that hangs up without a word is not dialed in a tight loop.
-		if pause = l.handler.longer(pause); s.heard.Load() || time.Since(s.start) > maxRedialPause {
-			pause = 0
+		if pause.Grow(); s.heard.Load() || time.Since(s.start) > timers.LongestRedialPause {
+			pause.Reset()
 		}
 		s = l.awaitReturn(s.err(), pause)
 	}
@@ -146,10 +148,10 @@ func (l *Link) serve(s *session) {
 }
 
 // awaitReturn returns the link's next session, or nil once the link is gone.
-func (l *Link) awaitReturn(cause error, redialPause time.Duration) *session {
+func (l *Link) awaitReturn(cause error, redialPause backoff.Backoff) *session {
 	h := l.handler
 	h.mu.Lock()
-	patience := h.config.PeerTimeout / 2
+	patience := timers.ReconnectWindow(h.config.PeerTimeout)
 	if l.superseded || errors.Is(cause, fabric.ErrPeerClosed) {
 		patience = 0
 	}

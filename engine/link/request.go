@@ -8,17 +8,13 @@ import (
 	"time"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/timers"
 	"podlink/engine/status"
 )
 
 const (
 	// MaxRequestedLinks is LLM-DataDist's limit: a request may not take the table past it.
 	MaxRequestedLinks = 512
-
-	defaultRequestTimeout = 3 * time.Second
-	defaultCheckTimeout   = time.Second
-	// leastTimeout gives every entry one attempt, however short the time-out.
-	leastTimeout = 50 * time.Millisecond
 )
 
 // task is an entry that passed validation.
@@ -50,7 +46,7 @@ func (h *Handler) HandleRequest(request []byte, results *[MaxEntries]int32, devi
 		return fill(slots, Failed)
 	}
 	defer h.workers.Done()
-	ctx, cancel := context.WithDeadline(h.ctx, start.Add(max(Timeout(header.timeoutMicros, defaultRequestTimeout), leastTimeout)))
+	ctx, cancel := context.WithDeadline(h.ctx, start.Add(max(Timeout(header.timeoutMicros, timers.DataDistLink), timers.DataDistLeast)))
 	defer cancel()
 
 	tasks := h.validate(request, header.operator, slots, deviceIndex)
@@ -213,7 +209,7 @@ func (h *Handler) HandleCheck(request []byte) Code {
 	if l == nil {
 		return NotLinked
 	}
-	ctx, cancel := context.WithTimeout(h.ctx, max(Timeout(le.Uint64(request[8:]), defaultCheckTimeout), leastTimeout))
+	ctx, cancel := context.WithTimeout(h.ctx, max(Timeout(le.Uint64(request[8:]), timers.DataDistCheck), timers.DataDistLeast))
 	defer cancel()
 	return CodeOf(l.Check(ctx))
 }

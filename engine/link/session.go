@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/timers"
 	"podlink/engine/memory"
 	"podlink/engine/status"
 )
@@ -103,7 +104,7 @@ func (s *session) drop(cause error) {
 // leave closes the session so that the peer knows that the end is meant.
 func (s *session) leave() {
 	if s.dialed && !s.info.Native {
-		ctx, cancel := context.WithTimeout(context.Background(), farewellTimeout)
+		ctx, cancel := context.WithTimeout(context.Background(), timers.Goodbye)
 		defer cancel()
 		_ = s.goodbye(ctx) // the connection goes either way
 		s.drop(ErrHandlerClosed)

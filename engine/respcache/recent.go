@@ -1,10 +1,10 @@
 package respcache
 
 import (
-	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 
+	"podlink/engine/internal/random"
 	"podlink/engine/status"
 )
 
@@ -64,7 +64,7 @@ func (r *RecentRequestIDs) TrackUnique(requestID int64, method string) error {
 }
 
 var (
-	firstID   = rand.Int64()
+	firstID   = random.Int64()
 	issuedIDs atomic.Int64
 )
 

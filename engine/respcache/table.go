@@ -2,7 +2,8 @@ package respcache
 
 import (
 	"math/bits"
-	"math/rand/v2"
+
+	"podlink/engine/internal/random"
 )
 
 const minSlots = 16
@@ -22,7 +23,7 @@ type slot[T any] struct {
 }
 
 func newTable[T any]() table[T] {
-	return table[T]{slots: make([]slot[T], minSlots), seed: rand.Uint64()}
+	return table[T]{slots: make([]slot[T], minSlots), seed: random.Uint64()}
 }
 
 func (t *table[T]) home(id int64) int {

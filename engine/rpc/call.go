@@ -7,13 +7,13 @@ import (
 	"time"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/timers"
 	"podlink/engine/status"
 )
 
 const (
 	// An acknowledgement rides on the next small call. It leaves alone after
-	// ackDelay, or when ackBatch have gathered.
-	ackDelay = 5 * time.Millisecond
+	// timers.AckDelay, or when ackBatch have gathered.
 	ackBatch = 256
 	// smallCallBytes keeps acknowledgements from overtaking, or trailing, the
 	// cancellations of the same calls.
@@ -210,7 +210,7 @@ func (s *Session) receiveReply(f *frame, in fabric.Incoming) error {
 			follower.Follow()
 		}
 	}
-	reply, err := Message{}, f.err
+	reply, err := Message{}, s.explain(c.request.Method, f.err)
 	if into := c.request.Into; err == nil && into.Len() != in.ScatterLen() {
 		err = status.Errorf(status.Internal, "peer %s answered %q with %d bytes, but %d were expected", s, c.request.Method, in.ScatterLen(), into.Len())
 	} else if err == nil {
@@ -241,9 +241,9 @@ func (s *Session) queueAck(id uint64) bool {
 	if !s.ackArmed {
 		s.ackArmed = true
 		if s.ackTimer == nil {
-			s.ackTimer = time.AfterFunc(ackDelay, s.flushAcks)
+			s.ackTimer = time.AfterFunc(timers.AckDelay, s.flushAcks)
 		} else {
-			s.ackTimer.Reset(ackDelay)
+			s.ackTimer.Reset(timers.AckDelay)
 		}
 	}
 	return len(s.acks) >= ackBatch

@@ -1,11 +1,94 @@
 package rpc
 
-// The first byte of an open's body has a bit for each thing that the sender understands.
-const featureColumns = 1 << 0
+import (
+	"fmt"
+	"strings"
 
-// TakeColumns tells peers that batches may come as they are, with no
-// tensor.Batch.ExpandColumns. Call it before the hub listens or dials.
-func (h *Hub) TakeColumns() { h.features |= featureColumns }
+	"podlink/engine/status"
+)
 
-// TakesColumns reports whether the peer's hub has called TakeColumns.
-func (s *Session) TakesColumns() bool { return s.takesColumns }
+// Feature is something that a node may or may not understand, such as a new field in a request.
+// It is the number of a bit in the open frame, from 0 to 63. A number is never used again.
+// A new method needs no feature, since an older peer refuses it.
+type Feature uint8
+
+// The features of this release. docs/protocol.md lists them too.
+const (
+	// FeatureColumns says that batches may come as they are, with no tensor.Batch.ExpandColumns.
+	FeatureColumns Feature = 0
+)
+
+var featureNames = map[Feature]string{
+	FeatureColumns: "columns",
+}
+
+// String returns the feature's name, or its number if it is of a later release.
+func (f Feature) String() string {
+	if name, known := featureNames[f]; known {
+		return name
+	}
+	return fmt.Sprintf("bit %d", uint8(f))
+}
+
+// featureSet has a bit for each Feature.
+type featureSet [8]byte
+
+// parseFeatures reads the body of an open. An older peer sends fewer bytes, and a later one may send more.
+func parseFeatures(body []byte) (set featureSet) {
+	copy(set[:], body)
+	return set
+}
+
+func (set *featureSet) add(f Feature) { set[f/8] |= 1 << (f % 8) }
+
+func (set *featureSet) has(f Feature) bool { return set[f/8]&(1<<(f%8)) != 0 }
+
+func (set *featureSet) String() string {
+	var names []string
+	for f := range Feature(8 * len(set)) {
+		if set.has(f) {
+			names = append(names, f.String())
+		}
+	}
+	return strings.Join(names, ",")
+}
+
+// Offer tells peers that this node has a feature. Call it before the hub listens or dials.
+func (h *Hub) Offer(f Feature) { h.features.add(f) }
+
+// Has reports whether the peer has offered a feature. The answer holds for the whole session.
+func (s *Session) Has(f Feature) bool { return s.features.has(f) }
+
+// Require returns UNIMPLEMENTED unless the peer has the feature that a request needs.
+// request says what was asked for, such as "a strided pull".
+func (s *Session) Require(f Feature, request string) error {
+	if s.Has(f) {
+		return nil
+	}
+	return s.olderRelease(request, fmt.Sprintf("lacks the feature %q", f))
+}
+
+// TakeColumns offers FeatureColumns.
+func (h *Hub) TakeColumns() { h.Offer(FeatureColumns) }
+
+// TakesColumns reports whether the peer has FeatureColumns.
+func (s *Session) TakesColumns() bool { return s.Has(FeatureColumns) }
+
+func (s *Session) olderRelease(request, lack string) error {
+	return status.Errorf(status.Unimplemented,
+		"peer %s cannot serve %s: it runs an older release of podlink, which %s; upgrade it", s, request, lack)
+}
+
+// unknownMethod is the answer to a method that a node does not have. Its text is the same in
+// every release, because that is how a caller tells it from a handler's own UNIMPLEMENTED.
+func unknownMethod(method string) error {
+	return status.Errorf(status.Unimplemented, "this node has no method %.100q; it may run an older release", method)
+}
+
+// explain turns a peer's unknownMethod into an error that names the peer, and leaves any other as it is.
+func (s *Session) explain(method string, err error) error {
+	if status.CodeOf(err) == status.Unimplemented && err.Error() == unknownMethod(method).Error() {
+		return s.olderRelease(fmt.Sprintf("%.100q", method), "has no such method")
+	}
+	return err
+}

@@ -32,7 +32,7 @@ type Hub struct {
 	metrics  *metrics.Registry
 	counters counters
 	address  atomic.Pointer[string]
-	features uint8
+	features featureSet
 
 	handlers  atomic.Pointer[map[string]Handler] // replaced, never changed
 	latencies sync.Map                           // method → *metrics.Histogram
@@ -126,7 +126,7 @@ func (h *Hub) handler(method []byte) Handler {
 	if handler, known := (*h.handlers.Load())[string(method)]; known {
 		return handler
 	}
-	err := status.Errorf(status.Unimplemented, "this node has no method %.100q; it may run an older release", method)
+	err := unknownMethod(string(method))
 	return Handler{Repeatable: true, Serve: func(r *Incoming) { r.Fail(err) }}
 }
 

@@ -2,12 +2,13 @@ package rpc
 
 import (
 	"context"
-	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/random"
+	"podlink/engine/internal/timers"
 	"podlink/engine/link"
 	"podlink/engine/memory"
 	"podlink/engine/status"
@@ -170,10 +171,10 @@ func (p *Peer) open(c *connection, f *frame) error {
 	if s == nil {
 		id, name := f.id, p.Address()
 		if !p.link.Dialed() {
-			id, name = rand.Uint64()|1, string(f.name[:min(len(f.name), maxNameBytes)])
+			id, name = random.Uint64()|1, string(f.name[:min(len(f.name), maxNameBytes)])
 		}
 		s = newSession(p, id, name, info)
-		s.takesColumns = len(f.body) > 0 && f.body[0]&featureColumns != 0
+		s.features = parseFeatures(f.body)
 	}
 	s.forgetAllBut(f.ids)
 	if !p.link.Dialed() {
@@ -193,7 +194,7 @@ func (p *Peer) open(c *connection, f *frame) error {
 }
 
 func (p *Peer) sendOpen(c *connection, s *Session) {
-	f := frame{kind: kindOpen, name: []byte(p.hub.name()), body: []byte{p.hub.features}}
+	f := frame{kind: kindOpen, name: []byte(p.hub.name()), body: p.hub.features[:]}
 	if s != nil {
 		f.id, f.ids = s.id, s.unanswered()
 	}
@@ -239,10 +240,8 @@ func (e endpoint) Receive(in fabric.Incoming) error {
 	return nil
 }
 
-// openPatience bounds how long a large message waits for the open that it
-// overtook. Past it the connection is given up, and comes back.
-const openPatience = time.Second
-
+// awaitOpen keeps a large message waiting for the open that it overtook. If that does not
+// come, the connection is given up and made again.
 func (c *connection) awaitOpen(in fabric.Incoming) error {
 	select {
 	case <-c.opened:
@@ -257,7 +256,7 @@ func (c *connection) awaitOpen(in fabric.Incoming) error {
 	case <-c.opened:
 		return nil
 	case <-ended:
-	case <-time.After(openPatience):
+	case <-time.After(timers.Open):
 	}
 	return status.Errorf(status.Unavailable, "a call came before its connection was opened")
 }

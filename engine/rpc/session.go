@@ -71,7 +71,7 @@ type Session struct {
 	cancel context.CancelCauseFunc
 	info   atomic.Pointer[fabric.Info]
 
-	takesColumns bool
+	features featureSet // the peer's
 
 	replies                  *respcache.Cache[response]
 	unsentReplies            atomic.Int64
@@ -208,6 +208,8 @@ type Stats struct {
 	CachedReplies int   `json:"cached_replies"`
 	SentBytes     int64 `json:"sent_bytes"`
 	ReceivedBytes int64 `json:"received_bytes"`
+	// Features names what the peer has offered, with commas between.
+	Features string `json:"features"`
 }
 
 // Stats returns the current figures.
@@ -217,6 +219,6 @@ func (s *Session) Stats() Stats {
 	s.mu.Unlock()
 	return Stats{
 		Name: s.name, CallsInFlight: calls, CachedReplies: s.replies.Size(),
-		SentBytes: s.sentBytes.Load(), ReceivedBytes: s.receivedBytes.Load(),
+		SentBytes: s.sentBytes.Load(), ReceivedBytes: s.receivedBytes.Load(), Features: s.features.String(),
 	}
 }

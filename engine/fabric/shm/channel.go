@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"podlink/engine/internal/timers"
 	"podlink/engine/memory"
 	"podlink/engine/status"
 	"podlink/engine/wire"
@@ -42,7 +43,7 @@ func (n notice) write(w *wire.Writer) {
 // Each write wakes the lender, which costs about a tenth of what a batch of 128 KiB does.
 // So loans that come back in quick succession share one, within these bounds.
 const (
-	maxReturnDelay  = 2 * time.Millisecond
+	maxReturnDelay  = timers.LoanReturnDelay
 	maxDelayedBytes = 512 << 10
 	maxDelayedLoans = 16
 )

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/timers"
 	"podlink/engine/memory"
 	"podlink/engine/status"
 )
@@ -16,8 +17,6 @@ const (
 	// smallBytes is the most that a message may put on the first lane, or write
 	// on its sender's goroutine.
 	smallBytes = 64 << 10
-	// linger bounds how long Close waits for queued messages to be taken.
-	linger = time.Second
 )
 
 // Lender passes buffers by reference, over a channel of its own.
@@ -138,13 +137,13 @@ func (c *conn) confirmIfOwed() {
 	}
 }
 
-// Close leaves the pipes open until the peer closes them, or for linger. Closing
+// Close leaves the pipes open until the peer closes them, or for timers.Linger. Closing
 // a socket with unread bytes would make the peer's kernel drop what we sent.
 func (c *conn) Close() error {
 	if c.closing.Swap(true) {
 		return nil
 	}
-	c.setTimer(linger, func() { c.abort(fabric.ErrClosed) })
+	c.setTimer(timers.Linger, func() { c.abort(fabric.ErrClosed) })
 	c.confirmIfOwed()
 	for _, l := range c.lanes {
 		c.sendControl(l, kindFarewell, nil, nil)

@@ -2,9 +2,9 @@ package stream
 
 import (
 	"context"
-	"math/rand/v2"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/random"
 	"podlink/engine/status"
 )
 
@@ -12,7 +12,7 @@ import (
 // 0 it only finds out who is there, and returns no pipe.
 func Dial(ctx context.Context, config Config, route fabric.Route, count int, open func(context.Context) (Pipe, error)) (Terms, []Pipe, error) {
 	config = config.withDefaults()
-	at := place{connection: rand.Uint64(), count: count}
+	at := place{connection: random.Uint64(), count: count}
 	var (
 		terms Terms
 		pipes []Pipe

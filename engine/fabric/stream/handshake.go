@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/timers"
 	"podlink/engine/metrics"
 	"podlink/engine/status"
 	"podlink/engine/wire"
@@ -19,11 +20,11 @@ import (
 const (
 	// HandshakeTimeout bounds the handshake of one pipe, and the wait for the
 	// other pipes of its connection.
-	HandshakeTimeout = 10 * time.Second
+	HandshakeTimeout = timers.Handshake
 	// MinSilence is the least that Config.Silence may be.
-	MinSilence = 20 * time.Millisecond
+	MinSilence = timers.MinSilence
 	// DefaultSilence stands in for a Config.Silence of zero.
-	DefaultSilence = 5 * time.Second
+	DefaultSilence = timers.DefaultSilence
 
 	maxPipes   = 16
 	nonceBytes = 32
@@ -143,7 +144,7 @@ func (c Config) agree(peer greeting, linkToken uint64) Terms {
 		config:       c,
 		checksums:    c.Checksums || peer.checksums,
 		parts:        peer.parts,
-		beatInterval: min(c.Silence, peer.silence) / beatsPerSilence,
+		beatInterval: min(c.Silence, peer.silence) / timers.BeatsPerSilence,
 	}
 }
 

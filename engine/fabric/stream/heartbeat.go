@@ -4,12 +4,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"podlink/engine/internal/timers"
 	"podlink/engine/status"
 	"podlink/engine/wire"
 )
-
-// beatsPerSilence is how many heartbeats in a row must be missed.
-const beatsPerSilence = 4
 
 // heartbeat breaks a connection whose peer is dead or frozen. Beats travel on the
 // first lane and say how much was sent on each, which exposes a single stalled
@@ -45,7 +43,7 @@ func (h *heartbeat) schedule() {
 func (h *heartbeat) beat() {
 	c := h.conn
 	if c.closing.Load() {
-		c.setTimer(linger, func() { c.abort(nil) }) // schedule raced with Close, and took its timer
+		c.setTimer(timers.Linger, func() { c.abort(nil) }) // schedule raced with Close, and took its timer
 		return
 	}
 	var sent wire.Writer

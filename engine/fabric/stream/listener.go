@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/timers"
 	"podlink/engine/status"
 )
 
@@ -87,7 +88,7 @@ func (l *listener) acceptPipes() {
 			// Most likely the process is out of descriptors, which may pass.
 			l.logFailure(err)
 			select {
-			case <-time.After(100 * time.Millisecond):
+			case <-time.After(timers.AcceptPause):
 				continue
 			case <-l.ctx.Done():
 				return

@@ -12,10 +12,10 @@ import (
 	"slices"
 	"strconv"
 	"syscall"
-	"time"
 
 	"podlink/engine/fabric"
 	"podlink/engine/fabric/stream"
+	"podlink/engine/internal/timers"
 	"podlink/engine/status"
 )
 
@@ -27,10 +27,6 @@ const (
 	DefaultStreams = 2
 	MaxStreams     = 15
 )
-
-// muteAddressPatience is how long one of a name's addresses may take over its handshakes before
-// another is tried beside it.
-const muteAddressPatience = time.Second
 
 // Config sets the fabric up.
 type Config struct {
@@ -79,7 +75,7 @@ func (f *Fabric) dial(ctx context.Context, route fabric.Route, count int) (strea
 	}
 	interval := max(cmp.Or(f.config.Silence, stream.DefaultSilence), stream.MinSilence) / attemptsPerDial
 	if len(addresses) > 1 {
-		interval = min(interval, muteAddressPatience)
+		interval = min(interval, timers.MuteAddress)
 	}
 	d := hedge(ctx, interval, func(ctx context.Context, earlier int) dialed {
 		// Each attempt prefers another address, as one may take connections and never answer.

@@ -3,7 +3,6 @@ package rpctest
 
 import (
 	"log/slog"
-	"math/rand/v2"
 	"testing"
 	"time"
 
@@ -14,6 +13,8 @@ import (
 	"podlink/engine/fabric/inproc"
 	"podlink/engine/fabric/shm"
 	"podlink/engine/fabric/tcp"
+	"podlink/engine/internal/random"
+	"podlink/engine/internal/timers"
 	"podlink/engine/link"
 	"podlink/engine/rpc"
 )
@@ -47,8 +48,8 @@ func NewHub(t testing.TB, fabricName string, options Options) *rpc.Hub {
 		options.PeerTimeout = time.Minute
 	}
 	var config tcp.Config
-	config.Identity = fabric.Identity{Life: rand.Uint64(), ClusterID: rand.Uint64()}
-	config.Silence, config.Checksums, config.Log = options.PeerTimeout/2, options.Checksums, slog.New(slog.DiscardHandler)
+	config.Identity = fabric.Identity{Life: random.Uint64(), ClusterID: random.Uint64()}
+	config.Silence, config.Checksums, config.Log = timers.Silence(options.PeerTimeout), options.Checksums, slog.New(slog.DiscardHandler)
 	hub := rpc.NewHub(link.Config{
 		Fabric: map[string]fabric.Fabric{
 			inproc.Name: auto.New(config), shm.Name: auto.NewShmOnly(config), tcp.Name: tcp.New(config),
