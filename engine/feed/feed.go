@@ -25,8 +25,8 @@ type ServeOptions struct {
 	// The source is read ahead until either bound is reached; see taskrunner.Options.
 	PrefetchElements int
 	PrefetchBytes    int64
-	// Pool, if set, is the shared pool from which the source takes its buffers, so
-	// that large ones reach readers on this host without a copy. The feed closes it.
+	// Pool is the shared pool that Source.Pool gives the producer. If it is nil, the feed
+	// makes one. The feed closes it either way.
 	Pool *memory.Pool
 }
 
@@ -124,6 +124,7 @@ func (s *Service) newFeed(name string, source *taskrunner.Source, options ServeO
 	if f.pool == nil {
 		f.pool = memory.NewSharedPool()
 	}
+	source.SetPool(f.pool) // before the runner starts to pull
 	tuning := taskrunner.Options{PrefetchElements: options.PrefetchElements, PrefetchBytes: options.PrefetchBytes, StopAtEnd: true}
 	if f.mode == crossTrainer {
 		// What one trainer fetches ahead must not push out what another is about to.

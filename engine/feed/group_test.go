@@ -1,6 +1,7 @@
 package feed
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"testing"
@@ -244,4 +245,15 @@ func TestDeliveriesToAReaderThatHasClosedDoNotCrossTheLink(t *testing.T) {
 	eventually(t, func() bool { return f.Stats().Returned == 2 })
 	assert.Less(t, valve.Bytes(), size)
 	assert.Equal(t, span(0, 2), n.read(plain, w).rest())
+}
+
+func TestAProducerFindsTheFeedsPoolAtItsSource(t *testing.T) {
+	for _, given := range []*memory.Pool{nil, memory.NewSharedPool()} {
+		source := taskrunner.Push(taskrunner.UnknownCardinality)
+		assert.Nil(t, source.Pool())
+		f, err := newNode(t, "shm").Serve("f", source, ServeOptions{Pool: given})
+		require.NoError(t, err)
+		require.NotNil(t, source.Pool())
+		assert.Same(t, cmp.Or(given, f.pool), source.Pool())
+	}
 }

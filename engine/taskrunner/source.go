@@ -3,8 +3,10 @@ package taskrunner
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
+	"podlink/engine/memory"
 	"podlink/engine/status"
 	"podlink/engine/tensor"
 )
@@ -38,6 +40,7 @@ type Source struct {
 	markFailed  context.CancelCauseFunc
 	closing     chan struct{} // closed by Close
 	finished    chan struct{} // closed after the iterator
+	pool        atomic.Pointer[memory.Pool]
 
 	mu            lock
 	readers, room condition
@@ -77,6 +80,13 @@ func Push(cardinality int64) *Source {
 
 // Cardinality returns what the source was made with.
 func (s *Source) Cardinality() int64 { return s.cardinality }
+
+// Pool returns the pool from which a producer should take its buffers, so that large ones
+// reach readers on this host without a copy. It is nil until a feed has the source.
+func (s *Source) Pool() *memory.Pool { return s.pool.Load() }
+
+// SetPool is for whoever takes the source over. Only the first call counts.
+func (s *Source) SetPool(pool *memory.Pool) { s.pool.CompareAndSwap(nil, pool) }
 
 // Put waits for room and then adds all the batches, taking their references
 // over. If it fails it takes none. CANCELLED means that the runner has stopped,
