@@ -1,11 +1,10 @@
 """Reads README.md and the pages in docs/, and runs their examples."""
 
 import re
-import subprocess
 import sys
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from helpers import ROOT, run
+
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md")])
 
 _FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
@@ -45,12 +44,7 @@ def python_pages(*, with_frameworks):
     ]
 
 
-def run(command, folder):
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=280)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
-def run_python(page, folder):
+def run_page(page, folder):
     script = folder / f"{page.name}.py"
     script.write_text(python_of(page))
-    run([sys.executable, script], folder)
+    run(sys.executable, script, cwd=folder, timeout=280)

@@ -1,8 +1,23 @@
 """The ways in which a tensor enters podlink. Each returns what comes out at the other end."""
 
+import ctypes
+
 import numpy as np
 
 import podlink
+from podlink._batch import decoding, encoding
+from podlink._ffi import native
+
+retain = native.function("PodlinkBatchListHold", *[ctypes.POINTER(encoding.CBatchList)] * 2)
+
+
+def through_library(*values):
+    """Encodes values as batches, has the library copy them, and decodes the copies."""
+    packer, retained = encoding.Packer(), encoding.CBatchList()
+    for value in values:
+        packer.add(value)
+    retain(packer.pack(), retained)
+    return decoding.decode_list(retained)
 
 
 def fed(tensor):

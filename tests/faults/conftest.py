@@ -1,19 +1,16 @@
-import contextlib
 import shutil
 
 import pytest
 from certificates import tls_options
+from hosts import start_host
 
 
-@pytest.fixture
-def stack():
-    with contextlib.ExitStack() as opened:
-        yield opened
-
-
-@pytest.fixture(params=["shm", "tcp"])
-def fabric(request):
-    return request.param
+@pytest.fixture(params=["shm", "tcp", "inproc"])
+def pair(request, stack):
+    """A trainer, and the host that serves it, which for inproc is the same."""
+    options = {} if request.param == "inproc" else {"fabric": request.param}
+    trainer = start_host(stack, **options)
+    return trainer, start_host(stack, **options) if options else trainer
 
 
 @pytest.fixture(scope="session")

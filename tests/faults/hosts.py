@@ -9,7 +9,8 @@ import threading
 import numpy as np
 import pytest
 from contents import BLOCKS, NOISE, WEIGHTS, digest
-from processes import PATIENCE, Process
+from helpers import TIMEOUT
+from processes import Process
 
 import podlink
 
@@ -76,8 +77,8 @@ def isolated_host(stack, kinds, *commands):
     return host
 
 
-def counter(stats, name):
-    return stats["metrics"]["counters"].get(name, 0)
+def taken_at(host):
+    return host.feed.stats()["taken"]
 
 
 _numbers = itertools.count()
@@ -88,30 +89,30 @@ def _fresh_name():
 
 
 def read_feed(node, address):
-    node.link(address, PATIENCE).call("serve", name := _fresh_name(), timeout=PATIENCE)
-    batches = list(node.read(name, address, timeout=PATIENCE, connect_timeout=PATIENCE))
+    node.link(address, TIMEOUT).call("serve", name := _fresh_name(), timeout=TIMEOUT)
+    batches = list(node.read(name, address, timeout=TIMEOUT, connect_timeout=TIMEOUT))
     return len(batches) == BATCHES and all(np.array_equal(batch, LARGE) for batch in batches)
 
 
 def pull(node, address):
     with node.allocate_cache(None, len(WEIGHTS), WEIGHTS.shape[1:], "uint8") as cache:
-        peer = node.link(address, PATIENCE)
-        peer.pull("weights", range(BLOCKS), cache, range(BLOCKS), PATIENCE).wait()
+        peer = node.link(address, TIMEOUT)
+        peer.pull("weights", range(BLOCKS), cache, range(BLOCKS), TIMEOUT).wait()
         return np.array_equal(cache.tensors, WEIGHTS)
 
 
 def push(node, address):
     with node.register_cache(None, list(WEIGHTS)) as cache:
-        peer = node.link(address, PATIENCE)
-        peer.push(cache, range(BLOCKS), "inbox", range(BLOCKS), PATIENCE).wait()
-        return peer.call("inbox", timeout=PATIENCE) == digest(WEIGHTS)
+        peer = node.link(address, TIMEOUT)
+        peer.push(cache, range(BLOCKS), "inbox", range(BLOCKS), TIMEOUT).wait()
+        return peer.call("inbox", timeout=TIMEOUT) == digest(WEIGHTS)
 
 
 def run_step(node, address):
-    master = node.connect_master(address, PATIENCE)
-    session = master.create_session("input x\ny = echo(x)", timeout=PATIENCE)
-    echoed = master.run_step(session, {"x": LARGE}, ["y"], timeout=PATIENCE)["y"]
-    master.close_session(session, timeout=PATIENCE)
+    master = node.connect_master(address, TIMEOUT)
+    session = master.create_session("input x\ny = echo(x)", timeout=TIMEOUT)
+    echoed = master.run_step(session, {"x": LARGE}, ["y"], timeout=TIMEOUT)["y"]
+    master.close_session(session, timeout=TIMEOUT)
     return np.array_equal(echoed, LARGE)
 
 
@@ -119,8 +120,8 @@ def share_program(node, address):
     """Hands a program in, and fetches it as another member."""
     key = _fresh_name()
     for compile_it in (lambda: LARGE, lambda: b"compiled twice"):
-        with node.join_pod(address, PATIENCE) as pod:
-            program = pod.compile_if_absent(key, compile_it, PATIENCE)
+        with node.join_pod(address, TIMEOUT) as pod:
+            program = pod.compile_if_absent(key, compile_it, TIMEOUT)
     return program == LARGE.tobytes()
 
 

@@ -1,6 +1,6 @@
 """What the processes of a soak wrote down, and whether that keeps podlink's promises.
 
-A process is named `ROLE.LIFE`. An entry is a dict with `kind`, `round` and `who`:
+A process is named `ROLE.INCARNATION`. An entry is a dict with `kind`, `round` and `who`:
 
     made       feed, index                 a worker's iterator is about to yield a batch
     opened     feed, slow                  a trainer starts to read

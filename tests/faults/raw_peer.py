@@ -6,7 +6,7 @@ import os
 import socket
 import struct
 
-from processes import PATIENCE
+from helpers import TIMEOUT
 
 MAGIC = b"PODLINK\0\r\n\r\n"
 OPEN, CALL = 1, 2
@@ -33,7 +33,7 @@ def call(id, method, body=b""):
 
 
 def connect(address):
-    return socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2])), PATIENCE)
+    return socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2])), TIMEOUT)
 
 
 def read_to_end(connection):

@@ -18,19 +18,20 @@ import json
 import random
 import secrets
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # the shared helpers
+
 from certificates import tls_options
+from helpers import eventually, hccl_standin
 from ledger import Audit, Journal, Journals
-from processes import CONTEXT, Process, eventually
+from processes import CONTEXT, Process
 from relay import DOWN, UP, Relay
 from soak_actors import FABRICS, WORK, Setting, Trainer, Worker
 
-ROOT = Path(__file__).resolve().parents[2]
 WORKERS, TRAINERS = ("worker0", "worker1"), ("trainer0", "trainer1")
 PAIRS = list(itertools.product(TRAINERS, WORKERS))
 Link = collections.namedtuple("Link", "trainer worker fabric")
@@ -62,13 +63,12 @@ class SoakError(Exception):
 class Soak:
     def __init__(self, seed, peer_timeout, stack):
         self.rng, self.stack = random.Random(seed), stack
-        subprocess.run(["make", "-s", "standin"], cwd=ROOT, check=True)
         self.setting = Setting(
             seed,
             stack.enter_context(tempfile.TemporaryDirectory(prefix="podlink-soak-")),
             secrets.token_hex(),
             tls_options(stack.enter_context(tempfile.TemporaryDirectory()), "soak", trusted="soak"),
-            str(ROOT / "out" / "hccl" / "libhccd.so"),
+            hccl_standin(),
             peer_timeout,
             CONTEXT.RawValue("q", 0),
             CONTEXT.RawArray("q", len(WORK)),
@@ -78,12 +78,12 @@ class Soak:
         self.faults, self.excused, self.counters = (collections.Counter() for _ in range(3))
         self.traffic = collections.defaultdict(collections.Counter)  # by the kind of round
         self.kinds = {}  # of each round
-        # Over shm, a relay only keeps a worker's address the same from one life to the next.
+        # Over shm, a relay only keeps a worker's address the same from one incarnation to the next.
         self.relays = {
             Link(*pair, fabric): stack.enter_context(Relay())
             for pair, fabric in itertools.product(PAIRS, (*RELAYED, "shm"))
         }
-        self.processes, self.lives = {}, collections.Counter()
+        self.processes, self.incarnations = {}, collections.Counter()
         stack.callback(self._kill_all)
         for role in WORKERS + TRAINERS:
             self._start(role)
@@ -93,10 +93,10 @@ class Soak:
             process.kill()
 
     def _who(self, role):
-        return f"{role}.{self.lives[role]}"
+        return f"{role}.{self.incarnations[role]}"
 
     def _start(self, role):
-        self.lives[role] += 1
+        self.incarnations[role] += 1
         if role in TRAINERS:
             addresses = {
                 f: [self.relays[role, w, f].address for w in WORKERS] for f in (*RELAYED, "shm")

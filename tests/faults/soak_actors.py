@@ -27,8 +27,8 @@ from contents import (
     digest_blocks,
     payload,
 )
+from helpers import eventually
 from ledger import Journal
-from processes import PATIENCE, eventually
 from soak_interrupts import Interrupter
 
 import podlink
@@ -44,7 +44,8 @@ WORK = list(itertools.product(FABRICS, [*MODES, *CALLS]))
 
 # A slot has room for any one transfer. A push that was not fenced may land late, so they rotate.
 SLOTS = 16
-PATIENT = 30.0
+LONG_TIMEOUT = 30.0
+RETRY_TIMEOUT = 45.0
 POISON = 0xEE
 # A trainer holds on to this many batches, also past the end of their feed and of their worker.
 HELD = 64
@@ -110,23 +111,23 @@ def open_node(setting, fabric, who):
     elif fabric == "hccl":
         # Each node needs an IP of its own. To the stand-in it is only a name.
         os.environ["HCCD_STANDIN_NETWORK"] = os.path.basename(setting.directory)
-        listen = f"127.0.{1 if listen else 2}.{1 + rank_and_life(who)[0]}:7000"
+        listen = f"127.0.{1 if listen else 2}.{1 + rank_and_incarnation(who)[0]}:7000"
         options |= {"hccl_library": setting.standin, "hccl_protocol": "podlink"}
     return podlink.Node(
         listen, fabric, setting.secret, peer_timeout=setting.peer_timeout, **options
     )
 
 
-def rank_and_life(who):
-    role, life = who.split(".")
-    return int(role[-1]), int(life)
+def rank_and_incarnation(who):
+    role, incarnation = who.split(".")
+    return int(role[-1]), int(incarnation)
 
 
 class Actor:
     def __init__(self, setting, who):
         faulthandler.register(signal.SIGUSR1)
         self.setting, self.who, self.round = setting, who, 0
-        self.rank, self.life = rank_and_life(who)
+        self.rank, self.incarnation = rank_and_incarnation(who)
         self.rng = random.Random(f"{setting.seed}/{who}")
         self.interrupter = Interrupter(random.Random(self.rng.random()))
         self.for_main_thread = queue.Queue()
@@ -193,7 +194,7 @@ class Worker(Actor):
         for key, (node, _) in list(self.holds.items()):
             node.withdraw(key)
         with contextlib.suppress(TimeoutError):  # the ledger names a hold whose end was lost
-            eventually(lambda: not self.holds, patience=PATIENT)
+            eventually(lambda: not self.holds, timeout=LONG_TIMEOUT)
 
     def _batches(self, feed, round):
         for index in itertools.count():
@@ -227,7 +228,7 @@ class Worker(Actor):
             free.put(slot)
 
         def prefill(key, lease):
-            slot = free.get(timeout=PATIENT)
+            slot = free.get(timeout=LONG_TIMEOUT)
             fill(held, slot_blocks(slot, key), key)
             self._effect("held", key)
             self.holds[key] = node, slot
@@ -318,7 +319,7 @@ class Trainer(Actor):
         rng = random.Random(f"{self.setting.seed}/{feed}/{self.who}")
         self.journal.write("opened", round, feed=feed, slow=slow)
         with node.read(
-            feed, workers, timeout=PATIENT, connect_timeout=PATIENT, **options
+            feed, workers, timeout=LONG_TIMEOUT, connect_timeout=LONG_TIMEOUT, **options
         ) as reader:
             try:
                 for worker, index, data in through(reader):
@@ -351,7 +352,7 @@ class Trainer(Actor):
             client = self.clients[fabric][number % len(self.clients[fabric])]
             # Both trainers compile the same keys.
             id = f"{round}/{fabric}/{work}/{'' if work == 'compile' else self.who}/{number}"
-            timeout = rng.uniform(0.0002, 0.02) if rng.random() < 0.2 else PATIENT
+            timeout = rng.uniform(0.0002, 0.02) if rng.random() < 0.2 else LONG_TIMEOUT
             with contextlib.suppress(podlink.Error):  # the journal has it
                 getattr(client, work)(id, timeout)
                 self._succeeded(fabric, work)
@@ -363,7 +364,7 @@ def described(error):
 
 
 def until_it_works(work):
-    deadline = time.monotonic() + PATIENCE / 2
+    deadline = time.monotonic() + RETRY_TIMEOUT
     while True:
         try:
             return work()
@@ -381,9 +382,9 @@ class Client:
         self.fabric = fabric
         node, address = trainer.nodes[fabric], trainer.addresses[fabric][worker]
         # A bit that is flipped in a link's very first handshake may be an error.
-        self.peer = until_it_works(lambda: node.link(address, PATIENT))
-        self.master = node.connect_master(address, PATIENT)
-        self.pod = node.join_pod(address, PATIENT, cache_bytes=1 << 20)
+        self.peer = until_it_works(lambda: node.link(address, LONG_TIMEOUT))
+        self.master = node.connect_master(address, LONG_TIMEOUT)
+        self.pod = node.join_pod(address, LONG_TIMEOUT, cache_bytes=1 << 20)
         self.caches = {work: slotted_cache(node, None, 1) for work in ("pull", "push", "hold")}
         self.poisoned = dict.fromkeys(self.caches, 0)
         self.scratch = slotted_cache(node, None, 1)
@@ -392,11 +393,13 @@ class Client:
 
     def bind(self):
         for name in ("weights", "inbox", "sink"):
-            self.peer.open_cache(name, PATIENT)
+            self.peer.open_cache(name, LONG_TIMEOUT)
         self._open_session()
 
     def _open_session(self):
-        self.session = self.master.create_session("input i\ninput x\ny = f(i, x)", timeout=PATIENT)
+        self.session = self.master.create_session(
+            "input i\ninput x\ny = f(i, x)", timeout=LONG_TIMEOUT
+        )
 
     @contextlib.contextmanager
     def _call(self, id, timeout, nbytes, effect=None, may_fail=()):
@@ -409,7 +412,7 @@ class Client:
             raise
         finally:
             more |= {"start": start, "end": time.monotonic(), "timeout": timeout, "error": error}
-            more["may_fail"] = [*may_fail, *["DEADLINE_EXCEEDED"] * (timeout < PATIENT)]
+            more["may_fail"] = [*may_fail, *["DEADLINE_EXCEEDED"] * (timeout < LONG_TIMEOUT)]
             self.journal.write(
                 "call", round_of(id), id=id, worker=self.worker, effect=effect, **more
             )
@@ -420,7 +423,7 @@ class Client:
             yield
         except podlink.Error as error:
             if error.code == podlink.Code.FAILED_PRECONDITION:
-                self.peer.open_cache(name, PATIENT)
+                self.peer.open_cache(name, LONG_TIMEOUT)
             raise
 
     @contextlib.contextmanager
@@ -443,24 +446,26 @@ class Client:
 
     def push(self, id, timeout):
         cache, numbers = self.caches["push"], slot_blocks(0, id)
-        slot = self.trainer.rank * SLOTS + self.trainer.life % 2 * SLOTS // 2 + next(self.slots)
+        slot = (
+            self.trainer.rank * SLOTS + self.trainer.incarnation % 2 * SLOTS // 2 + next(self.slots)
+        )
         fill(cache, numbers, id)
         with self._rebinding("inbox"), self._call(id, timeout, size_of_blocks(id), "tagged"):
             self.peer.push(cache, numbers, "inbox", slot_blocks(slot, id), timeout, tag=id).wait()
-        with self._rebinding("inbox"), self._call(id, PATIENT, bytes_in_blocks(1)) as call:
-            stored = self.peer.call("inspect", slot, id, timeout=PATIENT)
+        with self._rebinding("inbox"), self._call(id, LONG_TIMEOUT, bytes_in_blocks(1)) as call:
+            stored = self.peer.call("inspect", slot, id, timeout=LONG_TIMEOUT)
             # It fails if the worker has restarted, whose blocks would say nothing of the push.
-            self.peer.pull("inbox", [0], cache, [0], PATIENT).wait()
+            self.peer.pull("inbox", [0], cache, [0], LONG_TIMEOUT).wait()
             call |= {"form": "blocks", "name": id, "digest": stored}
 
     def hold(self, id, timeout):
         """The time-out is the lease, which then races with the pull."""
-        with self._call(id, PATIENT, 0, "held"):
-            self.peer.call("prefill", id, timeout, timeout=PATIENT)
-        may_fail = ["ABORTED"] * (timeout < PATIENT)
+        with self._call(id, LONG_TIMEOUT, 0, "held"):
+            self.peer.call("prefill", id, timeout, timeout=LONG_TIMEOUT)
+        may_fail = ["ABORTED"] * (timeout < LONG_TIMEOUT)
         with self._destination("hold", id) as into:
-            with self._call(id, PATIENT, size_of_blocks(id), "pulled", may_fail) as call:
-                self.peer.pull_held(id, *into, PATIENT).wait()
+            with self._call(id, LONG_TIMEOUT, size_of_blocks(id), "pulled", may_fail) as call:
+                self.peer.pull_held(id, *into, LONG_TIMEOUT).wait()
                 call |= pulled(id, *into)
 
     def step(self, id, timeout):
@@ -482,8 +487,8 @@ class Client:
             return payload(id)
 
         # A compiler that gave up on handing its program in would make a second compilation right.
-        with self._call(id, PATIENT, len(payload(id)), "compiled") as call:
-            call |= received(id, self.pod.compile_if_absent(id, compile_it, PATIENT))
+        with self._call(id, LONG_TIMEOUT, len(payload(id)), "compiled") as call:
+            call |= received(id, self.pod.compile_if_absent(id, compile_it, LONG_TIMEOUT))
 
     def abandon(self, round, work, rate):
         """Makes a burst of large calls that time out, and then one that must get through."""
@@ -510,4 +515,4 @@ class Client:
         with concurrent.futures.ThreadPoolExecutor(BURST) as threads:
             list(threads.map(give_up, range(BURST)))
             self.journal.write("abandoned", round, end=time.monotonic(), **burst)
-        journalled(PATIENT, each)
+        journalled(LONG_TIMEOUT, each)

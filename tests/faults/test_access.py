@@ -9,8 +9,8 @@ import numpy as np
 import prometheus_client
 import pytest
 import raw_peer
-from hosts import SERVICES, assert_everything_works, counter, start_host
-from processes import PATIENCE, eventually
+from helpers import TIMEOUT, counter, eventually
+from hosts import SERVICES, assert_everything_works, start_host
 from prometheus_client.parser import text_string_to_metric_families
 
 import podlink
@@ -19,9 +19,9 @@ from podlink.prometheus import Collector
 
 
 def assert_kept_out(host, cause, **options):
-    """Every service refuses at once: these calls would otherwise wait for PATIENCE."""
+    """Every service refuses at once: these calls would otherwise wait for TIMEOUT."""
     with podlink.Node(**options) as stranger:
-        for use in [*SERVICES.values(), lambda node, address: node.remote_stats(address, PATIENCE)]:
+        for use in [*SERVICES.values(), lambda node, address: node.remote_stats(address, TIMEOUT)]:
             with pytest.raises(podlink.Error, match=cause) as caught:
                 use(stranger, host.address)
             assert caught.value.code == Code.UNAUTHENTICATED
@@ -62,18 +62,18 @@ def test_a_peer_writes_no_read_only_cache_and_reads_only_what_is_served(stack, f
     host = start_host(stack, fabric=fabric)
     host.call("run", add_caches)
     node = stack.enter_context(podlink.Node(fabric=fabric))
-    peer = node.link(host.address, PATIENCE)
+    peer = node.link(host.address, TIMEOUT)
     cache = node.register_cache(None, [ours := np.full((4, 1 << 16), 9, np.uint8)])
     for code, attempt in [
-        (Code.PERMISSION_DENIED, lambda: peer.push(cache, [0], "read-only", [0], PATIENCE)),
-        (Code.NOT_FOUND, lambda: peer.pull("unnamed", [0], cache, [0], PATIENCE)),
-        (Code.INVALID_ARGUMENT, lambda: peer.pull_held("one block", cache, [0, 1], PATIENCE)),
+        (Code.PERMISSION_DENIED, lambda: peer.push(cache, [0], "read-only", [0], TIMEOUT)),
+        (Code.NOT_FOUND, lambda: peer.pull("unnamed", [0], cache, [0], TIMEOUT)),
+        (Code.INVALID_ARGUMENT, lambda: peer.pull_held("one block", cache, [0, 1], TIMEOUT)),
     ]:
         with pytest.raises(podlink.Error) as caught:
             attempt().wait()
         assert caught.value.code == code, caught.value
     assert host.call("run", read_only_is_untouched) and (ours == 9).all()
-    peer.pull_held("one block", cache, [0], PATIENCE).wait()
+    peer.pull_held("one block", cache, [0], TIMEOUT).wait()
     assert ours[:, 0].tolist() == [3, 9, 9, 9]
 
 
@@ -100,7 +100,7 @@ def test_another_protocol_or_version_is_named_on_both_sides(stack, caplog, sent,
     listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
     threading.Thread(target=answer, daemon=True).start()
     with pytest.raises(podlink.Error, match=cause):
-        node.link(f"127.0.0.1:{listener.getsockname()[1]}", PATIENCE)
+        node.link(f"127.0.0.1:{listener.getsockname()[1]}", TIMEOUT)
 
 
 HOSTILE = 'marker\nERROR forged line\r\x1b[2J\u2028%s %(x)s %!d {x} "} 1\\'
@@ -109,7 +109,7 @@ HOSTILE = 'marker\nERROR forged line\r\x1b[2J\u2028%s %(x)s %!d {x} "} 1\\'
 def test_text_from_users_and_peers_stays_text_in_errors_logs_and_metrics(stack, caplog):
     caplog.set_level(logging.DEBUG, "podlink")
     server, client = (stack.enter_context(podlink.Node(fabric="tcp")) for _ in range(2))
-    peer = client.link(server.address, PATIENCE)
+    peer = client.link(server.address, TIMEOUT)
     cache = server.allocate_cache(HOSTILE, 1, (1, 1), "uint8")
     server.hold(HOSTILE, cache, [0])
     server.expose(HOSTILE, print)
@@ -128,7 +128,7 @@ def test_text_from_users_and_peers_stays_text_in_errors_logs_and_metrics(stack, 
     registry.register(Collector(server, client))
     exposition = prometheus_client.generate_latest(registry).decode()
     assert "marker" not in exposition and list(text_string_to_metric_families(exposition))
-    for group in client.remote_stats(server.address, PATIENCE)["metrics"].values():
+    for group in client.remote_stats(server.address, TIMEOUT)["metrics"].values():
         assert all(re.fullmatch("[a-z_]+", name) for name in group)
 
     feed.close()

@@ -1,8 +1,8 @@
 """A flipped bit in the payload of each service."""
 
 import pytest
-from hosts import SERVICES, counter, start_host
-from processes import PATIENCE
+from helpers import TIMEOUT, counter
+from hosts import SERVICES, start_host
 from relay import DOWN, UP, Relay
 
 import podlink
@@ -29,7 +29,7 @@ def use_with_a_flipped_bit(stack, service, direction, host_options, node_options
     host = start_host(stack, fabric="tcp", **host_options)
     relay = stack.enter_context(Relay(host.address))
     node = stack.enter_context(podlink.Node(fabric="tcp", **node_options))
-    node.link(relay.address, PATIENCE)
+    node.link(relay.address, TIMEOUT)
     relay.flip(direction, IN_THE_PAYLOAD)
     intact = SERVICES[service](node, relay.address)
     assert relay.flipped == 1

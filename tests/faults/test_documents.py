@@ -2,11 +2,10 @@
 
 import importlib
 import re
-from pathlib import Path
 
 import pytest
+from helpers import ROOT
 
-ROOT = Path(__file__).resolve().parents[2]
 UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "ms": 10**6, "s": 10**9}
 STANDARD = {"time.Second": 10**9, "time.Millisecond": 10**6, "math.MaxInt32": 2**31 - 1}
 GO_FILES = [path for top in ("capi", "engine", "hccl") for path in (ROOT / top).rglob("*.go")]

@@ -7,21 +7,13 @@ import threading
 
 import numpy as np
 import pytest
+from helpers import TIMEOUT, eventually
 from hosts import start_host
-from processes import PATIENCE, eventually
 
 import podlink
 
 # A pack, a loan, and a loan of huge pages.
 SIZES = [30 << 10, 256 << 10, 4 << 20]
-
-
-@pytest.fixture(params=["shm", "tcp", "inproc"])
-def pair(request, stack):
-    """A trainer, and the host that serves it, which for inproc is the same."""
-    options = {} if request.param == "inproc" else {"fabric": request.param}
-    trainer = start_host(stack, **options)
-    return trainer, start_host(stack, **options) if options else trainer
 
 
 def numbered(size, n):
@@ -34,12 +26,12 @@ def serve(host, size):
 
 
 def feed(host, address, size):
-    return host.node.read("f", address, timeout=PATIENCE, connect_timeout=PATIENCE)
+    return host.node.read("f", address, timeout=TIMEOUT, connect_timeout=TIMEOUT)
 
 
 def calls(host, address, size):
-    peer = host.node.link(address, PATIENCE)
-    return (peer.call("numbered", size, n, timeout=PATIENCE) for n in range(10**9))
+    peer = host.node.link(address, TIMEOUT)
+    return (peer.call("numbered", size, n, timeout=TIMEOUT) for n in range(10**9))
 
 
 def runner(host, address, size):

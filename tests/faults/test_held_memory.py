@@ -8,20 +8,13 @@ import resource
 
 import numpy as np
 import pytest
+from helpers import TIMEOUT, eventually
 from hosts import Host, start_host
-from processes import PATIENCE, Process, eventually, status_of
+from processes import Process, status_of
 
 import podlink
 
 TOTAL = 400 << 20
-
-
-@pytest.fixture(params=["shm", "tcp", "inproc"])
-def pair(request, stack):
-    """A trainer, and the host that serves it, which for inproc is the same."""
-    options = {} if request.param == "inproc" else {"fabric": request.param}
-    trainer = start_host(stack, **options)
-    return trainer, start_host(stack, **options) if options else trainer
 
 
 def memory(host):
@@ -44,7 +37,7 @@ def serve(host, size):
 
 
 def read(host, address, name="f"):
-    return host.node.read(name, address, timeout=PATIENCE, connect_timeout=PATIENCE)
+    return host.node.read(name, address, timeout=TIMEOUT, connect_timeout=TIMEOUT)
 
 
 def from_a_feed(host, address, size):
@@ -52,8 +45,8 @@ def from_a_feed(host, address, size):
 
 
 def from_results(host, address, size):
-    peer = host.node.link(address, PATIENCE)
-    return [peer.call("sample", size, n, timeout=PATIENCE)["label"] for n in range(TOTAL // size)]
+    peer = host.node.link(address, TIMEOUT)
+    return [peer.call("sample", size, n, timeout=TIMEOUT)["label"] for n in range(TOTAL // size)]
 
 
 def from_a_runner(host, address, size):
@@ -66,9 +59,9 @@ def keep(host, gather, *arguments):
 
 
 def give_arguments(host, address, size):
-    peer = host.node.link(address, PATIENCE)
+    peer = host.node.link(address, TIMEOUT)
     for batch in samples(size):
-        peer.call("keep", batch["image"], batch["label"], timeout=PATIENCE)
+        peer.call("keep", batch["image"], batch["label"], timeout=TIMEOUT)
 
 
 def kept_numbers(host):
@@ -161,7 +154,7 @@ def test_many_workers_with_batches_of_varied_sizes_fit_a_low_limit(stack):
 
 
 def use_every_descriptor(host, address):
-    host.peer = host.node.link(address, PATIENCE)
+    host.peer = host.node.link(address, TIMEOUT)
     importlib.import_module("numpy.ma")  # NumPy would open it later
     limit_descriptors(host, 128)
     with contextlib.suppress(OSError):
@@ -170,7 +163,7 @@ def use_every_descriptor(host, address):
 
 
 def use_most_mappings(host, address):
-    host.peer = host.node.link(address, PATIENCE)
+    host.peer = host.node.link(address, TIMEOUT)
     with open("/proc/sys/vm/max_map_count") as limit:
         count = int(limit.read()) * 9 // 10
     if count > 1 << 18:
@@ -179,7 +172,7 @@ def use_most_mappings(host, address):
 
 
 def limit_memory(kind, field, host, address):
-    host.peer = host.node.link(address, PATIENCE)
+    host.peer = host.node.link(address, TIMEOUT)
     used = int(status_of("self")[field].split()[0]) << 10
     resource.setrlimit(kind, (used + (400 << 20),) * 2)
 
@@ -209,7 +202,7 @@ def write_block(host, value):
 
 def pull_block(host):
     with host.node.register_cache(None, [block := np.zeros((1, 1 << 20), np.uint8)]) as cache:
-        host.peer.pull("large", [3], cache, [0], PATIENCE).wait()
+        host.peer.pull("large", [3], cache, [0], TIMEOUT).wait()
     return values_in(block)
 
 
@@ -220,7 +213,7 @@ def values_in(array):
 def read_and_call(host, address):
     rows = [values_in(row) for row in read(host, address, "arrays")]
     sizes = [size << 20 for size in (4, 5, 6, 7, 8, 10, 12, 14)]
-    results = [host.peer.call("sample", size, 9, timeout=PATIENCE)["image"] for size in sizes]
+    results = [host.peer.call("sample", size, 9, timeout=TIMEOUT)["image"] for size in sizes]
     return rows, [values_in(result) for result in results]
 
 

@@ -3,8 +3,8 @@
 import warnings
 
 import pytest
+from helpers import TIMEOUT
 from hosts import NEW_MOUNTS, NEW_NETWORK, isolated_host
-from processes import PATIENCE
 
 import podlink
 
@@ -15,7 +15,7 @@ def read_by_name(_host, listening):
         worker.serve("f", [index] * 3)
     with podlink.Node(None) as node, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        got = sorted(node.read("f", "workers:7000", connect_timeout=PATIENCE))
+        got = sorted(node.read("f", "workers:7000", connect_timeout=TIMEOUT))
     return got, " ".join(str(warning.message) for warning in caught)
 
 

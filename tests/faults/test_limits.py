@@ -12,14 +12,15 @@ import time
 import numpy as np
 import pytest
 import raw_peer
-from hosts import LARGE, Host, assert_everything_works, counter, start_host
-from processes import PATIENCE, Process, eventually, status_of
+from helpers import TIMEOUT, counter, eventually
+from hosts import LARGE, Host, assert_everything_works, start_host
+from processes import Process, status_of
 from raw_peer import prefix
 
 import podlink
 
 MEMORY_CAP = 1 << 30
-# A refusal may take this much processor time, which a busy machine does not stretch.
+# A refusal may take this much CPU time, which a busy machine does not stretch.
 CPU_SECONDS = 2.0
 GROWTH = 100 << 20
 
@@ -63,12 +64,12 @@ def nested(depth):
 
 def first_batch(node, batch):
     node.serve("f", [batch])
-    return next(node.read("f", node.address, connect_timeout=PATIENCE))
+    return next(node.read("f", node.address, connect_timeout=TIMEOUT))
 
 
 def pull_blocks(node, count):
     cache = node.allocate_cache("kv", 1, (1, 1), "uint8")
-    node.link(node.address, PATIENCE).pull("kv", range(count), cache, range(count)).wait()
+    node.link(node.address, TIMEOUT).pull("kv", range(count), cache, range(count)).wait()
 
 
 def many_holds(node):
@@ -180,7 +181,7 @@ def test_unfinished_handshakes_are_limited_and_spare_existing_links(stack, host)
     if min(allow_descriptors(), host.call("run", allow_descriptors)) < 4096:
         pytest.skip("this needs 4,096 descriptors")
     node = stack.enter_context(podlink.Node(fabric="tcp", peer_timeout=3600))
-    node.link(host.address, PATIENCE)
+    node.link(host.address, TIMEOUT)
     with cheap(host), contextlib.ExitStack() as sockets:
         for _ in range(1100):
             last = sockets.enter_context(raw_peer.connect(host.address))
@@ -199,7 +200,7 @@ def test_links_are_limited(host):
             podlink.Node(fabric="tcp") as node,
             pytest.raises(podlink.Error, match="4096") as caught,
         ):
-            node.link(host.address, PATIENCE)
+            node.link(host.address, TIMEOUT)
         assert caught.value.code == podlink.Code.RESOURCE_EXHAUSTED
         for link in links:  # a farewell frees its place at once
             link.sendall(b"\4" + prefix()[1:] + bytes(4))
@@ -215,7 +216,7 @@ def produced(host):
 
 
 def read_one(host, address, **options):
-    host.reader = host.node.read("f", address, connect_timeout=PATIENCE, **options)
+    host.reader = host.node.read("f", address, connect_timeout=TIMEOUT, **options)
     next(host.reader)
 
 

@@ -5,7 +5,6 @@ import socket
 
 import pytest
 from hosts import NEW_MOUNTS, NEW_NETWORK, assert_everything_works, isolated_host
-from processes import PATIENCE
 
 import podlink
 from podlink._training import addresses
@@ -41,7 +40,7 @@ def host(stack, tmp_path):
 
 
 def use_everything_at(_host, address, fabric):
-    # With such patience for peers, the second try of a dial would come only after ten minutes.
+    # With so long a peer time-out, the second try of a dial would come only after ten minutes.
     with (
         socket.create_server(("10.9.9.130", 7000)),
         podlink.Node(None, fabric, "key", peer_timeout=4800) as node,
@@ -67,7 +66,7 @@ def test_a_name_may_stand_for_an_address_with_a_zone(host):
 
 
 def dial(host, address):
-    host.node.link(address, PATIENCE / 100)
+    host.node.link(address, 0.9)
 
 
 @pytest.mark.parametrize("address", ["[fe80::5]:7000", "[fe80::5%absent]:7000"])

@@ -5,8 +5,8 @@ import secrets
 import warnings
 
 import pytest
-from hosts import NEW_NETWORK, isolated_host
-from processes import PATIENCE, eventually
+from helpers import TIMEOUT, eventually
+from hosts import NEW_NETWORK, isolated_host, taken_at
 
 import podlink
 
@@ -33,14 +33,10 @@ def serve(host, first):
     host.feed = host.node.serve("f", range(first, first + BATCHES))
 
 
-def taken_at(host):
-    return host.feed.stats()["taken"]
-
-
 def start_reading(host, addresses):
     warnings.simplefilter("ignore", podlink.WorkerLostWarning)
-    host.peers = [host.node.link(address, PATIENCE) for address in addresses]
-    host.reader = host.node.read("f", addresses, timeout=PATIENCE, connect_timeout=PATIENCE)
+    host.peers = [host.node.link(address, TIMEOUT) for address in addresses]
+    host.reader = host.node.read("f", addresses, timeout=TIMEOUT, connect_timeout=TIMEOUT)
 
 
 def take(host, count):

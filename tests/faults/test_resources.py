@@ -8,8 +8,9 @@ import signal
 import time
 
 from contents import WEIGHTS
-from hosts import NEW_MOUNTS, Host, counter, isolated_host, start_host
-from processes import PATIENCE, Process, status_of
+from helpers import TIMEOUT, counter
+from hosts import NEW_MOUNTS, Host, isolated_host, start_host
+from processes import Process, status_of
 
 # How far a figure may lie above what it was after the warm-up. A leak of one in each cycle, or of
 # 200 bytes in each transfer, is far beyond these.
@@ -42,7 +43,7 @@ def assert_flat(hosts, work, count):
     before = [host.call("run", usage) for host in hosts]
     for _ in range(10):
         work(count // 10)
-    deadline = time.monotonic() + PATIENCE / 3  # pools give idle memory back after some seconds
+    deadline = time.monotonic() + 30  # pools give idle memory back after some seconds
     while True:
         grown = [
             (name, then[name], now[name])
@@ -61,10 +62,10 @@ def add_small_cache(host):
 
 
 def transfer(host, address, count):
-    peer, cache = host.node.link(address, PATIENCE), host.cache
+    peer, cache = host.node.link(address, TIMEOUT), host.cache
     for _ in range(count // 50):
-        pulls = [peer.pull("small", [i], cache, [i], PATIENCE) for i in range(25)]
-        pushes = [peer.push(cache, [i], "small", [i], PATIENCE) for i in range(25, 50)]
+        pulls = [peer.pull("small", [i], cache, [i], TIMEOUT) for i in range(25)]
+        pushes = [peer.push(cache, [i], "small", [i], TIMEOUT) for i in range(25, 50)]
         for started in pulls + pushes:
             started.wait()
 
@@ -87,9 +88,9 @@ def link_and_unlink(host, address, count):
     """Each link maps the peer's cache or streams from it, so that it has something to give back."""
     with host.node.allocate_cache(None, len(WEIGHTS), WEIGHTS.shape[1:], "uint8") as cache:
         for _ in range(count):
-            with host.node.link(address, PATIENCE) as peer:
-                peer.pull("inbox", [0], cache, [0], PATIENCE).wait()
-                peer.unlink(timeout=PATIENCE)
+            with host.node.link(address, TIMEOUT) as peer:
+                peer.pull("inbox", [0], cache, [0], TIMEOUT).wait()
+                peer.unlink(timeout=TIMEOUT)
 
 
 def test_nothing_grows_over_1000_links_and_unlinks(stack, fabric):
@@ -103,17 +104,17 @@ def serve_without_end(host):
 
 
 def read_and_call(host, address, count):
-    peer, master = host.node.link(address, PATIENCE), host.node.connect_master(address, PATIENCE)
-    with host.node.join_pod(address, PATIENCE) as pod:
+    peer, master = host.node.link(address, TIMEOUT), host.node.connect_master(address, TIMEOUT)
+    with host.node.join_pod(address, TIMEOUT) as pod:
         for cycle in range(count):
-            with host.node.read("f", address, connect_timeout=PATIENCE) as reader:
+            with host.node.read("f", address, connect_timeout=TIMEOUT) as reader:
                 batch = next(reader)
                 if cycle % 10 == 0:
                     peer.reconnect()
-            session = master.create_session("input x\ny = echo(x)", timeout=PATIENCE)
-            master.run_step(session, {"x": batch}, ["y"], timeout=PATIENCE)
-            master.close_session(session, timeout=PATIENCE)
-            pod.compile_if_absent("key", lambda: b"program", PATIENCE)
+            session = master.create_session("input x\ny = echo(x)", timeout=TIMEOUT)
+            master.run_step(session, {"x": batch}, ["y"], timeout=TIMEOUT)
+            master.close_session(session, timeout=TIMEOUT)
+            pod.compile_if_absent("key", lambda: b"program", TIMEOUT)
 
 
 def test_nothing_grows_over_300_readers_sessions_and_programs_with_cuts(stack, fabric):

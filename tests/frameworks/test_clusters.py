@@ -3,12 +3,10 @@
 import json
 import re
 import tempfile
-from pathlib import Path
 
 import pytest
+from helpers import EXAMPLES
 from isolated import run_python
-
-EXAMPLES = Path(__file__).resolve().parents[2] / "bindings" / "python" / "examples"
 
 pytestmark = pytest.mark.timeout(900)
 

@@ -4,11 +4,12 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
+
+from helpers import EXAMPLES
 
 import podlink
 
-EXAMPLE = Path(__file__).resolve().parents[2] / "bindings/python/examples/compile_once_jax.py"
+EXAMPLE = EXAMPLES / "compile_once_jax.py"
 ON_CPU = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
 
 

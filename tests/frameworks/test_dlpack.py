@@ -1,6 +1,5 @@
 """Tensors of PyTorch, JAX and TensorFlow go through the library, and come back without a copy."""
 
-import ctypes
 import subprocess
 from pathlib import Path
 
@@ -10,21 +9,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
+from helpers import ROOT
+from ways_in import through_library
 
 import podlink
-from podlink._batch import decoding, encoding
 from podlink._ffi import native
-
-ROOT = Path(__file__).resolve().parents[2]
-
-hold = native.function("PodlinkBatchListHold", *[ctypes.POINTER(encoding.CBatchList)] * 2)
-
-
-def through_library(value):
-    packer, held = encoding.Packer(), encoding.CBatchList()
-    packer.add(value)
-    hold(packer.pack(), held)
-    return decoding.decode_list(held)[0]
 
 
 @pytest.mark.parametrize(
@@ -33,7 +22,7 @@ def through_library(value):
 @pytest.mark.parametrize("shape", [(), (0, 3), (5, 7), (300, 200)], ids=str)
 def test_torch(dtype, shape):
     sent = torch.rand(shape).to(getattr(torch, dtype)).t()
-    array = through_library({"x": sent})["x"]
+    array = through_library({"x": sent})[0]["x"]
     received = torch.from_dlpack(array)
     assert (array.dtype.name, received.dtype) == (dtype, sent.dtype)
     assert torch.equal(received.to(torch.complex128), sent.to(torch.complex128))
@@ -42,8 +31,8 @@ def test_torch(dtype, shape):
 
 def test_torch_tensors_that_dlpack_would_refuse_or_misread():
     weights = torch.tensor([1 + 2j], requires_grad=True)
-    assert through_library(weights.conj()).tolist() == [1 - 2j]
-    assert through_library(weights.conj().imag).tolist() == [-2]
+    assert through_library(weights.conj())[0].tolist() == [1 - 2j]
+    assert through_library(weights.conj().imag)[0].tolist() == [-2]
     with pytest.raises(podlink.Error, match="on device meta"):
         through_library(torch.ones(1, device="meta"))
     with pytest.raises(podlink.Error, match="strided"):
@@ -52,7 +41,7 @@ def test_torch_tensors_that_dlpack_would_refuse_or_misread():
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
 def test_jax(dtype):
-    array = through_library(jax.numpy.arange(8).astype(dtype))
+    array = through_library(jax.numpy.arange(8).astype(dtype))[0]
     received = jax.dlpack.from_dlpack(array)
     assert (received.dtype, received.tolist()) == (dtype, list(range(8)))
     assert received.unsafe_buffer_pointer() == array.ctypes.data
@@ -60,7 +49,7 @@ def test_jax(dtype):
 
 @pytest.mark.parametrize("dtype", [tf.float32, tf.bfloat16])
 def test_tensorflow(dtype):
-    array = through_library(tf.cast(tf.range(4), dtype))
+    array = through_library(tf.cast(tf.range(4), dtype))[0]
     received = tf.experimental.dlpack.from_dlpack(array.__dlpack__())
     array[0] = 9
     assert (received.dtype, received.numpy().tolist()) == (dtype, [9, 1, 2, 3])

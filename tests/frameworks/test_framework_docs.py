@@ -6,4 +6,4 @@ import pytest
 
 @pytest.mark.parametrize("page", manual.python_pages(with_frameworks=True), ids=lambda p: p.name)
 def test_python_examples(page, tmp_path):
-    manual.run_python(page, tmp_path)
+    manual.run_page(page, tmp_path)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from helpers import linked_nodes
 
 import podlink
 
@@ -39,9 +40,9 @@ def test_a_tensor_on_another_device_is_refused():
 
 @pytest.fixture
 def nodes():
-    with podlink.Node() as far, podlink.Node() as near:
+    with linked_nodes() as (far, near, peer):
         far.register_cache("kv", list(torch.full((2, 16, 1024), 7.0)))
-        yield far, near, near.link(far.address)
+        yield far, near, peer
 
 
 def pull(peer, cache, **options):

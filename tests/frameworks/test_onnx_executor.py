@@ -3,16 +3,16 @@
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnx.parser
 import pytest
+from helpers import EXAMPLES
 
 import podlink
 from podlink import Code
 
-EXAMPLE = Path(__file__).parents[2] / "bindings" / "python" / "examples" / "onnx_executor.py"
+EXAMPLE = EXAMPLES / "onnx_executor.py"
 
 COUNTER = """
 <ir_version: 8, opset_import: ["" : 17]>

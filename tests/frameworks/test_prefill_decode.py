@@ -1,22 +1,20 @@
 """The prefill and decode example, with distilgpt2."""
 
 import re
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from helpers import EXAMPLES, run
 
-EXAMPLE = Path(__file__).resolve().parents[2] / "bindings/python/examples/prefill_decode.py"
+EXAMPLE = EXAMPLES / "prefill_decode.py"
 
 pytestmark = pytest.mark.timeout(900)
 
 
 def run_example(*arguments):
-    done = subprocess.run([sys.executable, EXAMPLE, *arguments], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("equal to a one-process run") == 2, done.stdout
-    return done.stdout
+    output = run(sys.executable, EXAMPLE, *arguments)
+    assert output.count("equal to a one-process run") == 2, output
+    return output
 
 
 def test_tokens_equal_those_of_one_process():

@@ -4,10 +4,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from helpers import ROOT
 
 from podlink._ffi.native import library_path
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.timeout(900)

@@ -2,22 +2,21 @@
 
 import collections
 import concurrent.futures
+import functools
 import itertools
 import pickle
-import subprocess
-import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from helpers import TIMEOUT, run_script
 from torch.utils.data import DataLoader, DistributedSampler
 
 import podlink
 from podlink._dlpack import dtypes
 from podlink.torch import FeedDataset, as_tensors, exchange_addresses, serve_epochs
 
-PATIENCE = 120
 Pair = collections.namedtuple("Pair", "left right")
 
 
@@ -34,10 +33,8 @@ def trainer():
 
 
 @pytest.fixture
-def in_background(worker):
-    pool = concurrent.futures.ThreadPoolExecutor()
-    yield lambda *arguments, **options: pool.submit(serve_epochs, worker, *arguments, **options)
-    pool.shutdown(wait=False)
+def in_background(worker, background):
+    return functools.partial(background, serve_epochs, worker)
 
 
 def mapping_of(pointer):
@@ -63,7 +60,7 @@ def test_a_dataset_yields_tensors_on_the_workers_shared_memory(worker, trainer, 
 def test_bfloat16_needs_no_ml_dtypes(worker, trainer, monkeypatch):
     monkeypatch.setattr(dtypes, "ml_dtype", lambda name: None)
     worker.serve("f", [torch.full((3, 11), 1.5, dtype=torch.bfloat16)])
-    (array,) = trainer.read("f", worker.address, connect_timeout=PATIENCE)
+    (array,) = trainer.read("f", worker.address, connect_timeout=TIMEOUT)
     tensor = as_tensors(array)
     assert isinstance(array, podlink.Tensor)
     assert (tensor.dtype, tensor.sum()) == (torch.bfloat16, 49.5)
@@ -85,9 +82,9 @@ def test_each_pass_is_an_epoch_of_the_loader(worker, in_background):
         range(40), 4, sampler=sampler, num_workers=2, multiprocessing_context="fork"
     )
     serving = in_background("f", loader, 3)
-    dataset = FeedDataset("f", worker.address, connect_timeout=PATIENCE)
+    dataset = FeedDataset("f", worker.address, connect_timeout=TIMEOUT)
     orders = [tuple(torch.cat(list(dataset)).tolist()) for _ in range(3)]
-    serving.result(PATIENCE)
+    serving.result(TIMEOUT)
     assert [sorted(order) for order in orders] == [list(range(40))] * 3
     assert (len(set(orders)), dataset.epoch) == (3, 3)
 
@@ -99,7 +96,7 @@ def test_a_pass_that_is_left_early_is_taken_up_again(worker, in_background):
     assert next(iter(dataset)) == (7, 0)
     assert sorted(dataset) == [(7, i) for i in range(1, 5)]
     assert list(dataset) == [(8, i) for i in range(5)]
-    serving.result(PATIENCE)
+    serving.result(TIMEOUT)
 
 
 def test_passes_of_counted_steps(worker, in_background):
@@ -111,7 +108,7 @@ def test_passes_of_counted_steps(worker, in_background):
     assert list(itertools.islice(dataset, 2)) == [(2, 0), (2, 1)]
     dataset.set_epoch(3)
     assert list(dataset) == [(3, i) for i in range(5)]
-    serving.result(PATIENCE)
+    serving.result(TIMEOUT)
 
 
 @pytest.mark.parametrize("consumers", [None, 2])
@@ -142,7 +139,7 @@ def test_a_late_trainer_holds_up_no_other_and_finds_its_epochs(worker, in_backgr
         assert not serving.done()
         dataset = FeedDataset("f", worker.address, trainer=name)
         assert [list(dataset) for _ in range(4)] == [[0, 1, 2]] * 4
-    serving.result(PATIENCE)
+    serving.result(TIMEOUT)
 
 
 def test_endless_coordinated_epochs_do_not_pile_up(worker, in_background):
@@ -153,7 +150,7 @@ def test_endless_coordinated_epochs_do_not_pile_up(worker, in_background):
             assert list(pool.map(list, ranks)) == [[0, 2], [1, 3]]
     assert len(worker.stats()["feeds"]["served"]) <= 3
     worker.close()
-    assert isinstance(serving.exception(PATIENCE), podlink.Error)
+    assert isinstance(serving.exception(TIMEOUT), podlink.Error)
 
 
 def test_an_iterator_cannot_make_two_epochs(worker):
@@ -178,7 +175,7 @@ def test_a_device_tensor_is_refused_at_both_ends_of_a_feed(worker):
     feed = worker.serve("f", [torch.ones(1), {"x": torch.ones(1, device="meta")}])
     batches = iter(FeedDataset("f", worker.address))
     assert next(batches).tolist() == [1]
-    for end in (lambda: next(batches), lambda: feed.wait(PATIENCE)):
+    for end in (lambda: next(batches), lambda: feed.wait(TIMEOUT)):
         with pytest.raises(podlink.Error, match=r"on device meta.*\.cpu\(\)"):
             end()
 
@@ -190,7 +187,7 @@ def test_exchanging_addresses_needs_a_process_group(worker):
 
 def test_podlink_alone_imports_no_framework():
     check = "import sys, podlink.cli; assert not {'torch', 'jax', 'tensorflow'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", check], check=True)
+    run_script(check)
 
 
 @pytest.mark.parametrize("fabric", ["shm", "tcp"])
@@ -202,7 +199,7 @@ def test_jax_and_tensorflow_take_a_feeds_batches_in_place(worker, fabric, items)
 
     worker.serve("f", [(np.ones(1, np.uint8), np.full(items, i, np.float32)) for i in range(20)])
     with podlink.Node(fabric=fabric) as trainer:
-        arrays = [x for _, x in trainer.read("f", worker.address, connect_timeout=PATIENCE)]
+        arrays = [x for _, x in trainer.read("f", worker.address, connect_timeout=TIMEOUT)]
     assert len(arrays) == 20
     for i, array in enumerate(arrays):
         assert jax.dlpack.from_dlpack(array).unsafe_buffer_pointer() == array.ctypes.data
@@ -226,9 +223,9 @@ class Shifted(torch.utils.data.Dataset):
 
 def two_passes(worker, in_background, loader):
     serving = in_background("f", loader, 2)
-    dataset = FeedDataset("f", worker.address, connect_timeout=PATIENCE)
+    dataset = FeedDataset("f", worker.address, connect_timeout=TIMEOUT)
     passes = [torch.cat(list(dataset)).tolist() for _ in range(2)]
-    serving.result(PATIENCE)
+    serving.result(TIMEOUT)
     return passes
 
 
@@ -264,7 +261,7 @@ def test_an_epoch_that_was_read_to_its_end_is_refused_and_the_next_is_not(worker
         list(dataset)
     dataset.set_epoch(1)
     assert list(dataset) == [0, 1, 2]
-    serving.result(PATIENCE)
+    serving.result(TIMEOUT)
 
 
 def test_an_interrupt_while_a_batch_is_converted_loses_nothing(worker, monkeypatch):

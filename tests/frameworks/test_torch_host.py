@@ -1,9 +1,7 @@
 """Sources that run PyTorch: a DataLoader that forks, and one that is computing at exit."""
 
-import subprocess
-import sys
-
 import pytest
+from helpers import run_script
 
 FORKING = """
 import sys, podlink, torch
@@ -41,16 +39,10 @@ next(node.read("slow", node.address))
 """
 
 
-def run(*arguments):
-    command = [sys.executable, "-Wignore", "-c", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stderr) == (0, "")
-
-
 @pytest.mark.parametrize("when", ["after an epoch", "in mid-epoch"])
 def test_a_forking_loader_serves_and_exit_is_clean(when):
-    run(FORKING, when)
+    run_script(FORKING, when, flags=["-Wignore"])
 
 
 def test_exit_is_clean_while_the_source_is_inside_pytorch():
-    run(COMPUTING)
+    run_script(COMPUTING, flags=["-Wignore"])

@@ -16,8 +16,12 @@ import sys
 import threading
 import time
 import types
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # the shared helpers
 
 from c_headers import FUNCTIONS, HANDLE_KINDS, SIZED_STRUCTS, sizes
+from helpers import TIMEOUT
 
 import podlink
 from podlink import Code
@@ -27,7 +31,6 @@ LIBRARY = native.library()
 # Enabled after loading, this makes a nil dereference in Go fatal, where it would be recovered.
 faulthandler.enable()
 LIBC = ctypes.CDLL(None)
-PATIENCE = 60
 WORD = ctypes.c_uint64
 # Ignores its arguments and returns 0, so it serves as any callback.
 DO_NOTHING = ctypes.cast(LIBC.sched_yield, ctypes.c_void_p).value
@@ -105,7 +108,7 @@ class Call:
             return DO_NOTHING
         if not parameter.stars:
             # A peer that other calls need must be made even on a busy machine.
-            timeout_us = PATIENCE * 10**6 if self.making[-1:] == ("PodlinkPeer",) else 20_000
+            timeout_us = TIMEOUT * 10**6 if self.making[-1:] == ("PodlinkPeer",) else 20_000
             return {"timeout_us": timeout_us, "dtype": 1 | 8 << 8}.get(parameter.name, 1)
         room = ctypes.create_string_buffer(1 << 14)
         self.kept.append(room)
@@ -152,7 +155,7 @@ class Call:
         """Releases the handles, which must end the call if it is blocked."""
         for handle in reversed(self.handles):
             assert release(handle) in (Code.OK, Code.INVALID_ARGUMENT)
-        return running.result(PATIENCE)
+        return running.result(TIMEOUT)
 
 
 def try_with(function, at, value, *, refused=False):
@@ -160,7 +163,7 @@ def try_with(function, at, value, *, refused=False):
     call = Call(function)
     call.arguments[at] = value
     running = THREADS.submit(call.run)
-    concurrent.futures.wait([running], PATIENCE if refused else 0.1)
+    concurrent.futures.wait([running], TIMEOUT if refused else 0.1)
     code = call.finish(running)
     assert not refused or code in (None, Code.INVALID_ARGUMENT), code
 

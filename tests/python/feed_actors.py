@@ -7,10 +7,11 @@ import signal
 import time
 
 import numpy as np
+from helpers import TIMEOUT
+from processes import Process
 
 import podlink
 
-PATIENCE = 120
 SMALL, LARGE = 4, 32 << 10  # in items of 8 bytes; a large batch is lent over shm
 
 
@@ -48,13 +49,13 @@ class Actor:
         self.feed = self.node.serve("f", source(*arguments), **options)
 
     def wait(self, **options):
-        self.feed.wait(PATIENCE, **options)
+        self.feed.wait(TIMEOUT, **options)
 
     def stats(self):
         return self.feed.stats()
 
     def read(self, addresses, **options):
-        self.reader = self.node.read("f", addresses, timeout=PATIENCE, **options)
+        self.reader = self.node.read("f", addresses, timeout=TIMEOUT, **options)
 
     def take(self, count=None):
         return numbers(self.reader, count)
@@ -71,55 +72,15 @@ class Actor:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _act(pipe, options):
-    actor = Actor(**options)
-    for method, arguments, keywords in iter(pipe.recv, None):
-        try:
-            pipe.send(getattr(actor, method)(*arguments, **keywords))
-        except podlink.Error as error:
-            pipe.send(error)
-
-
-class Remote:
+class Remote(Process):
     """An Actor's process."""
 
+    context = multiprocessing.get_context("spawn")  # only such a child runs its exit handlers
+
     def __init__(self, **options):
-        context = multiprocessing.get_context("spawn")
-        self.pipe, far_end = context.Pipe()
-        self.process = context.Process(target=_act, args=(far_end, options))
-        self.process.start()
-        far_end.close()
+        super().__init__(Actor, **options)
         self.address = self.call("address")
-
-    def start(self, method, *arguments, **keywords):
-        self.pipe.send((method, arguments, keywords))
-
-    def result(self):
-        assert self.pipe.poll(PATIENCE)
-        if isinstance(result := self.pipe.recv(), podlink.Error):
-            raise result
-        return result
-
-    def call(self, method, *arguments, **keywords):
-        self.start(method, *arguments, **keywords)
-        return self.result()
 
     def serve(self, *arguments, source=numbered, **options):
         self.call("serve", source, arguments, **options)
         return self
-
-    def exit(self):
-        self.pipe.send(None)
-        self.process.join(PATIENCE)
-        assert self.process.exitcode == 0
-
-    def kill(self):
-        self.process.kill()
-        self.process.join()
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)

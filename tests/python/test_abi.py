@@ -6,7 +6,8 @@ import shutil
 import c_abi
 import pytest
 from c_headers import INCLUDE
-from installing import ROOT, copy_checkout, run
+from helpers import ROOT
+from installing import copy_checkout, run
 
 
 @pytest.fixture(scope="module")

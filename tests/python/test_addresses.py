@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from helpers import own_network
 
 import podlink
 from podlink._training import addresses
@@ -39,10 +40,7 @@ def test_across_hosts_loopback_is_refused(exchange):
 
 
 def test_the_route_to_the_master_is_the_kernels():
-    alone = ["unshare", "--map-root-user", "--net"]
-    if subprocess.run([*alone, "ip", "link", "set", "lo", "up"]).returncode:
-        pytest.skip("this user may not make a network namespace")
     script = "from podlink._training.addresses import *; print(*resolve([card('0.0.0.0:7', '')]))"
     setup = 'ip link set lo up && ip address add 192.0.2.1 dev lo && MASTER_ADDR=192.0.2.1 "$@"'
-    command = [*alone, "sh", "-c", setup, "sh", sys.executable, "-c", script]
+    command = [*own_network(), "sh", "-c", setup, "sh", sys.executable, "-c", script]
     assert subprocess.check_output(command) == b"192.0.2.1:7\n"

@@ -5,37 +5,28 @@ import ctypes
 import gc
 import json
 import random
-import subprocess
-import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
+from helpers import run_script
+from ways_in import retain, through_library
 
 import podlink
 from podlink._batch import decoding, encoding
 from podlink._ffi import native
 
-hold = native.function("PodlinkBatchListHold", *[ctypes.POINTER(encoding.CBatchList)] * 2)
-hold_tensor = native.function("PodlinkTensorHold", *[ctypes.POINTER(encoding.CTensor)] * 2)
+retain_tensor = native.function("PodlinkTensorHold", *[ctypes.POINTER(encoding.CTensor)] * 2)
 
 Example = collections.namedtuple("Example", ["image", "label"])
 
 
-def through_library(*values):
-    packer, held = encoding.Packer(), encoding.CBatchList()
-    for value in values:
-        packer.add(value)
-    hold(packer.pack(), held)
-    return decoding.decode_list(held)
-
-
 def with_structure(structure, value):
-    batch, held = encoding.encode(value), encoding.CBatchList()
+    batch, retained = encoding.encode(value), encoding.CBatchList()
     text = ctypes.create_string_buffer(structure)
     batch.structure, batch.structure_bytes = ctypes.addressof(text), len(structure)
-    hold(encoding.CBatchList(ctypes.addressof(batch), 1), held)
-    return decoding.decode(encoding.CBatch.from_address(held.batches))
+    retain(encoding.CBatchList(ctypes.addressof(batch), 1), retained)
+    return decoding.decode(encoding.CBatch.from_address(retained.batches))
 
 
 def assert_same(got, want):
@@ -123,20 +114,20 @@ def test_a_namedtuple_keeps_its_fields():
 
 
 def test_small_arrays_are_copied_when_added():
-    packer, held, reused = encoding.Packer(), encoding.CBatchList(), np.zeros(4, int)
+    packer, retained, reused = encoding.Packer(), encoding.CBatchList(), np.zeros(4, int)
     for step in range(3):
         reused[:] = step
         packer.add(reused)
     assert not packer.borrows
-    hold(packer.pack(), held)
-    assert [batch[0] for batch in decoding.decode_list(held)] == [0, 1, 2]
+    retain(packer.pack(), retained)
+    assert [batch[0] for batch in decoding.decode_list(retained)] == [0, 1, 2]
     packer.add(np.zeros(1 << 20))
     assert packer.borrows
 
 
 def test_a_view_keeps_memory_until_it_is_gone():
     tensor = encoding.CTensor()
-    hold_tensor(encoding.describe_tensor(np.arange(6)), tensor)
+    retain_tensor(encoding.describe_tensor(np.arange(6)), tensor)
     view = decoding.decode_tensors([tensor], tensor.owner)[0][2:]
     gc.collect()
     view += 1
@@ -234,18 +225,18 @@ import ctypes, sys
 sys.modules["ml_dtypes"] = None
 import numpy as np, podlink
 from podlink import _dlpack
-from podlink._batch import encoding
-from podlink._batch import decoding
+from podlink._batch import decoding, encoding
 from podlink._dlpack import dtypes
 from podlink._ffi import native
-sent, held = podlink.Tensor(np.arange(4, dtype="u2"), dtypes.parse("bfloat16")), encoding.CTensor()
+sent = podlink.Tensor(np.arange(4, dtype="u2"), dtypes.parse("bfloat16"))
+retained = encoding.CTensor()
 native.function("PodlinkTensorHold", *[ctypes.POINTER(encoding.CTensor)] * 2)(
-    encoding.describe_tensor(sent), held)
-[got] = decoding.decode_tensors([held], held.owner)
+    encoding.describe_tensor(sent), retained)
+[got] = decoding.decode_tensors([retained], retained.owner)
 class Foreign:
     __dlpack__, __dlpack_device__ = got.__dlpack__, got.__dlpack_device__
 code, bits = _dlpack.view(Foreign())
-print(got, dtypes.name_of(code), bits.tolist(), bits.ctypes.data == held.data)
+print(got, dtypes.name_of(code), bits.tolist(), bits.ctypes.data == retained.data)
 """
-    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    printed = run_script(script)
     assert printed == "podlink.Tensor(shape=(4,), dtype=bfloat16) bfloat16 [0, 1, 2, 3] True\n"

@@ -2,16 +2,16 @@
 
 import gzip
 import importlib
-from pathlib import Path
 
 import pytest
+from helpers import ROOT
 
 LINES = '{"timestamp": 0, "input_length": 6758}\n{"input_length": 12, "hash_ids": [0, 1]}\n'
 
 
 @pytest.fixture
 def load(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).resolve().parents[1] / "bench")
+    monkeypatch.syspath_prepend(ROOT / "tests" / "bench")
     return importlib.import_module
 
 

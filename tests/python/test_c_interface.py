@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from c_headers import FUNCTIONS, HEADERS, INCLUDE, sizes
+from helpers import capture
 
 import podlink
 from podlink._ffi import native
@@ -79,9 +80,7 @@ def test_pythons_declarations_agree_with_the_headers():
 )
 def test_every_function_survives(way):
     script = Path(__file__).with_name("c_misuse.py")
-    done = subprocess.run(
-        [sys.executable, script, way], capture_output=True, text=True, timeout=240
-    )
+    done = capture(sys.executable, script, way, timeout=240)
     calls = done.stdout.splitlines()
     assert calls, done.stderr
     assert done.returncode == 0, f"in {calls[-1]}:\n{done.stderr[:4000]}"

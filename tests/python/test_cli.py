@@ -7,7 +7,6 @@ import os
 import pty
 import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -16,14 +15,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import ROOT, TIMEOUT, capture, hccl_standin, unused_address
 
 import podlink
 from podlink import cli
 from podlink.cli import _far_end, _options, _output
 
-ROOT = Path(__file__).resolve().parents[2]
 COMMAND = [sys.executable, "-m", "podlink"]
-PATIENCE = 120
 QUICK = ["--seconds", "0.02", "--sizes", "1k,1MiB"]
 X = np.arange(100 * 6, dtype=np.float32).reshape(100, 2, 3)
 Y = np.arange(100)
@@ -59,12 +57,6 @@ def run(capfd):
     return run
 
 
-@pytest.fixture
-def node():
-    with podlink.Node() as node:
-        yield node
-
-
 @contextlib.contextmanager
 def started(*words, **options):
     """A command in the background, once it has printed the address that it listens on."""
@@ -80,12 +72,12 @@ def started(*words, **options):
 
 
 def ending(process):
-    output, errors = process.communicate(timeout=PATIENCE)
+    output, errors = process.communicate(timeout=TIMEOUT)
     return process.returncode, output, errors
 
 
 def read(node, server, name="train", **options):
-    return node.read(name, server.address, timeout=PATIENCE, connect_timeout=PATIENCE, **options)
+    return node.read(name, server.address, timeout=TIMEOUT, connect_timeout=TIMEOUT, **options)
 
 
 def served(node, *words):
@@ -328,9 +320,9 @@ def test_status_shows_links_feeds_caches_and_rates(run, node):
     node.host_pod([8])
     feed = node.serve("train", range(5))
     with podlink.Node(fabric="tcp") as trainer:
-        reader = trainer.read("train", node.address, connect_timeout=PATIENCE)
+        reader = trainer.read("train", node.address, connect_timeout=TIMEOUT)
         assert len(list(reader)) == 5
-        feed.wait(PATIENCE)
+        feed.wait(TIMEOUT)
         output = status(run, node.address, "--interval", "0")
         assert re.search(r"127.0.0.1:\d+ +tcp +up +accepted", output)
         assert re.search(r"train +first come, first served +\d +5 +5 +0 +finished", output)
@@ -366,9 +358,7 @@ def test_status_of_another_release(run, node, monkeypatch):
 
 @pytest.mark.parametrize("command", ["status", "bench"])
 def test_nobody_at_the_address(run, command):
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{unused.getsockname()[1]}"
+    with unused_address() as address:
         code, output, errors = run(command, address, "--timeout", "0.2")
     assert (code, output, address in errors) == (1, "", True)
 
@@ -418,11 +408,11 @@ def test_bench_between_two_ends(run):
 
 
 def test_bench_waits_for_a_far_end_that_is_starting_but_not_for_ever(node):
-    peer = node.link(node.address, PATIENCE)
+    peer = node.link(node.address, TIMEOUT)
     with pytest.raises(podlink.Error, match="is not a `podlink bench --listen`"):
         _far_end.wait_until_ready(peer, 0)
     threading.Timer(0.2, _far_end.FarEnd, (node, 1)).start()
-    _far_end.wait_until_ready(peer, PATIENCE)
+    _far_end.wait_until_ready(peer, TIMEOUT)
     with _far_end.endless_feed(node, peer, 300) as reader:
         batch = next(reader)
     _far_end.require_pattern(batch, 300, "a batch")
@@ -447,8 +437,7 @@ def test_doctor_tries_each_fabric(run):
 
 
 def test_doctor_links_over_hccl_only_between_the_devices_that_it_is_given(run, monkeypatch):
-    subprocess.run(["make", "-s", "standin"], cwd=ROOT, check=True)
-    monkeypatch.setenv("PODLINK_HCCL_LIBRARY", str(ROOT / "out" / "hccl" / "libhccd.so"))
+    monkeypatch.setenv("PODLINK_HCCL_LIBRARY", hccl_standin())
     monkeypatch.setenv("HCCD_STANDIN_NETWORK", uuid.uuid4().hex)
     for words, outcome in (
         ([], (1, "untried")),
@@ -467,6 +456,6 @@ def test_doctor_outlives_a_vendor_library_that_crashes(run):
 
 def test_doctor_without_the_library():
     environment = {**os.environ, "PODLINK_LIBRARY": "./absent.so"}
-    done = subprocess.run([*COMMAND, "doctor"], capture_output=True, text=True, env=environment)
+    done = capture(*COMMAND, "doctor", env=environment)
     assert done.returncode == 1
     assert re.fullmatch(r"podlink doctor: load the podlink library: .*\n", done.stderr)

@@ -3,10 +3,10 @@
 import re
 import shlex
 import shutil
-import subprocess
 
 import pytest
-from installing import ROOT, copy_checkout, run
+from helpers import ROOT, capture
+from installing import copy_checkout, run
 
 from podlink import __version__ as VERSION
 
@@ -26,7 +26,7 @@ def build_and_run(folder, programs=("use_c", "use_cpp"), **settings):
 
 
 def refusal(*command):
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = capture(*command)
     assert done.returncode != 0
     return " ".join(done.stderr.split())
 

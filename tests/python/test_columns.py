@@ -8,7 +8,8 @@ import random
 
 import numpy as np
 import pytest
-from test_batch import through_library, with_structure
+from test_batch import with_structure
+from ways_in import through_library
 
 import podlink
 from podlink._batch import columns, encoding

@@ -1,10 +1,10 @@
 import pickle
 import re
-import subprocess
 import sys
 
 import numpy as np
 import pytest
+from helpers import capture
 
 import podlink
 from podlink import _demo_task, demo
@@ -12,8 +12,7 @@ from podlink._files.arrays import load_arrays
 
 
 def run_demo(*arguments):
-    command = [sys.executable, "-m", "podlink.demo", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=240, check=False)
+    return capture(sys.executable, "-m", "podlink.demo", *arguments, timeout=240)
 
 
 def accuracy(output):

@@ -11,7 +11,8 @@ import urllib.parse
 
 import manual
 import pytest
-from manual import PAGES, ROOT
+from helpers import ROOT, run
+from manual import PAGES
 
 from podlink._ffi.native import library_path
 
@@ -30,7 +31,7 @@ PROGRAMS = [
 
 @pytest.mark.parametrize("page", manual.python_pages(with_frameworks=False), ids=lambda p: p.name)
 def test_python_examples(page, tmp_path):
-    manual.run_python(page, tmp_path)
+    manual.run_page(page, tmp_path)
 
 
 @pytest.mark.parametrize(("language", "code"), PROGRAMS)
@@ -39,8 +40,8 @@ def test_c_and_cpp_programs(language, code, tmp_path):
     source.write_text(code)
     flags = ["-Wall", "-Wextra", "-Werror", "-pthread", f"-I{ROOT / 'include'}"]
     library = [library_path(), f"-Wl,-rpath,{library_path().parent}"]
-    manual.run([*COMPILERS[language], *flags, source, *library], tmp_path)
-    manual.run([tmp_path / "a.out"], tmp_path)
+    run(*COMPILERS[language], *flags, source, *library, cwd=tmp_path)
+    run(tmp_path / "a.out", cwd=tmp_path, timeout=280)
 
 
 def anchors(page):
@@ -73,7 +74,7 @@ def test_the_checks_find_what_is_wrong(tmp_path):
     )
     assert list(broken_links(page)) == ["page.md#d", "absent.md"]
     with pytest.raises(AssertionError, match=r"(?s)line 11.*assert x == 2"):
-        manual.run_python(page, tmp_path)
+        manual.run_page(page, tmp_path)
 
 
 def test_the_python_reference_is_current():

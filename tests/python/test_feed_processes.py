@@ -1,17 +1,14 @@
 """Feeds between real processes, on each fabric that joins them."""
 
 import concurrent.futures
-import contextlib
-import os
-import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
-from feed_actors import LARGE, PATIENCE, SMALL, Remote, eventually, number_of, numbers
+from feed_actors import LARGE, SMALL, Remote, number_of, numbers
+from helpers import EXAMPLES, TIMEOUT, eventually, free_port, run
 
 import podlink
 
@@ -22,21 +19,9 @@ PEER_TIMEOUT = 3.0
 both_sizes = pytest.mark.parametrize("items", [SMALL, LARGE], ids=["small", "large"])
 
 
-@pytest.fixture(params=["shm", "tcp"])
-def fabric(request):
-    return request.param
-
-
 @pytest.fixture
-def spawn(fabric):
-    with contextlib.ExitStack() as stack:
-
-        def start(**options):
-            remote = Remote(fabric=fabric, **options)
-            stack.callback(remote.kill)
-            return remote
-
-        yield start
+def spawn(stack, fabric):
+    return lambda **options: stack.enter_context(Remote(fabric=fabric, **options))
 
 
 @pytest.fixture
@@ -46,13 +31,13 @@ def node(fabric):
 
 
 def read(node, *workers, **options):
-    options.setdefault("connect_timeout", PATIENCE)
-    return node.read("f", [worker.address for worker in workers], timeout=PATIENCE, **options)
+    options.setdefault("connect_timeout", TIMEOUT)
+    return node.read("f", [worker.address for worker in workers], timeout=TIMEOUT, **options)
 
 
 def test_each_batch_reaches_one_trainer_while_connections_are_cut(spawn, node, fabric):
     workers = [spawn().serve(0, 20_000), spawn().serve(20_000, 20_300, LARGE)]
-    peers = [node.link(worker.address, PATIENCE) for worker in workers]
+    peers = [node.link(worker.address, TIMEOUT) for worker in workers]
     other, reader, mine = spawn(), read(node, *workers), []
     for turn in range(6):
         mine += numbers(reader, 300)
@@ -75,7 +60,7 @@ def test_neither_a_slow_worker_nor_a_frozen_one_holds_up_the_others(spawn, node)
         spawn().serve(0, 1),
         spawn().serve(5, 999),
     )
-    os.kill(frozen.process.pid, signal.SIGSTOP)
+    frozen.freeze()
     assert numbers(read(node, slow, frozen, fast), 994) == list(range(5, 999))
 
 
@@ -117,7 +102,7 @@ def test_a_trainer_killed_in_its_step_has_reported_that_batch(spawn, node):
     worker, doomed = spawn(peer_timeout=PEER_TIMEOUT).serve(0, 40, LARGE), spawn()
     doomed.call("read", worker.address)
     doomed.start("take_and_die", 5, 0.02)
-    doomed.process.join(PATIENCE)
+    doomed.join()
     assert sorted(numbers(read(node, worker))) == list(range(5, 40))
 
 
@@ -174,7 +159,7 @@ def test_a_killed_consumer_is_named(spawn, node):
     doomed.call("read", worker.address, consumer=1)
     doomed.call("take", 3)
     doomed.kill()
-    with pytest.raises(podlink.Error, match=f"consumer 1 .*pid {doomed.process.pid}"):
+    with pytest.raises(podlink.Error, match=f"consumer 1 .*pid {doomed.pid}"):
         numbers(reader)
 
 
@@ -182,7 +167,7 @@ def test_a_killed_worker_is_reported_and_the_rest_are_read(spawn, fabric):
     doomed, sound = spawn().serve(1000, ENDLESS, SMALL, 0.01), spawn().serve(0, 1000)
     with podlink.Node(fabric=fabric, peer_timeout=PEER_TIMEOUT) as node:
         for worker in (doomed, sound):
-            node.link(worker.address, PATIENCE)
+            node.link(worker.address, TIMEOUT)
         reader, got = read(node, doomed, sound, connect_timeout=0.5), []
         eventually(lambda: all(w["state"] == "reading" for w in reader.stats()["workers"]))
         doomed.kill()
@@ -251,9 +236,7 @@ def test_batches_of_every_kind_arrive_in_their_own_form(spawn, node):
 
 
 def test_the_example_learns_from_a_worker_that_starts_late():
-    with podlink.Node() as node:
-        address = node.address
-    example = [sys.executable, Path(podlink.__file__).parents[1] / "examples" / "feed.py"]
+    address, example = f"127.0.0.1:{free_port()}", [sys.executable, EXAMPLES / "feed.py"]
     with subprocess.Popen([*example, "trainer", address], stdout=subprocess.PIPE) as trainer:
-        subprocess.run([*example, "worker", address], check=True, timeout=PATIENCE)
-        assert trainer.communicate(timeout=PATIENCE)[0] == b"learnt [3.0, -2.0, 0.5]\n"
+        run(*example, "worker", address, timeout=TIMEOUT)
+        assert trainer.communicate(timeout=TIMEOUT)[0] == b"learnt [3.0, -2.0, 0.5]\n"

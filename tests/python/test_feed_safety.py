@@ -13,7 +13,8 @@ import time
 import warnings
 
 import pytest
-from feed_actors import LARGE, PATIENCE, SMALL, Remote, eventually, numbered, numbers
+from feed_actors import LARGE, SMALL, Remote, numbered, numbers
+from helpers import TIMEOUT, eventually
 
 import podlink
 from podlink import Code
@@ -21,17 +22,11 @@ from podlink._training import epochs
 from podlink.cli import _status
 
 
-@pytest.fixture
-def node():
-    with podlink.Node() as node:
-        yield node
-
-
 def test_readers_that_decode_slowly_get_each_batch_without_sending_it_again(node):
     feed = node.serve("f", numbered(0, 12, LARGE, pause=0.15))
 
     def train(_):
-        reader = node.read("f", node.address, timeout=PATIENCE)
+        reader = node.read("f", node.address, timeout=TIMEOUT)
         reader._convert = lambda batch: time.sleep(0.1) or batch
         return numbers(reader)
 
@@ -68,7 +63,7 @@ def test_threads_that_share_a_reader_time_out_together(node):
 def test_an_exception_from_a_signal_handler_loses_no_batch(node, items, interrupt):
     count = 50_000 if items == SMALL else 1500
     worker = Remote().serve(0, count, items)
-    reader, got = node.read("f", worker.address, timeout=PATIENCE), []
+    reader, got = node.read("f", worker.address, timeout=TIMEOUT), []
     armed, raised, caught = False, 0, 0
 
     def handler(*_):
@@ -102,14 +97,14 @@ def test_an_exception_from_a_signal_handler_loses_no_batch(node, items, interrup
 def test_a_trainer_that_is_back_before_the_next_epoch_waits_for_it(node):
     def work():
         for epoch in range(3):
-            worker.serve("f", [epoch] * 10).wait(PATIENCE)
+            worker.serve("f", [epoch] * 10).wait(TIMEOUT)
             time.sleep(0.05)
 
     with podlink.Node() as worker, concurrent.futures.ThreadPoolExecutor() as pool:
         serving = pool.submit(work)
         for epoch in range(3):
-            assert list(node.read("f", worker.address, connect_timeout=PATIENCE)) == [epoch] * 10
-        serving.result(PATIENCE)
+            assert list(node.read("f", worker.address, connect_timeout=TIMEOUT)) == [epoch] * 10
+        serving.result(TIMEOUT)
 
 
 def test_reading_a_finished_feed_again_warns_but_coming_late_does_not(node):
@@ -202,7 +197,7 @@ def test_a_failed_source_does_not_look_healthy(node, caplog):
     with pytest.raises(podlink.Error, match=r"(?s)bad record.*test_feed_safety.*in read_record"):
         next(node.read("f", node.address))
     with pytest.raises(podlink.Error):
-        feed.wait(PATIENCE)
+        feed.wait(TIMEOUT)
     assert not feed.stats()["finished"]
     report = _status.render({**node.stats(), "rates": _status._rates(None, node.stats())})
     assert "failed: ValueError: bad record" in report

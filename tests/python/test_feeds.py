@@ -10,16 +10,11 @@ import time
 
 import numpy as np
 import pytest
-from feed_actors import LARGE, PATIENCE, eventually, numbered, numbers
+from feed_actors import LARGE, numbered, numbers
+from helpers import TIMEOUT, eventually
 
 import podlink
 from podlink import Code
-
-
-@pytest.fixture
-def node():
-    with podlink.Node() as node:
-        yield node
 
 
 def test_a_feed_lasts_without_its_object_and_is_counted(node):
@@ -42,7 +37,7 @@ def test_a_name_serves_one_epoch_after_another(node, serving, reading):
     for epoch in ([], [1, 2], [3]):
         feed = node.serve("f", epoch, **serving)
         assert list(node.read("f", [node.address], **reading)) == epoch
-        feed.wait(PATIENCE)
+        feed.wait(TIMEOUT)
     feed.close()
     assert feed.stats()["finished"]
 
@@ -56,7 +51,7 @@ def test_a_source_that_blocks_holds_nothing_back(node):
     assert raised.value.code == Code.DEADLINE_EXCEEDED
     reader.close()
 
-    reader = node.read("f", node.address, timeout=PATIENCE)
+    reader = node.read("f", node.address, timeout=TIMEOUT)
     for burst in ([1], [2, 3, 4], list(np.arange(999).reshape(-1, 1)), [5]):
         for item in burst:
             inbox.put(item)
@@ -119,7 +114,7 @@ def test_closing_stops_the_generator(node, closing):
     feed = node.serve("f", endless())
     eventually(lambda: feed.stats()["produced"])
     {"feed": feed, "node": node}[closing].close()
-    assert stopped.wait(PATIENCE)
+    assert stopped.wait(TIMEOUT)
     assert feed.closed
 
 
@@ -137,7 +132,7 @@ def test_the_worker_gets_its_iterators_exception_as_a_cause(node):
     with pytest.raises(podlink.Error, match="ValueError: bad record"):
         next(node.read("f", node.address))
     with pytest.raises(podlink.Error) as raised:
-        feed.wait(PATIENCE)
+        feed.wait(TIMEOUT)
     assert raised.value.__cause__ is failure
 
 

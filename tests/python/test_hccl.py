@@ -4,31 +4,21 @@ import contextlib
 import signal
 import socket
 import struct
-import subprocess
-import sys
 import uuid
-from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import TIMEOUT, Script, hccl_standin, run_script
 
 import podlink
 from podlink import Code
 
-ROOT = Path(__file__).resolve().parents[2]
-STANDIN = ROOT / "out" / "hccl" / "libhccd.so"
-PATIENCE = 60
 UNLINK, LINK = 0, 1
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _standin():
-    subprocess.run(["make", "-s", "standin"], cwd=ROOT, check=True)
 
 
 @pytest.fixture(autouse=True)
 def _private_network(monkeypatch, capfd):
-    monkeypatch.setenv("PODLINK_HCCL_LIBRARY", str(STANDIN))
+    monkeypatch.setenv("PODLINK_HCCL_LIBRARY", hccl_standin())
     monkeypatch.setenv("HCCD_STANDIN_NETWORK", uuid.uuid4().hex)
     yield
     assert "misuse" not in capfd.readouterr().err
@@ -43,9 +33,7 @@ with podlink.Node({address!r}, "hccl", hccl_protocol={protocol!r}) as node:
     print(flush=True)
     sys.stdin.read()
 """
-    with subprocess.Popen(
-        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as process:
+    with Script(script) as process:
         assert process.stdout.readline()
         yield process
 
@@ -62,9 +50,9 @@ def test_feed_from_two_workers_delivers_each_batch_once_across_cuts():
         peer_process(addresses[1], work=serve.format(1)),
         open_node() as node,
     ):
-        peers = [node.link(address, PATIENCE) for address in addresses]
+        peers = [node.link(address, TIMEOUT) for address in addresses]
         seen = []
-        for batch in node.read("f", addresses, timeout=PATIENCE):
+        for batch in node.read("f", addresses, timeout=TIMEOUT):
             seen.append(int(batch[0]))
             assert np.array_equal(batch, np.full(1 + seen[-1] * 997, seen[-1]))
             if len(seen) % 90 == 0:
@@ -81,12 +69,12 @@ def test_scattered_blocks_are_pulled_and_pushed_back():
     theirs, ours = np.random.default_rng(0).permutation(300), np.arange(300)
     with peer_process(address, work=work), open_node() as node:
         local = np.zeros(shape, np.int32)
-        cache, peer = node.register_cache("kv", [local]), node.link(address, PATIENCE)
-        peer.pull("kv", theirs, cache, ours, timeout=PATIENCE).wait()
+        cache, peer = node.register_cache("kv", [local]), node.link(address, TIMEOUT)
+        peer.pull("kv", theirs, cache, ours, timeout=TIMEOUT).wait()
         assert np.array_equal(local, source[theirs])
         local *= -1
-        peer.push(cache, ours, "kv", theirs, timeout=PATIENCE).wait()
-        peer.pull("kv", ours, cache, ours, timeout=PATIENCE).wait()
+        peer.push(cache, ours, "kv", theirs, timeout=TIMEOUT).wait()
+        peer.pull("kv", ours, cache, ours, timeout=TIMEOUT).wait()
         assert np.array_equal(local, -source)
 
 
@@ -94,22 +82,22 @@ def test_killed_peer_is_named_and_its_successor_is_linked():
     address = "127.0.0.3:7000"
     with open_node(peer_timeout=2) as node:
         with peer_process(address) as old:
-            peer = node.link(address, PATIENCE)
-            first_id = node.remote_stats(address, PATIENCE)["cluster_id"]
+            peer = node.link(address, TIMEOUT)
+            first_id = node.remote_stats(address, TIMEOUT)["cluster_id"]
             old.send_signal(signal.SIGKILL)
         with pytest.raises(podlink.Error, match=address):
-            peer.check(PATIENCE)
+            peer.check(TIMEOUT)
         with peer_process(address):
             stats = None
             while stats is None:
                 # A call made before the restart is known fails, since it may have run.
                 with contextlib.suppress(podlink.Error):
-                    stats = node.remote_stats(address, PATIENCE)
+                    stats = node.remote_stats(address, TIMEOUT)
             assert stats["cluster_id"] != first_id
 
 
 def link_request(operation, count, force=False):
-    request = struct.pack("<IIQI", operation, count, PATIENCE * 10**6, force)
+    request = struct.pack("<IIQI", operation, count, TIMEOUT * 10**6, force)
     for i in range(count):
         local, remote = socket.inet_aton("127.0.0.2"), socket.inet_aton(f"127.0.1.{i}")
         request += struct.pack("<QQI4sH4sH", 7, 100 + i, 1, local, 0, remote, 7000)
@@ -126,11 +114,11 @@ def test_packed_requests_link_sixteen_peers_with_bare_messages():
     ):
         for force in (True, False):
             assert node.handle_link_request(link_request(LINK, 16)) == (0, [0] * 16)
-            assert node.handle_check_link_request(struct.pack("<QQ", 115, PATIENCE * 10**6)) == 0
+            assert node.handle_check_link_request(struct.pack("<QQ", 115, TIMEOUT * 10**6)) == 0
             assert [link["traffic"]["sends"] for link in node.stats()["links"]].count(1) == 15
             assert node.handle_link_request(link_request(UNLINK, 16, force)) == (0, [0] * 16)
         with pytest.raises(podlink.Error, match='protocol to "podlink"'):
-            node.link("127.0.1.0:7000", PATIENCE)
+            node.link("127.0.1.0:7000", TIMEOUT)
 
 
 @pytest.mark.parametrize(
@@ -156,4 +144,4 @@ with podlink.Node() as a, podlink.Node(fabric="tcp") as b:
     b.link(a.address, 60)
     assert "libhccd" not in open("/proc/self/maps").read()
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    run_script(script)

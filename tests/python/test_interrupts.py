@@ -9,6 +9,7 @@ import time
 
 import numpy as np
 import pytest
+from helpers import TIMEOUT, linked_nodes
 from storms import EXACT_RETURNS, OWN_TIMER, raising
 
 import podlink
@@ -17,7 +18,6 @@ from podlink._ffi import blocking
 
 pytestmark = OWN_TIMER
 
-PATIENCE = 60
 KINDS = {
     "KeyboardInterrupt": KeyboardInterrupt,
     "TimeoutError": TimeoutError,
@@ -34,8 +34,8 @@ def storm(request):
 
 @pytest.fixture
 def nodes():
-    with podlink.Node(fabric="tcp") as far, podlink.Node(fabric="tcp") as near:
-        yield far, near, near.link(far.address, PATIENCE)
+    with linked_nodes("tcp") as made:
+        yield made
 
 
 def in_thread(function, *arguments, **options):
@@ -84,7 +84,7 @@ def test_each_element_and_error_of_a_runner_comes_once_and_in_order(storm, optio
 
     def take(runner):
         try:
-            return int(runner.get_next(trainer_id="a", timeout=PATIENCE).element["x"][-1])
+            return int(runner.get_next(trainer_id="a", timeout=TIMEOUT).element["x"][-1])
         except podlink.Error as error:
             if error.type != "ValueError":
                 raise
@@ -115,15 +115,15 @@ def test_every_outcome_reaches_its_own_call_and_no_thread_is_left_over(storm, no
             number,
             None,
         )
-    assert peer.call("echo", "last", timeout=PATIENCE) == "last"
+    assert peer.call("echo", "last", timeout=TIMEOUT) == "last"
     assert sum(thread.name == "podlink-call" for thread in threading.enumerate()) < before + 20
 
 
 def test_an_interrupt_as_a_thread_starts_is_not_taken_for_a_limit(storm, nodes, monkeypatch):
     for _ in storm.lasting(20):
         monkeypatch.setattr(blocking._deputies, "idle", [])
-        storm.call(nodes[2].check, PATIENCE, within=3e-4)
-    nodes[2].check(PATIENCE)
+        storm.call(nodes[2].check, TIMEOUT, within=3e-4)
+    nodes[2].check(TIMEOUT)
 
 
 def test_dropping_an_object_swallows_no_interrupt(storm):
@@ -158,11 +158,11 @@ def test_a_cache_that_was_never_returned_gives_its_name_back(storm, nodes):
 
 def test_a_turn_to_compile_is_given_up_while_the_traceback_lives(storm, nodes):
     far, near, _ = nodes
-    with far.host_pod([1]) as host, near.join_pod(far.address, PATIENCE) as member:
+    with far.host_pod([1]) as host, near.join_pod(far.address, TIMEOUT) as member:
         for number in storm.lasting(200):
             pod, key = (host, member)[number % 2], str(number)
             storm.call(pod.compile_if_absent, key, lambda: b"program", within=8e-4)
-            assert host.compile_if_absent(key, lambda: b"program", PATIENCE) == b"program"
+            assert host.compile_if_absent(key, lambda: b"program", TIMEOUT) == b"program"
 
 
 def test_an_interrupted_compilation_keeps_no_turn_and_no_reference(storm):
@@ -170,7 +170,7 @@ def test_an_interrupted_compilation_keeps_no_turn_and_no_reference(storm):
         for number in storm.lasting(300):
             arguments = (str(number), lambda: b"program")
             first = storm.call(cache.compile_if_key_absent, *arguments, within=4e-4)
-            uid = cache.compile_if_key_absent(*arguments, timeout=PATIENCE).uid
+            uid = cache.compile_if_key_absent(*arguments, timeout=TIMEOUT).uid
             for _ in range(2 if first else 1):
                 cache.release(uid)
             cache.mark_entry_for_eviction(uid)  # refused if a manual reference is left
@@ -218,7 +218,7 @@ def test_a_local_call_that_waits_behind_a_slow_plan_can_be_interrupted(storm):
 
         def plan(self, graph, feeds, fetches, targets):
             planning.set()
-            finish.wait(PATIENCE)
+            finish.wait(TIMEOUT)
 
     with podlink.Master(executor=Slow()) as master:
         client = master.client()

@@ -8,15 +8,16 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
+from helpers import linked_nodes, raises
 
 import podlink
 from podlink import CacheEvent, Code
 
 
-@pytest.fixture(params=["shm", "tcp"])
-def nodes(request):
-    with podlink.Node(fabric=request.param) as far, podlink.Node(fabric=request.param) as near:
-        yield far, near, near.link(far.address, 60)
+@pytest.fixture
+def nodes(fabric):
+    with linked_nodes(fabric) as made:
+        yield made
 
 
 def numbered(node, name, blocks=8, **options):
@@ -31,9 +32,8 @@ def zeros(node, blocks=8):
 
 
 def refused(call, code, *parts):
-    with pytest.raises(podlink.Error) as caught:
+    with raises(code) as caught:
         call()
-    assert caught.value.code == code, caught.value
     assert all(part in str(caught.value) for part in parts), caught.value
 
 

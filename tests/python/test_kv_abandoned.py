@@ -6,8 +6,9 @@ import signal
 import sys
 
 import pytest
+from helpers import error_of
 from storms import EXACT_RETURNS, OWN_TIMER, raising
-from test_kv_processes import EVERYTHING, POISON, Scene, failure
+from test_kv_processes import EVERYTHING, POISON, Scene
 
 from podlink import Code
 
@@ -85,7 +86,7 @@ def test_a_task_that_is_cancelled_ends_its_transfer_first(scene, way, start):
         ended = transfer.done()
         scene.data.fill(POISON)
     scene.drain()
-    assert ended and failure(transfer).code == Code.CANCELLED
+    assert ended and error_of(transfer.wait).code == Code.CANCELLED
     assert (scene.data == POISON).all()
 
 

@@ -2,13 +2,9 @@
 
 import asyncio
 import contextlib
-import os
-import signal
-import subprocess
-import sys
-import time
 
 import pytest
+from helpers import Script, error_of, eventually, run_script
 
 import podlink
 from podlink import Code
@@ -34,28 +30,16 @@ for line in sys.stdin:
 """
 
 
-class Other:
+class Other(Script):
     """A process that serves a cache of ones, and evaluates expressions."""
 
     def __init__(self, fabric, kind, listen="127.0.0.1:0"):
-        command = [sys.executable, "-c", PEER, listen, fabric, kind]
-        self.process = subprocess.Popen(command, stdin=-1, stdout=-1, text=True)
-        self.address = self.process.stdout.readline().strip()
+        super().__init__(PEER, listen, fabric, kind)
+        self.address = self.read_line()
 
     def __call__(self, expression):
-        print(expression, file=self.process.stdin, flush=True)
-        return self.process.stdout.readline().strip()
-
-    @contextlib.contextmanager
-    def frozen(self):
-        self.process.send_signal(signal.SIGSTOP)
-        os.waitpid(self.process.pid, os.WUNTRACED)
-        yield
-        self.process.send_signal(signal.SIGCONT)
-
-    def kill(self):
-        self.process.kill()
-        self.process.communicate()
+        self.write_line(expression)
+        return self.read_line()
 
 
 class Scene:
@@ -80,27 +64,14 @@ class Scene:
         eventually(lambda: self.other("node.stats()['caches']['transfers']") == "0")
 
     def close(self):
-        self.other.kill()
+        self.other.close()
         self.node.close()
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.fixture(params=["shm allocated", "shm registered", "tcp allocated"])
 def scene(request):
     with contextlib.closing(Scene(*request.param.split())) as made:
         yield made
-
-
-def failure(transfer, **options):
-    with pytest.raises(podlink.Error) as caught:
-        transfer.wait(**options)
-    return caught.value
 
 
 def test_blocks_cross_processes_on_the_fastest_path(scene):
@@ -130,12 +101,12 @@ def test_a_pull_from_a_frozen_peer_is_fenced(end):
             {
                 "cancel": transfer.cancel,
                 "time-out": lambda: transfer.done(None),
-                "wait": lambda: failure(transfer, timeout=0.01),
+                "wait": lambda: error_of(transfer.wait, timeout=0.01),
                 "asyncio": lambda: cancel_in_asyncio(transfer),
                 "close": scene.cache.close,
             }[end]()
             assert transfer.done() and transfer.fenced
-            assert scene.other.address in str(failure(transfer))
+            assert scene.other.address in str(error_of(transfer.wait))
             scene.data.fill(POISON)
         scene.drain()
         assert (scene.data == POISON).all()
@@ -149,7 +120,7 @@ def test_a_push_that_was_cancelled_while_the_peer_was_frozen_never_lands(scene):
         transfer = scene.push(tag="late")
         assert not transfer.done(0.5)
         assert not transfer.cancel()
-    error = failure(transfer)
+    error = error_of(transfer.wait)
     assert error.code == Code.CANCELLED and "has not confirmed" in str(error)
     eventually(
         lambda: scene.other("node.stats()['metrics']['counters']['kv_receive_failed_total']") == "1"
@@ -158,17 +129,17 @@ def test_a_push_that_was_cancelled_while_the_peer_was_frozen_never_lands(scene):
 
 
 @pytest.mark.parametrize("fabric", ["shm", "tcp"])
-def test_a_dead_peer_is_named_and_its_next_life_is_stale(fabric):
+def test_a_dead_peer_is_named_and_its_next_incarnation_is_stale(fabric):
     with contextlib.closing(Scene(fabric, "allocated", peer_timeout=2)) as scene:
         scene.pull().wait()
-        scene.other.kill()
+        scene.other.close()
         scene.data.fill(0)
-        error = failure(scene.pull())
+        error = error_of(scene.pull().wait)
         assert error.code == Code.UNAVAILABLE and scene.other.address in str(error)
 
         scene.other = Other(fabric, "allocated", scene.other.address)
         scene.node.link(scene.other.address, 60)
-        eventually(lambda: "stale: the peer has restarted" in str(failure(scene.pull())))
+        eventually(lambda: "stale: the peer has restarted" in str(error_of(scene.pull().wait)))
         assert not scene.data.any()
         scene.peer.open_cache("kv", 60)
         scene.pull().wait()
@@ -180,10 +151,10 @@ def test_a_hold_is_released_when_the_decoder_that_claimed_it_is_killed(fabric):
     with contextlib.closing(Scene(fabric, "allocated", peer_timeout=2)) as scene:
         scene.node.hold("request", scene.cache, [3, 4], lease=600)
         assert scene.other(f"node.link({scene.node.address!r}, 60).claim('request', 60)") == "2"
-        scene.other.process.kill()
+        scene.other.kill()
         event = scene.node.next_cache_event(60)
         assert (event.key, event.reason) == ("request", "peer_died")
-        assert f"pid {scene.other.process.pid}" in event.peer
+        assert f"pid {scene.other.pid}" in event.peer
         assert scene.node.next_cache_event(0) is None
 
 
@@ -214,7 +185,7 @@ while not any("process_vm_readv" in record.getMessage() for record in heard):
 print(cache.tensors[0].sum(), node.stats()["metrics"]["counters"]["kv_fallbacks_total"])
 """
     try:
-        output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120)
+        output = run_script(script)
     finally:
-        other.kill()
+        other.close()
     assert output.split() == [str(101 * SHAPE[1]), "1"]

@@ -9,12 +9,11 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from ipaddress import IPv4Address
-from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import EXAMPLES, eventually, free_port, hccl_standin, own_network
 
 import podlink
 from podlink.llm_datadist import (
@@ -36,18 +35,12 @@ from podlink.llm_datadist import (
 )
 from podlink.llm_datadist import LLMStatusCode as Status
 
-ROOT = Path(__file__).resolve().parents[2]
-STANDIN = ROOT / "out" / "hccl" / "libhccd.so"
 AMPLE = 60_000
 OK = Status.LLM_SUCCESS
 # Device IPs that no host has. They become 127.0.113.x, or go to the stand-in library.
 PROMPT_IP, DECODER_IP = "203.0.113.1", "203.0.113.2"
+PROMPT_HOST = "127.0.113.1"  # where PROMPT_IP is put on loopback
 PAGED = CacheDesc(4, (200, 3), DataType.DT_INT32)
-
-
-def free_port():
-    with socket.create_server(("127.0.113.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def open_node(role, cluster_id, listen=None, **options):
@@ -64,13 +57,6 @@ def cluster(remote_id, *ends):
         info.append_local_ip_info(local, 0)
         info.append_remote_ip_info(remote, port)
     return info
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def fill(cache, seed=0, device=0):
@@ -101,11 +87,11 @@ def start():
 @pytest.fixture
 def pair(start):
     """A prompt node, a decoder that has linked to it, and how it did."""
-    port = free_port()
+    port = free_port(PROMPT_HOST)
     prompt, decoder = start(LLMRole.PROMPT, 1, f"{PROMPT_IP}:{port}"), start(LLMRole.DECODER, 2)
     info = cluster(1, (DECODER_IP, PROMPT_IP, port))
     assert decoder.link_clusters([info], AMPLE) == (OK, [OK])
-    wait_until(lambda: prompt.stats()[0]["links"])
+    eventually(lambda: prompt.stats()[0]["links"])
     return prompt, decoder, info
 
 
@@ -118,7 +104,7 @@ def managers(pair):
 def fabric(request, monkeypatch):
     """Chooses a fabric for this process and its children, as a user does for a script."""
     if request.param == "hccl":
-        monkeypatch.setenv("PODLINK_HCCL_LIBRARY", str(STANDIN))
+        monkeypatch.setenv("PODLINK_HCCL_LIBRARY", hccl_standin())
         monkeypatch.setenv("PODLINK_INSECURE", "1")
         monkeypatch.setenv("HCCD_STANDIN_NETWORK", f"llm-datadist-{os.getpid()}")
     elif request.param == "tcp":
@@ -127,8 +113,10 @@ def fabric(request, monkeypatch):
 
 
 def test_example(fabric):
-    example = ROOT / "bindings" / "python" / "examples" / "llm_datadist_port.py"
-    output = subprocess.check_output([sys.executable, example, str(free_port())], text=True)
+    example = EXAMPLES / "llm_datadist_port.py"
+    output = subprocess.check_output(
+        [sys.executable, example, str(free_port(PROMPT_HOST))], text=True
+    )
     assert output.splitlines() == [
         "link: LLM_SUCCESS",
         f"pulled: {[float(index) for index in range(8)]}",
@@ -147,7 +135,7 @@ def serve_tensors(port, pipe):
         ctypes.memmove(cache.per_device_tensor_addrs[0][0], array.ctypes.data, array.nbytes)
         caches.deallocate_cache(cache)
         pipe.send("ready")
-    wait_until(lambda: node.stats()[0]["datadist"]["caches"] == 0)
+    eventually(lambda: node.stats()[0]["datadist"]["caches"] == 0)
     pipe.send(node.unlink_clusters([cluster(0, (DECODER_IP, PROMPT_IP, port))], 5000))
 
 
@@ -156,7 +144,7 @@ def remote_prompt():
     started = []
 
     def run():
-        port, (here, there) = free_port(), multiprocessing.Pipe()
+        port, (here, there) = free_port(PROMPT_HOST), multiprocessing.Pipe()
         spawn = multiprocessing.get_context("spawn")
         started.append(spawn.Process(target=serve_tensors, args=(port, there)))
         started[-1].start()
@@ -206,7 +194,7 @@ def test_a_frozen_peer_times_out_and_is_interruptible(fabric, start, remote_prom
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         caches.pull_cache(CacheKey(0, 1, 1), cache, 0, src_cache_offset=0)
-    wait_until(lambda: node.stats()[0]["datadist"]["pulls"]["failed"] == 1)
+    eventually(lambda: node.stats()[0]["datadist"]["pulls"]["failed"] == 1)
     caches._devices[0].timeout_us = 50_000
     with fails(Status.LLM_WAIT_PROCESS_TIMEOUT):
         caches.pull_cache(CacheKey(0, 1, 1), cache, 0)
@@ -262,7 +250,7 @@ def test_keys(pair, managers):
     np.testing.assert_array_equal(cache.arrays(), want)
 
     prompt.remove_cache_key(prefix)
-    wait_until(lambda: pair[0].stats()[0]["datadist"]["caches"] == 0)
+    eventually(lambda: pair[0].stats()[0]["datadist"]["caches"] == 0)
     prompt.deallocate_cache(offered)
     with fails(Status.LLM_KV_CACHE_NOT_EXIST):
         offered.arrays()
@@ -359,7 +347,7 @@ def test_every_data_type_has_arrays_that_outlive_the_node(start):
 
 def test_link_results(pair, start):
     prompt, decoder, info = pair
-    absent = cluster(5, (DECODER_IP, PROMPT_IP, free_port()))
+    absent = cluster(5, (DECODER_IP, PROMPT_IP, free_port(PROMPT_HOST)))
     assert decoder.link_clusters([info]) == (OK, [Status.LLM_ALREADY_LINK])
     assert decoder.link_clusters([absent, info], 100) == (
         Status.LLM_LINK_FAILED,
@@ -391,7 +379,7 @@ def test_switch_role(pair, start):
     with fails(Status.LLM_PARAM_INVALID, "llm.listenIpInfo"):
         decoder.switch_role(LLMRole.PROMPT)
 
-    port = free_port()
+    port = free_port(PROMPT_HOST)
     prompt.switch_role(LLMRole.DECODER)
     decoder.switch_role(LLMRole.PROMPT, {"llm.listenIpInfo": f"{DECODER_IP}:{port}"})
     assert prompt.link_clusters([cluster(2, (PROMPT_IP, DECODER_IP, port))], AMPLE) == (OK, [OK])
@@ -404,7 +392,7 @@ def test_switch_role(pair, start):
 
 
 def test_two_devices_share_a_port(start):
-    port, two = free_port(), {"ge.exec.deviceId": "0;1"}
+    port, two = free_port(PROMPT_HOST), {"ge.exec.deviceId": "0;1"}
     prompt = start(LLMRole.PROMPT, 1, f"{PROMPT_IP}:{port};203.0.113.3:{port}", **two)
     decoder = start(LLMRole.DECODER, 2, **two)
     first = (DECODER_IP, PROMPT_IP, port)
@@ -442,21 +430,20 @@ def test_device_ips_on_a_host_that_has_10_0_0_1(monkeypatch, fabric_name, table,
 def test_listening_beyond_loopback_is_refused_by_default(monkeypatch):
     with fails(Status.LLM_FAILED, "PODLINK_SECRET"):
         open_node(LLMRole.PROMPT, 1, "0.0.0.0:0")
-    monkeypatch.setenv("PODLINK_HCCL_LIBRARY", str(STANDIN))
+    monkeypatch.setenv("PODLINK_HCCL_LIBRARY", hccl_standin())
     with fails(Status.LLM_FAILED, "PODLINK_INSECURE"):
         open_node(LLMRole.PROMPT, 1, f"{PROMPT_IP}:26000")
 
 
 @pytest.mark.parametrize("setting", ["PODLINK_SECRET", "PODLINK_INSECURE"])
 def test_listening_beyond_loopback_on_request(setting):
-    alone = ["unshare", "--map-root-user", "--net"]
-    if subprocess.run([*alone, "true"]).returncode:
-        pytest.skip("this user may not make a network namespace")
     script = (
         "from podlink.llm_datadist import *; node = LLMDataDist(LLMRole.PROMPT, 1);"
         "node.init({'llm.listenIpInfo': '0.0.0.0:26000'}); print(node.stats()[0]['address'])"
     )
-    output = subprocess.check_output([*alone, "env", f"{setting}=1", sys.executable, "-c", script])
+    output = subprocess.check_output(
+        [*own_network(), "env", f"{setting}=1", sys.executable, "-c", script]
+    )
     assert output == b"0.0.0.0:26000\n"
 
 

@@ -1,6 +1,5 @@
 """Masters from Python. Most tests run on a local master and, through a link, on every fabric."""
 
-import concurrent.futures
 import gc
 import math
 import queue
@@ -9,11 +8,11 @@ import weakref
 
 import numpy as np
 import pytest
+from helpers import TIMEOUT, linked_nodes, raises
 
 import podlink
 from podlink import Code, Device, Devices
 
-PATIENCE = 60
 GRAPH = """
 input a, b
 sum = add(a, b)
@@ -39,7 +38,7 @@ class Host:
     def wait(self):
         call = podlink.current_call()
         self.waiting.put(call)
-        assert call.wait(PATIENCE) and call.cancelled
+        assert call.wait(TIMEOUT) and call.cancelled
         with pytest.raises(podlink.Error) as raised:
             call.check()
         self.reasons.put(raised.value.code)
@@ -52,14 +51,14 @@ class Host:
 def connect(request):
     fabric = request.param.replace("local", "auto")
     with (
-        podlink.Node(fabric=fabric, peer_timeout=PATIENCE) as server,
-        podlink.Node(fabric=fabric, peer_timeout=PATIENCE) as caller,
+        podlink.Node(fabric=fabric, peer_timeout=TIMEOUT) as server,
+        podlink.Node(fabric=fabric, peer_timeout=TIMEOUT) as caller,
     ):
 
         def connect(master, **options):
             server.serve_master(master, **options)
             prefix = "" if request.param == "local" else "tcp://"
-            client = caller.connect_master(prefix + server.address, PATIENCE)
+            client = caller.connect_master(prefix + server.address, TIMEOUT)
             assert client.is_local == (request.param == "local")
             return client
 
@@ -77,16 +76,9 @@ def client(connect, host):
         yield connect(master)
 
 
-@pytest.fixture
-def background():
-    with concurrent.futures.ThreadPoolExecutor() as threads:
-        yield threads.submit
-
-
 def refused(code, match, call, *arguments, **options):
-    with pytest.raises(podlink.Error, match=match) as raised:
+    with raises(code, match) as raised:
         call(*arguments, **options)
-    assert raised.value.code == code
     return raised.value
 
 
@@ -185,10 +177,10 @@ def test_mistakes_are_named(client):
 def test_a_cancellation_reaches_the_function_and_is_remembered(client, host, background):
     s, cancellation = client.create_session(GRAPH), podlink.Cancellation()
     step = background(client.run_step, s, targets="wait", cancellation=cancellation)
-    call = host.waiting.get(timeout=PATIENCE)
+    call = host.waiting.get(timeout=TIMEOUT)
     assert not call.cancelled and call.time_left is None
     cancellation.cancel()
-    assert step.exception(PATIENCE).code == host.reasons.get(timeout=PATIENCE) == Code.CANCELLED
+    assert step.exception(TIMEOUT).code == host.reasons.get(timeout=TIMEOUT) == Code.CANCELLED
     refused(Code.CANCELLED, "cancel", client.run_step, s, targets="wait", cancellation=cancellation)
     assert host.waiting.empty()
     assert client.run_step(s, {"a": 1}, "same") == {"same": 1}
@@ -199,10 +191,10 @@ def test_closing_cancels_running_steps(client, host, background, end):
     s = client.create_session(GRAPH)
     steps = [background(client.run_step, s, targets="wait") for _ in range(3)]
     for _ in steps:
-        host.waiting.get(timeout=PATIENCE)
+        host.waiting.get(timeout=TIMEOUT)
     getattr(client, end)(s)
     assert host.reasons.qsize() == 3
-    assert [step.exception(PATIENCE).code for step in steps] == [Code.CANCELLED] * 3
+    assert [step.exception(TIMEOUT).code for step in steps] == [Code.CANCELLED] * 3
 
 
 def test_the_default_time_out_applies_unless_the_call_has_its_own(connect):
@@ -210,7 +202,7 @@ def test_the_default_time_out_applies_unless_the_call_has_its_own(connect):
     client = connect(master, default_timeout=1000)
     s = client.create_session("t = left()")
     left = [client.run_step(s, {}, "t", timeout=limit)["t"] for limit in (None, 5000, math.inf)]
-    assert left == [pytest.approx(1000, abs=PATIENCE), pytest.approx(5000, abs=PATIENCE), None]
+    assert left == [pytest.approx(1000, abs=TIMEOUT), pytest.approx(5000, abs=TIMEOUT), None]
     refused(Code.DEADLINE_EXCEEDED, "deadline", client.run_step, s, {}, "t", timeout=0)
 
 
@@ -300,7 +292,7 @@ def test_the_sweep_closes_an_idle_session_on_a_python_thread():
 
     master = podlink.Master(executor=Watched(), session_gc_seconds=0.01)
     master.client().create_session("1")
-    assert closed.get(timeout=PATIENCE) == "podlink-step"
+    assert closed.get(timeout=TIMEOUT) == "podlink-step"
     assert master.stats()["sessions_expired"] == 1
 
 
@@ -318,8 +310,8 @@ def test_registering_and_shutting_down(host):
 
 @pytest.fixture(params=["auto", "shm", "tcp"])
 def linked(request):
-    with podlink.Node(fabric=request.param) as server, podlink.Node(fabric=request.param) as caller:
-        yield server, caller.link(server.address, PATIENCE)
+    with linked_nodes(request.param) as (server, _, peer):
+        yield server, peer
 
 
 def test_an_exposed_function(linked):
@@ -346,7 +338,7 @@ def test_a_function_may_reuse_its_buffer_and_call_back(linked):
     server.expose("fill", lambda n: (buffer.fill(n), buffer)[1])
     assert [set(result) for result in [peer.call("fill", n) for n in (1, 2)]] == [{1}, {2}]
     server.expose("factorial", lambda n: n * peer.call("factorial", n - 1) if n else 1)
-    assert peer.call("factorial", 25, timeout=PATIENCE) == math.factorial(25)
+    assert peer.call("factorial", 25, timeout=TIMEOUT) == math.factorial(25)
 
 
 def test_closing_lets_go_of_the_functions():

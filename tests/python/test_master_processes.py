@@ -1,19 +1,17 @@
 """Masters and exposed functions across real processes, with cut connections and kills."""
 
-import concurrent.futures
+import contextlib
 import random
 import signal
 import subprocess
-import sys
-import time
 
 import numpy as np
 import pytest
+from helpers import TIMEOUT, Script, eventually
 
 import podlink
 from podlink import Code
 
-PATIENCE = 60
 GRAPH = "input n\nheld = hold(n)\ncounted = count(n)\nwait: wait()"
 
 # It prints its address, and then a line for each thing that its functions see.
@@ -52,52 +50,21 @@ sys.stdin.read()
 """
 
 
-@pytest.fixture(params=["shm", "tcp"])
-def fabric(request):
-    return request.param
-
-
 @pytest.fixture
-def spawn():
-    processes = []
-
-    def spawn(script, *arguments):
-        command = [sys.executable, "-c", script, *map(str, arguments)]
-        processes.append(subprocess.Popen(command, stdin=-1, stdout=-1, stderr=-1, text=True))
-        return processes[-1]
-
-    yield spawn
-    for process in processes:
-        process.kill()
-        process.communicate()
-
-
-@pytest.fixture
-def background():
-    threads = concurrent.futures.ThreadPoolExecutor()
-    yield threads.submit
-    threads.shutdown(wait=False)
-
-
-def line(process):
-    return process.stdout.readline().strip()
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
+def spawn(stack):
+    return lambda *arguments: stack.enter_context(
+        contextlib.closing(Script(*arguments, stderr=subprocess.PIPE))
+    )
 
 
 class Remote:
     """Runs the server's functions either as steps or as plain calls."""
 
-    def __init__(self, spawn, fabric, way, peer_timeout=PATIENCE):
+    def __init__(self, spawn, fabric, way, peer_timeout=TIMEOUT):
         self.server = spawn(SERVER, "127.0.0.1:0", fabric, peer_timeout)
-        self.address, self.way = line(self.server), way
+        self.address, self.way = self.server.read_line(), way
         self.node = podlink.Node(fabric=fabric, peer_timeout=peer_timeout)
-        self.peer = self.node.link(self.address, PATIENCE)
+        self.peer = self.node.link(self.address, TIMEOUT)
         self.client = self.node.connect_master(self.address)
         self.session = self.client.create_session(GRAPH)
 
@@ -110,7 +77,7 @@ class Remote:
         return self.client.run_step(self.session, {"n": n[0]}, fetch, **options)[fetch]
 
     def stats(self):
-        return self.node.remote_stats(self.address, PATIENCE)
+        return self.node.remote_stats(self.address, TIMEOUT)
 
 
 @pytest.fixture(params=["step", "call"])
@@ -122,11 +89,11 @@ def remote(request, spawn, fabric):
 
 def test_a_lost_reply_comes_from_the_response_cache(remote, background):
     held = background(remote.run, "hold", np.array([7]))
-    assert line(remote.server) == "holding"
+    assert remote.server.read_line() == "holding"
     remote.peer.reconnect()
     eventually(lambda: remote.stats()["metrics"]["counters"]["rpc_response_cache_hits_total"])
     remote.peer.call("release")
-    assert held.result(PATIENCE).tolist() == [8]
+    assert held.result(TIMEOUT).tolist() == [8]
     assert remote.peer.call("ledger") == [7]
 
 
@@ -140,7 +107,7 @@ def test_steps_run_once_through_many_cuts(remote, background):
             assert np.array_equal(remote.run("count", np.full(size, n)), np.full(size, n + 1))
 
     for done in [background(steps, first) for first in range(0, 160, 40)]:
-        done.result(PATIENCE)
+        done.result(TIMEOUT)
     assert sorted(remote.peer.call("ledger")) == list(range(160))
     assert remote.peer.stats()["reconnections"]
 
@@ -148,25 +115,31 @@ def test_steps_run_once_through_many_cuts(remote, background):
 def test_cancellation_and_deadline_reach_the_running_step(remote, background):
     cancellation = podlink.Cancellation()
     waiting = background(remote.run, "wait", cancellation=cancellation)
-    assert line(remote.server) == "waiting"
+    assert remote.server.read_line() == "waiting"
     remote.peer.reconnect()
     cancellation.cancel()
-    assert (waiting.exception(PATIENCE).code, line(remote.server)) == (Code.CANCELLED, "CANCELLED")
+    assert (waiting.exception(TIMEOUT).code, remote.server.read_line()) == (
+        Code.CANCELLED,
+        "CANCELLED",
+    )
 
     remote.peer.call("ledger")
     assert background(remote.run, "wait", timeout=1.5).exception().code == Code.DEADLINE_EXCEEDED
-    assert [line(remote.server), line(remote.server)] == ["waiting", "DEADLINE_EXCEEDED"]
+    assert [remote.server.read_line(), remote.server.read_line()] == [
+        "waiting",
+        "DEADLINE_EXCEEDED",
+    ]
 
 
-def test_a_killed_master_fails_its_step_and_its_next_life_does_not_run_it(
+def test_a_killed_master_fails_its_step_and_its_next_incarnation_does_not_run_it(
     remote, spawn, fabric, background
 ):
     held = background(remote.run, "hold", np.array([1]))
-    assert line(remote.server) == "holding"
+    assert remote.server.read_line() == "holding"
     remote.server.kill()
     remote.server.wait()
-    assert line(spawn(SERVER, remote.address, fabric, PATIENCE)) == remote.address
-    error = held.exception(PATIENCE)
+    assert spawn(SERVER, remote.address, fabric, TIMEOUT).read_line() == remote.address
+    error = held.exception(TIMEOUT)
     assert error.code == Code.UNAVAILABLE and remote.address in str(error)
 
     with pytest.raises(podlink.Error, match="restarted") as raised:
@@ -179,7 +152,7 @@ def test_a_killed_master_fails_its_step_and_its_next_life_does_not_run_it(
 
 CLIENT = f"""
 import sys, podlink
-client = podlink.Node(fabric=sys.argv[2], peer_timeout=2).connect_master(sys.argv[1], {PATIENCE})
+client = podlink.Node(fabric=sys.argv[2], peer_timeout=2).connect_master(sys.argv[1], {TIMEOUT})
 client.run_step(client.create_session({GRAPH!r}), targets="wait")
 """
 
@@ -187,13 +160,13 @@ client.run_step(client.create_session({GRAPH!r}), targets="wait")
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_lost_clients_step_is_cancelled_and_its_session_closed(spawn, fabric, fault):
     server = spawn(SERVER, "127.0.0.1:0", fabric, 2)
-    address = line(server)
+    address = server.read_line()
     client = spawn(CLIENT, address, fabric)
-    assert line(server) == "waiting"
+    assert server.read_line() == "waiting"
     client.send_signal(fault)
-    assert line(server) in ("UNAVAILABLE", "CANCELLED")
+    assert server.read_line() in ("UNAVAILABLE", "CANCELLED")
     with podlink.Node(fabric=fabric) as node:
-        eventually(lambda: node.remote_stats(address, PATIENCE)["master"]["sessions"] == 0)
+        eventually(lambda: node.remote_stats(address, TIMEOUT)["master"]["sessions"] == 0)
 
 
 # A slow exit handler gives threads the time to come back into a finished interpreter.
@@ -230,7 +203,7 @@ entered.acquire(), entered.acquire()
 
 def test_exit_is_clean_while_functions_run(spawn):
     for process in [spawn(BUSY_AT_EXIT) for _ in range(3)]:
-        assert (process.communicate(timeout=PATIENCE), process.returncode) == (("", ""), 0)
+        assert (process.communicate(timeout=TIMEOUT), process.returncode) == (("", ""), 0)
 
 
 CTRL_C_IN_LOCAL_STEPS = """
@@ -253,4 +226,4 @@ for attempt in range(300):
 
 def test_ctrl_c_is_not_lost_wherever_in_a_local_step_it_comes(spawn):
     process = spawn(CTRL_C_IN_LOCAL_STEPS)
-    assert (process.communicate(timeout=PATIENCE), process.returncode) == (("", ""), 0)
+    assert (process.communicate(timeout=TIMEOUT), process.returncode) == (("", ""), 0)

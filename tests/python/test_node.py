@@ -6,32 +6,15 @@ import logging
 import pickle
 import socket
 import struct
-import subprocess
-import sys
-import time
 
 import prometheus_client
 import pytest
+from helpers import TIMEOUT, Script, eventually, unused_address
 from prometheus_client.parser import text_string_to_metric_families
 
 import podlink
 from podlink import Code
 from podlink.prometheus import Collector
-
-PATIENCE = 60
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-@pytest.fixture
-def node():
-    with podlink.Node() as opened:
-        yield opened
 
 
 @pytest.fixture
@@ -40,22 +23,20 @@ def other_process():
     script = (
         "import podlink, sys\nn = podlink.Node()\nprint(n.address, flush=True)\nsys.stdin.read()"
     )
-    with subprocess.Popen(
-        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as process:
-        yield process.stdout.readline().strip()
+    with Script(script) as process:
+        yield process.read_line()
 
 
 @pytest.mark.parametrize(("asked", "taken"), [("auto", "shm"), ("shm", "shm"), ("tcp", "tcp")])
 def test_a_link_survives_a_cut_and_ends_when_unlinked(other_process, asked, taken):
     with podlink.Node(listen=None, fabric=asked) as node:
-        peer = node.link(f" tcp://{other_process} ", PATIENCE)
+        peer = node.link(f" tcp://{other_process} ", TIMEOUT)
         assert (node.address, peer.address, peer.fabric) == ("", other_process, taken)
         peer.reconnect()
-        assert node.remote_stats(other_process, PATIENCE)["address"] == other_process
+        assert node.remote_stats(other_process, TIMEOUT)["address"] == other_process
         eventually(lambda: peer.stats()["reconnections"] == 1)
-        peer.check(PATIENCE)
-        peer.unlink(timeout=PATIENCE)
+        peer.check(TIMEOUT)
+        peer.unlink(timeout=TIMEOUT)
         assert node.stats()["links"] == []
         with pytest.raises(podlink.Error, match="unlinked"):
             peer.check()
@@ -63,14 +44,12 @@ def test_a_link_survives_a_cut_and_ends_when_unlinked(other_process, asked, take
 
 def test_nodes_in_one_process_link_directly(node):
     with podlink.Node(cluster_id=2**64 - 1) as other:
-        assert node.link(other.address, PATIENCE).fabric == "inproc"
+        assert node.link(other.address, TIMEOUT).fabric == "inproc"
         assert json.loads(json.dumps(other.stats()))["cluster_id"] == 2**64 - 1
 
 
 def test_an_address_where_nothing_listens_is_named(node):
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{unused.getsockname()[1]}"
+    with unused_address() as address:
         with pytest.raises(podlink.Error, match=address) as caught:
             node.link(address, timeout=0.2)
     assert caught.value.code in (Code.DEADLINE_EXCEEDED, Code.UNAVAILABLE)
@@ -80,11 +59,11 @@ def test_the_secret_comes_from_the_environment_as_it_is_now(monkeypatch):
     with podlink.Node(fabric="tcp", secret=b"a secret\0 and its tail") as server:
         with podlink.Node(fabric="tcp", secret=b"a secret") as client:
             with pytest.raises(podlink.Error, match="secret"):
-                client.link(server.address, PATIENCE)
+                client.link(server.address, TIMEOUT)
     monkeypatch.setenv("PODLINK_SECRET", "set after loading")
     with podlink.Node(fabric="tcp", secret="set after loading") as server:
         with podlink.Node(fabric="tcp") as client:
-            client.link(server.address, PATIENCE).check(PATIENCE)
+            client.link(server.address, TIMEOUT).check(TIMEOUT)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +97,7 @@ def test_a_closed_node_says_so(node):
 def test_a_node_that_is_dropped_frees_its_port(node):
     dropped = podlink.Node()
     address = dropped.address
-    dropped.link(node.address, PATIENCE)
+    dropped.link(node.address, TIMEOUT)
     del dropped
     gc.collect()
     eventually(lambda: node.stats()["links"] == [])
@@ -135,15 +114,15 @@ def test_errors_cross_processes_but_nodes_do_not(node):
 def test_packed_requests(node, other_process):
     loopback, port = socket.inet_aton("127.0.0.1"), int(other_process.rpartition(":")[2])
     entry = struct.pack("<QQI4sH4sH", 1, 2, 1, loopback, 0, loopback, port)
-    request = struct.pack("<IIQI", 1, 2, PATIENCE * 10**6, 0) + entry + entry
+    request = struct.pack("<IIQI", 1, 2, TIMEOUT * 10**6, 0) + entry + entry
     assert node.handle_link_request(request) == (0, [0, 3])
-    assert node.handle_check_link_request(struct.pack("<QQ", 2, PATIENCE * 10**6)) == 0
+    assert node.handle_check_link_request(struct.pack("<QQ", 2, TIMEOUT * 10**6)) == 0
     assert node.handle_link_request(b"short") == (5, [])
 
 
 def test_the_log_reaches_logging(node, other_process, caplog):
     caplog.set_level(logging.DEBUG, "podlink")
-    node.link(other_process, PATIENCE).reconnect()
+    node.link(other_process, TIMEOUT).reconnect()
     eventually(lambda: other_process in caplog.text)
     assert {record.name for record in caplog.records} == {"podlink"}
 
@@ -152,7 +131,7 @@ def test_prometheus_reads_counters_and_histograms(node):
     registry = prometheus_client.CollectorRegistry()
     with podlink.Node() as other:
         registry.register(Collector(node, other))
-        node.remote_stats(other.address, PATIENCE)
+        node.remote_stats(other.address, TIMEOUT)
         families = list(
             text_string_to_metric_families(prometheus_client.generate_latest(registry).decode())
         )

@@ -2,12 +2,12 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
+from helpers import capture
 from installing import ENVIRONMENT, copy_checkout, run
 
 import podlink
@@ -51,7 +51,7 @@ def test_the_wheel_is_small_and_tagged_for_its_platform(wheel):
 def find_python(version):
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"), "versions")
     for python in [*pyenv.glob(f"{version}.*/bin/python"), shutil.which(f"python{version}")]:
-        if python and subprocess.run([python, "-V"], capture_output=True).returncode == 0:
+        if python and capture(python, "-V").returncode == 0:
             return python
     pytest.skip(f"Python {version} is not installed")
 
@@ -75,9 +75,7 @@ def test_installing_from_source(checkout, source, tmp_path):
 
 def test_a_missing_go_gives_a_plain_message(checkout, tmp_path):
     environment = ENVIRONMENT | {"GO": str(tmp_path / "go")}
-    done = subprocess.run(
-        pip_install(checkout, tmp_path), env=environment, capture_output=True, text=True
-    )
+    done = capture(*pip_install(checkout, tmp_path), env=environment)
     assert done.returncode != 0
     assert "building needs Go 1.26 or later" in done.stderr
     assert "Traceback" not in done.stderr

@@ -3,11 +3,11 @@
 import gc
 import json
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from helpers import eventually, raises
 
 import podlink
 from podlink import Code
@@ -28,15 +28,8 @@ def pod(request, host):
             yield node.join_pod(host.address, 60)
 
 
-def raises(code, match=None):
-    return pytest.raises(podlink.Error, match=match, check=lambda error: error.code == code)
-
-
 def await_waiters(host, count):
-    deadline = time.monotonic() + 60
-    while host.stats()["cache"]["waiting"] != count:
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
+    eventually(lambda: host.stats()["cache"]["waiting"] == count)
 
 
 def test_eight_threads_cause_one_compilation_on_the_callers_thread(host, pod):

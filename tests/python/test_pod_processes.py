@@ -2,16 +2,13 @@
 
 import json
 import signal
-import subprocess
-import sys
-import time
 import zlib
 
 import pytest
+from helpers import TIMEOUT, Script, eventually
 
 import podlink
 
-PATIENCE = 120
 MIB, GIB = 1 << 20, 1 << 30
 
 # Evaluates the expression on each line of its input, and prints the outcome as JSON.
@@ -66,18 +63,16 @@ while line := sys.stdin.readline():
 """
 
 
-class Worker:
+class Worker(Script):
     def __init__(self):
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", WORKER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
+        super().__init__(WORKER)
 
     def send(self, expression):
-        print(expression, file=self.process.stdin, flush=True)
+        self.write_line(expression)
         return self
 
     def answer(self):
-        return json.loads(self.process.stdout.readline())
+        return json.loads(self.read_line())
 
     def run(self, expression):
         return self.send(expression).answer()
@@ -85,10 +80,6 @@ class Worker:
     def start_compiling(self, key, size=1000):
         """Leaves the worker inside compile_fn, until it is sent another expression."""
         assert self.run(f"ask({key!r}, {size}, gated=True)") == "compiling"
-
-    def end(self):
-        with self.process:
-            self.process.kill()
 
 
 @pytest.fixture
@@ -105,7 +96,7 @@ def spawn():
 
     yield spawn
     for worker in workers:
-        worker.end()
+        worker.close()
 
 
 class Host:
@@ -125,15 +116,8 @@ class Host:
 
 @pytest.fixture
 def host(spawn):
-    with podlink.Node(peer_timeout=PATIENCE) as node:
+    with podlink.Node(peer_timeout=TIMEOUT) as node:
         yield Host(node, spawn)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def agreed(workers):
@@ -178,7 +162,7 @@ def test_one_waiter_takes_over_from_a_compiler_that_is(spawn, fate, fabric):
         for waiter in waiters:
             waiter.send("ask('key')")
         host.await_waiters(3)
-        first.process.send_signal(fate)
+        first.send_signal(fate)
         program = agreed(waiters)
         assert (compilations(waiters), host.figure("takeovers")) == (1, 1)
         if fate == signal.SIGINT:
@@ -191,9 +175,9 @@ def test_a_frozen_compiler_that_wakes_gets_the_bytes_that_the_others_have(spawn)
         host = Host(node, spawn)
         frozen, heir = host.members(2)
         frozen.start_compiling("key", 2000)
-        frozen.process.send_signal(signal.SIGSTOP)
+        frozen.send_signal(signal.SIGSTOP)
         program = heir.run("ask('key', 1000)")
-        frozen.process.send_signal(signal.SIGCONT)
+        frozen.send_signal(signal.SIGCONT)
         assert frozen.run("None") == program and program[0] == 1000
         assert frozen.run("counter('pod_late_results_total')") == 1
         assert digest(host.pod.compile_if_absent("key", pytest.fail)) == program
@@ -216,7 +200,7 @@ def test_a_compiler_that_dies_in_mid_upload_leaves_no_part_of_its_program(spawn)
             before = received()
             first.send("None")
             eventually(lambda before=before: received() > before + MIB)
-            first.process.kill()
+            first.kill()
             if (size := heir.answer()[0]) != GIB // 2:
                 break
         assert size == 1000
@@ -249,19 +233,19 @@ def test_cut_connections_cost_neither_the_turn_nor_a_place_in_the_queue(host, fa
 
 
 def test_members_carry_on_with_a_host_that_was_killed_and_restarted(spawn):
-    (first_life,) = spawn(1, "node.host_pod([8])")
-    address = first_life.run("pod.address")
-    reader, waiter = spawn(2, f"node.join_pod({address!r}, {PATIENCE})")
-    assert first_life.run("ask('old')") == reader.run("ask('old')")
-    first_life.start_compiling("new")
+    (first_host,) = spawn(1, "node.host_pod([8])")
+    address = first_host.run("pod.address")
+    reader, waiter = spawn(2, f"node.join_pod({address!r}, {TIMEOUT})")
+    assert first_host.run("ask('old')") == reader.run("ask('old')")
+    first_host.start_compiling("new")
     waiter.send("ask('new')")
     with podlink.Node() as observer:
         eventually(lambda: observer.remote_stats(address, 60)["pod"]["pods"][0]["cache"]["waiting"])
-    first_life.end()
+    first_host.close()
 
-    (second_life,) = spawn(1, "node.host_pod([4])", listen=address)
-    assert waiter.answer() == second_life.run("ask('new')")
-    assert second_life.run("ask('old')") == reader.run("ask('old')")
+    (second_host,) = spawn(1, "node.host_pod([4])", listen=address)
+    assert waiter.answer() == second_host.run("ask('new')")
+    assert second_host.run("ask('old')") == reader.run("ask('old')")
     assert reader.run("[counter('pod_host_restarts_total'), pod.devices_per_host]") == [1, [4]]
 
 
@@ -269,16 +253,16 @@ def test_a_host_that_stays_dead_is_named(spawn):
     (host,) = spawn(1, "node.host_pod([8])")
     address = host.run("pod.address")
     (member,) = spawn(1, f"node.join_pod({address!r}, 2)", peer_timeout=2)
-    host.end()
+    host.close()
     failure = member.run("ask('key')")
     assert failure["code"] == "UNAVAILABLE" and address in failure["message"]
 
 
 def test_programs_of_1_gib_stay_within_the_budget_and_survive_cuts(spawn):
-    (host,) = spawn(1, f"node.host_pod([8], cache_bytes={GIB})", peer_timeout=PATIENCE)
-    join = f"node.join_pod({host.run('pod.address')!r}, {PATIENCE})"
-    compiler, far = spawn(2, join, fabric="tcp", peer_timeout=PATIENCE)
-    (near,) = spawn(1, join, fabric="shm", peer_timeout=PATIENCE)
+    (host,) = spawn(1, f"node.host_pod([8], cache_bytes={GIB})", peer_timeout=TIMEOUT)
+    join = f"node.join_pod({host.run('pod.address')!r}, {TIMEOUT})"
+    compiler, far = spawn(2, join, fabric="tcp", peer_timeout=TIMEOUT)
+    (near,) = spawn(1, join, fabric="shm", peer_timeout=TIMEOUT)
     mapped = "node.stats()['memory']['mapped_bytes']"
 
     compiler.run(f"cut_when('rpc_sent_bytes_total', {GIB // 2})")

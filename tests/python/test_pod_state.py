@@ -2,11 +2,9 @@
 
 import json
 import socket
-import subprocess
-import sys
 
 import pytest
-from test_pod import raises
+from helpers import raises, run_script
 
 import podlink
 from podlink import Code, CompilationCache, pod_state
@@ -131,7 +129,7 @@ def test_another_process_reads_the_cache_while_the_pod_state_lives():
     with pod_state.get_tpu_pod_state(manager) as state:
         manager.delete(pod_state.PodState, pod_state.POD_STATE_RESOURCE_NAME)
         assert "Pod state" in state.debug_string()
-        read = subprocess.check_output([sys.executable, "-c", READER, address, str(uid)])
+        read = run_script(READER, address, uid)
         assert json.loads(read) == ["zero", "shard", None]
     socket.create_server(("127.0.0.1", port)).close()
 

@@ -1,9 +1,9 @@
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from helpers import eventually
 
 import podlink
 from podlink import Code, ResponseCache
@@ -108,9 +108,7 @@ def test_limits_evict_only_finished_entries(limit, left):
             cache.queue_request(request, 0, Answers())
         for request in range(4):
             cache.on_request_finished(request, np.int64(request))
-        deadline = time.monotonic() + 30
-        while cache.size() > left and time.monotonic() < deadline:
-            time.sleep(0.005)
+        eventually(lambda: cache.size() <= left)
         assert (cache.size(), cache.stats()["evictions"]) == (left, 5 - left)
 
 

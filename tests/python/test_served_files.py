@@ -8,7 +8,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from test_cli import _scratch, ending, node, read, run, served, started  # noqa: F401
+from test_cli import _scratch, ending, read, run, served, started  # noqa: F401
 
 import podlink
 from podlink import _demo_task

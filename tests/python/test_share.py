@@ -6,7 +6,7 @@ import resource
 import ml_dtypes
 import numpy as np
 import pytest
-from feed_actors import PATIENCE, eventually
+from helpers import TIMEOUT, eventually
 
 import podlink
 from podlink import Code
@@ -67,12 +67,12 @@ def test_a_trainers_writes_reach_neither_the_array_nor_the_next_epoch(fabric, se
         for _ in range(2):
             batches = ({"x": shared[i], "odd": shared[i, ::2], "few": shared[i, :3]} for i in order)
             feed = worker.serve("f", batches, **serving)
-            reader = trainer.read("f", worker.address, timeout=PATIENCE, **reading)
+            reader = trainer.read("f", worker.address, timeout=TIMEOUT, **reading)
             for i, batch in zip(order, reader, strict=True):
                 for name, part in (("x", plain[i]), ("odd", plain[i, ::2]), ("few", plain[i, :3])):
                     assert (batch[name] == part).all()
                     batch[name][:] = -1
-            feed.wait(PATIENCE)
+            feed.wait(TIMEOUT)
     assert (shared == plain).all()
 
 
@@ -82,8 +82,8 @@ def test_batches_take_no_memory_and_keep_the_array_until_they_are_gone():
         size, before = shared.nbytes, memory(worker)["mapped_bytes"]
         feed = worker.serve("f", iter(shared))
         del shared
-        batches = list(trainer.read("f", worker.address, timeout=PATIENCE))
-        feed.wait(PATIENCE)
+        batches = list(trainer.read("f", worker.address, timeout=TIMEOUT))
+        feed.wait(TIMEOUT)
         feed.close()
         gc.collect()
         held = memory(worker)["mapped_bytes"]
@@ -97,7 +97,7 @@ def test_batches_are_aligned_wherever_their_slices_start():
     shared = podlink.share(rows(1)[0])
     with podlink.Node() as node:
         node.serve("f", (shared[start:] for start in range(9)))
-        batches = list(node.read("f", node.address, timeout=PATIENCE))
+        batches = list(node.read("f", node.address, timeout=TIMEOUT))
     assert [(batch[0], batch.ctypes.data % 64) for batch in batches] == [(i, 0) for i in range(9)]
 
 
@@ -118,7 +118,7 @@ def test_without_shared_memory_the_array_is_served_by_copy():
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert memory(node)["share_failures"] == failures + 1
         node.serve("f", iter(shared))
-        for batch, row in zip(node.read("f", node.address, timeout=PATIENCE), rows(), strict=True):
+        for batch, row in zip(node.read("f", node.address, timeout=TIMEOUT), rows(), strict=True):
             assert (batch == row).all()
             batch[:] = -1
         assert (shared == rows()).all()

@@ -3,32 +3,17 @@ import itertools
 import os
 import queue
 import signal
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import error_of, eventually, run_script
 
 import podlink
 from podlink import CachingTaskRunner, Code, RoundRobinTaskRunner, TaskRunner
 from podlink import FirstComeFirstServedTaskRunner as FcfsRunner
-
-
-def code_of(call, *arguments, **keywords):
-    with pytest.raises(podlink.Error) as caught:
-        call(*arguments, **keywords)
-    return caught.value.code
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def drain(runner):
@@ -122,13 +107,13 @@ def test_a_source_chooses_its_code(code):
 
     with FcfsRunner(failing()) as runner:
         assert runner.get_next().element == 1
-        assert code_of(runner.get_next) == code
+        assert error_of(runner.get_next).code == code
 
 
 def test_a_value_that_cannot_be_sent_is_an_error_in_its_place():
     with FcfsRunner([1, np.array([object()]), 3]) as runner:
         assert runner.get_next().element == 1
-        assert code_of(runner.get_next) == Code.INVALID_ARGUMENT
+        assert error_of(runner.get_next).code == Code.INVALID_ARGUMENT
         assert list(drain(runner)) == [3]
 
 
@@ -142,7 +127,7 @@ def test_prefetch_is_bounded():
 
 def test_a_call_that_times_out_consumes_nothing(gate):
     with FcfsRunner(gate.items) as runner:
-        assert code_of(runner.get_next, timeout=0.12) == Code.DEADLINE_EXCEEDED
+        assert error_of(runner.get_next, timeout=0.12).code == Code.DEADLINE_EXCEEDED
         gate.put(7)
         eventually(lambda: runner.stats()["produced"] == 1)
         assert runner.get_next(timeout=0).element == 7
@@ -152,10 +137,10 @@ def test_a_call_that_times_out_consumes_nothing(gate):
 @pytest.mark.parametrize("stop", ["cancel", "close"])
 def test_stopping_wakes_a_waiter_though_the_source_is_stuck(gate, stop):
     with FcfsRunner(gate.items) as runner, ThreadPoolExecutor(1) as pool:
-        waiter = pool.submit(code_of, runner.get_next)
+        waiter = pool.submit(error_of, runner.get_next)
         eventually(lambda: runner.stats()["waiting"] == 1)
         getattr(runner, stop)()
-        assert waiter.result(30) == Code.CANCELLED
+        assert waiter.result(30).code == Code.CANCELLED
 
 
 def test_a_forgotten_runner_closes_its_generator():
@@ -176,7 +161,7 @@ def test_trainers_share_a_read_only_window():
     with CachingTaskRunner(([np.int64(i).reshape(1)] for i in itertools.count()), 150) as runner:
         fast = [runner.get_next(trainer_id="fast").element[0] for _ in range(10)]
         slow = runner.get_next(trainer_id="slow")
-        assert code_of(runner.get_next) == Code.INVALID_ARGUMENT
+        assert error_of(runner.get_next).code == Code.INVALID_ARGUMENT
         stats = runner.stats()
     assert (stats["hits"], stats["misses"], stats["window_bytes"]) == (1, 10, 150)
     assert np.concatenate(fast).tolist() == list(range(10))
@@ -188,7 +173,7 @@ def test_trainers_share_a_read_only_window():
 def test_consumers_read_in_rounds_until_the_source_ends():
     def consume(index):
         got = [runner.get_next(consumer_index=index, round_index=r).element for r in range(30)]
-        return got, code_of(runner.get_next, consumer_index=index, round_index=30)
+        return got, error_of(runner.get_next, consumer_index=index, round_index=30).code
 
     with RoundRobinTaskRunner(range(92), 3) as runner, ThreadPoolExecutor(2) as pool:
         others = pool.map(consume, [1, 2])
@@ -200,7 +185,7 @@ def test_rounds_stop_reading_at_the_first_exception():
     values = iter(["1", "two", "3"])
     with RoundRobinTaskRunner(map(int, values), 1) as runner:
         assert runner.get_next().element == 1
-        assert [code_of(runner.get_next, round_index=r) for r in (1, 2)] == [Code.UNKNOWN] * 2
+        assert [error_of(runner.get_next, round_index=r).code for r in (1, 2)] == [Code.UNKNOWN] * 2
     assert list(values) == ["3"]
 
 
@@ -261,13 +246,13 @@ def test_create_chooses(options, kind):
 
 
 def test_bad_arguments_are_refused():
-    assert code_of(TaskRunner.create, [1, 2], num_consumers=2) == Code.FAILED_PRECONDITION
-    assert code_of(TaskRunner.create, iter([]), num_consumers=0) == Code.INVALID_ARGUMENT
-    assert code_of(FcfsRunner, lambda: 1) == Code.INVALID_ARGUMENT
-    assert code_of(FcfsRunner, [], prefetch_bytes=0) == Code.INVALID_ARGUMENT
+    assert error_of(TaskRunner.create, [1, 2], num_consumers=2).code == Code.FAILED_PRECONDITION
+    assert error_of(TaskRunner.create, iter([]), num_consumers=0).code == Code.INVALID_ARGUMENT
+    assert error_of(FcfsRunner, lambda: 1).code == Code.INVALID_ARGUMENT
+    assert error_of(FcfsRunner, [], prefetch_bytes=0).code == Code.INVALID_ARGUMENT
     with FcfsRunner([]) as runner:
-        assert code_of(runner.get_next, round_index=2**63) == Code.INVALID_ARGUMENT
-    assert code_of(runner.get_next) == Code.INVALID_ARGUMENT
+        assert error_of(runner.get_next, round_index=2**63).code == Code.INVALID_ARGUMENT
+    assert error_of(runner.get_next).code == Code.INVALID_ARGUMENT
 
 
 def test_exit_with_open_runners_is_clean():
@@ -277,8 +262,4 @@ busy = podlink.FirstComeFirstServedTaskRunner(itertools.count())
 stuck = podlink.FirstComeFirstServedTaskRunner(iter(threading.Event().wait, True))
 print(busy.get_next().element)
 """
-    environment = {**os.environ, "PYTHONPATH": str(Path(podlink.__file__).parent.parent)}
-    done = subprocess.run(
-        [sys.executable, "-c", program], env=environment, capture_output=True, timeout=60
-    )
-    assert (done.returncode, done.stdout, done.stderr) == (0, b"0\n", b"")
+    assert run_script(program) == "0\n"

@@ -5,25 +5,15 @@ import multiprocessing
 import os
 import signal
 import threading
-import time
 import traceback
+
+from helpers import TIMEOUT, eventually
 
 import podlink
 
-PATIENCE = 90
-
 # Importing podlink loads no library, so a child can be forked from a process that has done it.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["numpy", "podlink"])
-
-
-def eventually(condition, what="the condition", patience=PATIENCE):
-    deadline = time.monotonic() + patience
-    while not (result := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {patience} s for {what}")
-        time.sleep(0.005)
-    return result
+CONTEXT.set_forkserver_preload(["numpy", "podlink", "pytest"])
 
 
 class Process:
@@ -32,10 +22,12 @@ class Process:
     If the object has a method `main`, that gets the main thread, and calls run on another.
     """
 
+    context = CONTEXT
+
     def __init__(self, kind, *arguments, **options):
         self._turn = threading.Lock()
-        self._pipe, far_end = CONTEXT.Pipe()
-        self._process = CONTEXT.Process(
+        self._pipe, far_end = self.context.Pipe()
+        self._process = self.context.Process(
             target=_obey, args=(far_end, kind, arguments, options), daemon=True
         )
         self._process.start()
@@ -51,8 +43,8 @@ class Process:
         self._pipe.send((method, arguments, options))
 
     def result(self):
-        if not self._pipe.poll(PATIENCE):
-            raise TimeoutError(f"process {self.pid} has not answered for {PATIENCE} s")
+        if not self._pipe.poll(TIMEOUT):
+            raise TimeoutError(f"process {self.pid} has not answered for {TIMEOUT} s")
         value, failure = self._pipe.recv()
         if failure:
             raise failure
@@ -73,6 +65,16 @@ class Process:
 
     def thaw(self):
         self.signal(signal.SIGCONT)
+
+    def join(self):
+        """Waits for the process to end, and returns its exit code."""
+        self._process.join(TIMEOUT)
+        return self._process.exitcode
+
+    def exit(self):
+        """Lets the process end by itself, which it must do cleanly."""
+        self._pipe.close()
+        assert self.join() == 0
 
     def kill(self):
         self.signal(signal.SIGKILL)
