@@ -10,6 +10,7 @@ import (
 	"podlink/engine/memory"
 	"podlink/engine/status"
 	"podlink/engine/taskrunner"
+	"podlink/tests/testkit"
 )
 
 func TestASourcesTimeOutOrCancellationIsNotTheReadersOwn(t *testing.T) {
@@ -17,10 +18,9 @@ func TestASourcesTimeOutOrCancellationIsNotTheReadersOwn(t *testing.T) {
 		inEveryMode(t, func(t *testing.T, w, n *node, serve ServeOptions, read ReadOptions) {
 			f := w.serve(counting{end: 2, last: failure}, serve)
 			got, err := n.read(read, w).readUpTo(-1)
-			assert.Equal(t, span(0, 2), got)
+			assert.Equal(t, testkit.Range(0, 2), got)
 			for _, err := range []error{err, f.Wait(soon(t), 1)} {
-				assert.Equal(t, status.Aborted, status.CodeOf(err))
-				assert.ErrorContains(t, err, failure.Error())
+				testkit.RequireCode(t, status.Aborted, err, failure.Error())
 				assert.NotErrorIs(t, err, failure)
 			}
 		})
@@ -30,9 +30,9 @@ func TestASourcesTimeOutOrCancellationIsNotTheReadersOwn(t *testing.T) {
 func TestAFailedSourceShowsBeforeAnyReaderComesAndIsNeverFinished(t *testing.T) {
 	inEveryMode(t, func(t *testing.T, w, n *node, serve ServeOptions, read ReadOptions) {
 		f := w.serve(counting{end: 2, last: status.Errorf(status.DataLoss, "bad record")}, serve)
-		eventually(t, func() bool { return f.Stats().Error == "bad record" })
+		testkit.Eventually(t, func() bool { return f.Stats().Error == "bad record" })
 		got, _ := n.read(read, w).readUpTo(-1)
-		assert.Equal(t, span(0, 2), got)
+		assert.Equal(t, testkit.Range(0, 2), got)
 		require.ErrorContains(t, f.Wait(soon(t), 1), "bad record")
 		assert.False(t, f.Stats().Finished)
 		assert.Equal(t, int64(1), w.meters.sourcesFailed.Value())
@@ -45,7 +45,7 @@ func TestASourceThatEndsBeforeItsCardinalityHasFailed(t *testing.T) {
 		_, err := w.Serve("f", taskrunner.Pull(&counting{end: 4, pool: serve.Pool}, 10), serve)
 		require.NoError(t, err)
 		got, err := n.read(read, w).readUpTo(-1)
-		assert.Equal(t, span(0, 4), got)
+		assert.Equal(t, testkit.Range(0, 4), got)
 		assert.ErrorContains(t, err, "ended after 4 batches, but its cardinality is 10")
 	})
 }

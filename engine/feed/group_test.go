@@ -2,8 +2,6 @@ package feed
 
 import (
 	"cmp"
-	"context"
-	"slices"
 	"testing"
 	"time"
 
@@ -14,17 +12,15 @@ import (
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
 	"podlink/engine/taskrunner"
+	"podlink/tests/fakeclock"
+	"podlink/tests/testkit"
 )
 
-func sorted(lists ...[]int) []int { return slices.Sorted(slices.Values(slices.Concat(lists...))) }
-
 func TestEachBatchReachesOneReaderThroughCutConnections(t *testing.T) {
-	rpctest.OnEveryFabric(t, func(t *testing.T, fabric string) {
-		w1, w2, a, b := newNode(t, fabric), newNode(t, fabric), newNode(t, fabric), newNode(t, fabric)
+	onEveryFabric(t, func(t *testing.T, start func() *node) {
+		w1, w2, a, b := start(), start(), start(), start()
 		f1, f2 := w1.serve(counting{end: 20000}, ServeOptions{}), w2.serve(counting{next: 20000, end: 20500, size: large}, ServeOptions{})
-		keepCutting(t, a, w1)
-		keepCutting(t, b, w2)
-		require.Equal(t, span(0, 20500), sorted(restOfAll(a.read(plain, w1, w2), b.read(plain, w1, w2))...))
+		require.Equal(t, testkit.Range(0, 20500), sorted(restOfAll(a.read(plain, w1, w2).cutting(a, w1), b.read(plain, w1, w2).cutting(b, w2))...))
 		require.NoError(t, f1.Wait(soon(t), 2))
 		require.NoError(t, f2.Wait(soon(t), 2))
 		assert.Equal(t, int64(20000), f1.Stats().Taken)
@@ -33,7 +29,7 @@ func TestEachBatchReachesOneReaderThroughCutConnections(t *testing.T) {
 }
 
 func TestAWorkersOrderIsKeptWhenSmallBatchesCouldOvertakeLargeOnes(t *testing.T) {
-	w, source, pool := newNode(t, "tcp"), taskrunner.Push(-2), memory.NewSharedPool()
+	w, source, pool := newRealNode(t, "tcp"), taskrunner.Push(-2), memory.NewSharedPool()
 	_, err := w.Serve("f", source, ServeOptions{Pool: pool})
 	require.NoError(t, err)
 	go func() {
@@ -42,19 +38,21 @@ func TestAWorkersOrderIsKeptWhenSmallBatchesCouldOvertakeLargeOnes(t *testing.T)
 			assert.NoError(t, source.Put(t.Context(), numbered(pool, i, []int{1 << 20, small}[i%2])))
 		}
 	}()
-	assert.Equal(t, span(0, 200), newNode(t, "tcp").read(plain, w).rest())
+	assert.Equal(t, testkit.Range(0, 200), newRealNode(t, "tcp").read(plain, w).rest())
 }
 
 func TestASlowWorkerHoldsNobodyUp(t *testing.T) {
-	slow, fast := newNode(t, "shm"), newNode(t, "shm")
-	slow.serve(counting{end: 1, pause: time.Hour}, ServeOptions{})
-	fast.serve(counting{end: 1000}, ServeOptions{})
-	assert.Equal(t, span(0, 1000), newNode(t, "shm").read(plain, slow, fast).some(1000))
+	fakeclock.Run(t, func(t *testing.T) {
+		slow, fast := newNode(t), newNode(t)
+		slow.serve(counting{end: 1, pause: time.Hour}, ServeOptions{})
+		fast.serve(counting{end: 1000}, ServeOptions{})
+		assert.Equal(t, testkit.Range(0, 1000), newNode(t).read(plain, slow, fast).some(1000))
+	})
 }
 
 func TestAClosedReaderGivesBackExactlyWhatItDidNotTake(t *testing.T) {
-	rpctest.OnEveryFabric(t, func(t *testing.T, fabric string) {
-		w, n := newNode(t, fabric), newNode(t, fabric)
+	onEveryFabric(t, func(t *testing.T, start func() *node) {
+		w, n := start(), start()
 		f := w.serve(counting{end: 5000}, ServeOptions{})
 		var got []int
 		for _, count := range []int{0, 1, 7, 900, 2001} {
@@ -62,81 +60,91 @@ func TestAClosedReaderGivesBackExactlyWhatItDidNotTake(t *testing.T) {
 			got = append(got, r.some(count)...)
 			r.Close()
 		}
-		assert.Equal(t, span(0, 5000), append(got, n.read(plain, w).rest()...))
+		assert.Equal(t, testkit.Range(0, 5000), append(got, n.read(plain, w).rest()...))
 		assert.Positive(t, f.Stats().Returned)
 	})
 }
 
 func TestBatchesThatLieUnusedGoToAReaderThatWaits(t *testing.T) {
-	w, n := newNode(t, "shm"), newNode(t, "shm")
-	f := w.serve(counting{end: 300}, ServeOptions{})
-	idle := n.read(plain, w)
-	first := idle.some(100)
-	shown, err := idle.Peek(soon(t))
-	require.NoError(t, err)
-	for _, b := range shown {
-		b.Release()
-	}
-	assert.Equal(t, span(0, 300), sorted(first, n.read(plain, w).rest()))
-	assert.False(t, idle.Take(), "what was shown has gone to the other reader")
-	assert.NoError(t, f.Wait(soon(t), 2))
-	assert.Empty(t, idle.rest())
+	fakeclock.Run(t, func(t *testing.T) {
+		w, n := newNode(t), newNode(t)
+		f := w.serve(counting{end: 300}, ServeOptions{})
+		idle := n.read(plain, w)
+		first := idle.some(100)
+		shown, err := idle.Peek(soon(t))
+		require.NoError(t, err)
+		for _, b := range shown {
+			b.Release()
+		}
+		assert.Equal(t, testkit.Range(0, 300), sorted(first, n.read(plain, w).rest()))
+		assert.False(t, idle.Take(), "what was shown has gone to the other reader")
+		assert.NoError(t, f.Wait(soon(t), 2))
+		assert.Empty(t, idle.rest())
+	})
 }
 
 func TestOneThreadCanAlternateBetweenReaders(t *testing.T) {
-	w, n := newNode(t, "shm"), newNode(t, "shm")
-	w.serve(counting{end: 6}, ServeOptions{})
-	a := n.read(plain, w)
-	got := a.some(1)
-	b := n.read(plain, w)
-	for _, r := range []testReader{b, b, a, b, a} {
-		got = append(got, r.some(1)...)
-	}
-	assert.Equal(t, span(0, 6), sorted(got, a.rest(), b.rest()))
+	fakeclock.Run(t, func(t *testing.T) {
+		w, n := newNode(t), newNode(t)
+		w.serve(counting{end: 6}, ServeOptions{})
+		a := n.read(plain, w)
+		got := a.some(1)
+		b := n.read(plain, w)
+		for _, r := range []testReader{b, b, a, b, a} {
+			got = append(got, r.some(1)...)
+		}
+		assert.Equal(t, testkit.Range(0, 6), sorted(got, a.rest(), b.rest()))
+	})
 }
 
 func TestADeadReadersBatchesGoToAnother(t *testing.T) {
-	w, doomed := newNode(t, "tcp"), newNode(t, "tcp")
-	f := w.serve(counting{end: 3000}, ServeOptions{})
-	first := doomed.read(plain, w).some(1234)
-	eventually(t, func() bool { return f.Stats().Taken == 1234 && f.Stats().InFlight > 0 })
-	doomed.vanish()
-	// The next reader may be sent new batches before the last of the old ones have come back.
-	assert.Equal(t, span(0, 3000), sorted(first, newNode(t, "tcp").read(plain, w).rest()))
+	fakeclock.Run(t, func(t *testing.T) {
+		w, doomed := newNode(t), newNode(t)
+		f := w.serve(counting{end: 3000}, ServeOptions{})
+		first := doomed.read(plain, w).some(1234)
+		testkit.Eventually(t, func() bool { return f.Stats().Taken == 1234 && f.Stats().InFlight > 0 })
+		doomed.vanish()
+		// The next reader may be sent new batches before the last of the old ones have come back.
+		assert.Equal(t, testkit.Range(0, 3000), sorted(first, newNode(t).read(plain, w).rest()))
+	})
 }
 
 func TestPeekedBatchesCountOnlyOnceTaken(t *testing.T) {
-	w, n := newNode(t, "inproc"), newNode(t, "inproc")
-	w.serve(counting{end: 2000}, ServeOptions{})
-	r := n.read(plain, w)
-	var got []int
-	for len(got) < 1000 {
-		shown, err := r.Peek(soon(t))
-		require.NoError(t, err)
-		for i, b := range shown {
-			if i <= len(shown)/2 && r.Take() {
-				got = append(got, numberOf(t, b))
+	fakeclock.Run(t, func(t *testing.T) {
+		w, n := newNode(t), newNode(t)
+		w.serve(counting{end: 2000}, ServeOptions{})
+		r := n.read(plain, w)
+		var got []int
+		for len(got) < 1000 {
+			shown, err := r.Peek(soon(t))
+			require.NoError(t, err)
+			for i, b := range shown {
+				if i <= len(shown)/2 && r.Take() {
+					got = append(got, numberOf(t, b))
+				}
+				b.Release()
 			}
-			b.Release()
 		}
-	}
-	r.Close()
-	assert.Equal(t, span(0, 2000), append(got, n.read(plain, w).rest()...))
+		r.Close()
+		assert.Equal(t, testkit.Range(0, 2000), append(got, n.read(plain, w).rest()...))
+	})
 }
 
 func TestAStalledReaderHoldsTheSourceBack(t *testing.T) {
-	w := newNode(t, "shm")
-	f := w.serve(counting{end: 1 << 40}, ServeOptions{PrefetchElements: 10})
-	newNode(t, "shm").read(plain, w)
-	eventually(t, func() bool { return f.Stats().InFlight == windowDeliveries })
-	time.Sleep(50 * time.Millisecond)
-	assert.LessOrEqual(t, f.Stats().Produced, int64(20))
+	fakeclock.Run(t, func(t *testing.T) {
+		w := newNode(t)
+		f := w.serve(counting{end: 1 << 40}, ServeOptions{PrefetchElements: 10})
+		newNode(t).read(plain, w)
+		testkit.Eventually(t, func() bool { return f.Stats().InFlight == windowDeliveries })
+		time.Sleep(time.Hour)
+		assert.LessOrEqual(t, f.Stats().Produced, int64(20))
+	})
 }
 
 func TestTrainersReadTheSameBatchesAndKeepTheirWrites(t *testing.T) {
-	rpctest.OnEveryFabric(t, func(t *testing.T, fabric string) {
+	onEveryFabric(t, func(t *testing.T, start func() *node) {
 		for _, size := range []int{small, large} {
-			w, n := newNode(t, fabric), newNode(t, fabric)
+			w, n := start(), start()
 			f := w.serve(counting{end: 50, size: size}, ServeOptions{CacheBytes: 1 << 30})
 			vandal := n.read(trainer("vandal"), w)
 			for range 50 {
@@ -145,7 +153,7 @@ func TestTrainersReadTheSameBatchesAndKeepTheirWrites(t *testing.T) {
 				clear(batch.Tensors[0].Data.Bytes())
 				t.Cleanup(batch.Release)
 			}
-			assert.Equal(t, span(0, 50), n.read(trainer("other"), w).rest())
+			assert.Equal(t, testkit.Range(0, 50), n.read(trainer("other"), w).rest())
 			assert.NoError(t, f.Wait(soon(t), 2))
 			assert.Equal(t, int64(50), f.Stats().Produced)
 		}
@@ -153,18 +161,20 @@ func TestTrainersReadTheSameBatchesAndKeepTheirWrites(t *testing.T) {
 }
 
 func TestATrainerSeesWhatItMissedAndResumesWhereItStopped(t *testing.T) {
-	w, n := newNode(t, "shm"), newNode(t, "shm")
-	w.serve(counting{end: 1000}, ServeOptions{CacheBytes: 10 * 50})
-	fast := n.read(trainer("fast"), w)
-	got := fast.some(400)
-	fast.Close()
-	fast = n.read(trainer("fast"), w)
-	assert.Equal(t, span(0, 1000), append(got, fast.rest()...))
-	assert.Zero(t, fast.Stats().Missed)
+	fakeclock.Run(t, func(t *testing.T) {
+		w, n := newNode(t), newNode(t)
+		w.serve(counting{end: 1000}, ServeOptions{CacheBytes: 10 * 50})
+		fast := n.read(trainer("fast"), w)
+		got := fast.some(400)
+		fast.Close()
+		fast = n.read(trainer("fast"), w)
+		assert.Equal(t, testkit.Range(0, 1000), append(got, fast.rest()...))
+		assert.Zero(t, fast.Stats().Missed)
 
-	late := n.read(trainer("late"), w)
-	assert.Equal(t, span(990, 1000), late.rest())
-	assert.Equal(t, int64(990), late.Stats().Missed)
+		late := n.read(trainer("late"), w)
+		assert.Equal(t, testkit.Range(990, 1000), late.rest())
+		assert.Equal(t, int64(990), late.Stats().Missed)
+	})
 }
 
 func TestASourcesErrorReachesEveryReaderAndStays(t *testing.T) {
@@ -179,8 +189,8 @@ func TestASourcesErrorReachesEveryReaderAndStays(t *testing.T) {
 		"cross-trainer": {ServeOptions{CacheBytes: 1 << 20}, []ReadOptions{trainer("a"), trainer("b")}, 8},
 	}
 	for name, tt := range tests {
-		t.Run(name, func(t *testing.T) {
-			w, n := newNode(t, "shm"), newNode(t, "shm")
+		runOnFakeClock(t, name, func(t *testing.T) {
+			w, n := newNode(t), newNode(t)
 			f := w.serve(counting{end: 4, last: failure}, tt.serve)
 			count := 0
 			for _, r := range []testReader{n.read(tt.read[0], w), n.read(tt.read[1], w)} {
@@ -199,61 +209,65 @@ func TestASourcesErrorReachesEveryReaderAndStays(t *testing.T) {
 }
 
 func TestWaitLastsUntilTheLastBatchIsTaken(t *testing.T) {
-	w, n := newNode(t, "shm"), newNode(t, "shm")
-	f := w.serve(counting{end: 3}, ServeOptions{})
-	r := n.read(plain, w)
-	r.some(2)
-	brief, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
-	defer cancel()
-	assert.Equal(t, status.DeadlineExceeded, status.CodeOf(f.Wait(brief, 1)))
-	_, err := w.Serve("f", taskrunner.Push(0), ServeOptions{})
-	assert.Equal(t, status.AlreadyExists, status.CodeOf(err))
+	fakeclock.Run(t, func(t *testing.T) {
+		w, n := newNode(t), newNode(t)
+		f := w.serve(counting{end: 3}, ServeOptions{})
+		r := n.read(plain, w)
+		r.some(2)
+		assert.Equal(t, status.DeadlineExceeded, status.CodeOf(f.Wait(soon(t), 1)))
+		_, err := w.Serve("f", taskrunner.Push(0), ServeOptions{})
+		assert.Equal(t, status.AlreadyExists, status.CodeOf(err))
 
-	r.some(1)
-	r.Close()
-	require.NoError(t, f.Wait(soon(t), 1))
-	w.serve(counting{end: 2}, ServeOptions{})
-	assert.Equal(t, span(0, 2), n.read(plain, w).rest(), "the name is free for the next epoch")
+		r.some(1)
+		r.Close()
+		require.NoError(t, f.Wait(soon(t), 1))
+		w.serve(counting{end: 2}, ServeOptions{})
+		assert.Equal(t, testkit.Range(0, 2), n.read(plain, w).rest(), "the name is free for the next epoch")
+	})
 }
 
 func TestTrainersThatKeepPaceMissNothingInASmallCache(t *testing.T) {
-	w, n := newNode(t, "shm"), newNode(t, "shm")
-	w.serve(counting{end: 5000}, ServeOptions{CacheBytes: 100 * 50})
-	first, second := stepTogether(n.read(trainer("a"), w), n.read(trainer("b"), w), 5000)
-	assert.Equal(t, span(0, 5000), first)
-	assert.Equal(t, span(0, 5000), second)
+	fakeclock.Run(t, func(t *testing.T) {
+		w, n := newNode(t), newNode(t)
+		w.serve(counting{end: 5000}, ServeOptions{CacheBytes: 100 * 50})
+		first, second := stepTogether(n.read(trainer("a"), w), n.read(trainer("b"), w), 5000)
+		assert.Equal(t, testkit.Range(0, 5000), first)
+		assert.Equal(t, testkit.Range(0, 5000), second)
+	})
 }
 
 func TestDeliveriesToAReaderThatHasClosedDoNotCrossTheLink(t *testing.T) {
 	const size = 64 << 20
-	w, n := newNode(t, "tcp"), newNode(t, "tcp")
+	w, n := newRealNode(t, "tcp"), newRealNode(t, "tcp")
 	valve := rpctest.NewValve(t, w.hub.Address())
 	r, err := n.Read("f", []string{valve.Address()}, plain)
 	require.NoError(t, err)
-	eventually(t, func() bool { return w.hub.Metrics().Counter("rpc_requests_total").Value() > 0 })
+	testkit.Eventually(t, func() bool { return w.hub.Metrics().Counter("rpc_requests_total").Value() > 0 })
 	open := valve.Shut()
 	defer open()
 	f := w.serve(counting{end: 2, size: size}, ServeOptions{})
-	eventually(t, func() bool { return f.Stats().InFlight == 2 })
+	testkit.Eventually(t, func() bool { return f.Stats().InFlight == 2 })
 	r.Close()
-	eventually(t, func() bool {
+	testkit.Eventually(t, func() bool {
 		f.mu.Lock()
 		defer f.mu.Unlock()
 		return len(f.policies[""].(*group).readers) == 0
 	})
 	open()
-	eventually(t, func() bool { return f.Stats().Returned == 2 })
+	testkit.Eventually(t, func() bool { return f.Stats().Returned == 2 })
 	assert.Less(t, valve.Bytes(), size)
-	assert.Equal(t, span(0, 2), n.read(plain, w).rest())
+	assert.Equal(t, testkit.Range(0, 2), n.read(plain, w).rest())
 }
 
 func TestAProducerFindsTheFeedsPoolAtItsSource(t *testing.T) {
-	for _, given := range []*memory.Pool{nil, memory.NewSharedPool()} {
-		source := taskrunner.Push(taskrunner.UnknownCardinality)
-		assert.Nil(t, source.Pool())
-		f, err := newNode(t, "shm").Serve("f", source, ServeOptions{Pool: given})
-		require.NoError(t, err)
-		require.NotNil(t, source.Pool())
-		assert.Same(t, cmp.Or(given, f.pool), source.Pool())
-	}
+	fakeclock.Run(t, func(t *testing.T) {
+		for _, given := range []*memory.Pool{nil, memory.NewSharedPool()} {
+			source := taskrunner.Push(taskrunner.UnknownCardinality)
+			assert.Nil(t, source.Pool())
+			f, err := newNode(t).Serve("f", source, ServeOptions{Pool: given})
+			require.NoError(t, err)
+			require.NotNil(t, source.Pool())
+			assert.Same(t, cmp.Or(given, f.pool), source.Pool())
+		}
+	})
 }

@@ -4,52 +4,27 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"slices"
 	"sync"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"go.uber.org/goleak"
 
 	"podlink/engine/memory"
-	"podlink/engine/rpc"
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/taskrunner"
 	"podlink/engine/tensor"
+	"podlink/tests/testkit"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) { testkit.Main(m) }
 
 const (
-	patience = 30 * time.Second
-	small    = 8
-	large    = 100 << 10
+	small = 8
+	large = 100 << 10
 )
-
-type node struct {
-	*Service
-	t   *testing.T
-	hub *rpc.Hub
-}
-
-func newNode(t *testing.T, fabricName string, options ...rpctest.Options) *node {
-	hub := rpctest.NewHub(t, fabricName, append(options, rpctest.Options{})[0])
-	n := &node{NewService(hub), t, hub}
-	t.Cleanup(n.Close)
-	return n
-}
-
-// vanish ends the node's links with no word from its feeds and readers, as a crash would.
-func (n *node) vanish() {
-	feeds, _ := n.members()
-	for _, f := range feeds {
-		f.mu.Lock()
-		f.closed = true
-		f.mu.Unlock()
-	}
-	n.hub.Close()
-}
 
 // numbered returns a batch whose first and last eight bytes hold a number.
 func numbered(pool *memory.Pool, number, size int) tensor.Batch {
@@ -106,6 +81,8 @@ func (n *node) serve(source counting, options ServeOptions) *Feed {
 type testReader struct {
 	*Reader
 	t *testing.T
+	// afterBatch, if set, runs with the number of batches that readUpTo has had so far.
+	afterBatch func(count int)
 }
 
 func (n *node) read(options ReadOptions, workers ...*node) testReader {
@@ -115,25 +92,18 @@ func (n *node) read(options ReadOptions, workers ...*node) testReader {
 	}
 	r, err := n.Read("f", addresses, options)
 	require.NoError(n.t, err)
-	return testReader{r, n.t}
+	return testReader{Reader: r, t: n.t}
 }
 
-var plain = ReadOptions{ConnectTimeout: patience}
+var plain = ReadOptions{ConnectTimeout: testkit.Timeout}
 
-func consumer(index int) ReadOptions { return ReadOptions{Consumer: &index, ConnectTimeout: patience} }
-
-func trainer(id string) ReadOptions { return ReadOptions{Trainer: id, ConnectTimeout: patience} }
-
-func soon(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
-	t.Cleanup(cancel)
-	return ctx
+func consumer(index int) ReadOptions {
+	return ReadOptions{Consumer: &index, ConnectTimeout: testkit.Timeout}
 }
 
-func eventually(t *testing.T, condition func() bool) {
-	t.Helper()
-	require.Eventually(t, condition, patience, time.Millisecond)
-}
+func trainer(id string) ReadOptions { return ReadOptions{Trainer: id, ConnectTimeout: testkit.Timeout} }
+
+func soon(t *testing.T) context.Context { return testkit.Within(t, testkit.Timeout) }
 
 // readUpTo returns the numbers read, and the error that came before the limit, if any.
 func (r testReader) readUpTo(limit int) (numbers []int, err error) {
@@ -145,6 +115,9 @@ func (r testReader) readUpTo(limit int) (numbers []int, err error) {
 		}
 		numbers = append(numbers, numberOf(r.t, batch))
 		batch.Release()
+		if r.afterBatch != nil {
+			r.afterBatch(len(numbers))
+		}
 	}
 	return numbers, nil
 }
@@ -173,22 +146,23 @@ func restOfAll(readers ...testReader) [][]int {
 	return results
 }
 
-func span(from, to int) (numbers []int) {
-	for ; from < to; from++ {
-		numbers = append(numbers, from)
+// cutting returns a reader that breaks one node's connection to another after every few hundred
+// batches, while further deliveries are on their way.
+func (r testReader) cutting(from, to *node) testReader {
+	l := rpctest.Connect(r.t, from.hub, to.hub).Peer().Link()
+	r.afterBatch = func(count int) {
+		if count%300 == 1 {
+			l.Reconnect()
+		}
 	}
-	return numbers
+	return r
 }
 
-// keepCutting breaks the link from one node to another, again and again, until the test ends.
-func keepCutting(t *testing.T, from, to *node) {
-	link := rpctest.Connect(t, from.hub, to.hub).Peer().Link()
-	var cutting sync.WaitGroup
-	t.Cleanup(cutting.Wait)
-	cutting.Go(func() {
-		for t.Context().Err() == nil {
-			link.Reconnect()
-			time.Sleep(30 * time.Millisecond)
-		}
-	})
+func stepTogether(a, b testReader, steps int) (first, second []int) {
+	for range steps {
+		first, second = append(first, a.some(1)...), append(second, b.some(1)...)
+	}
+	return first, second
 }
+
+func sorted(lists ...[]int) []int { return slices.Sorted(slices.Values(slices.Concat(lists...))) }

@@ -13,18 +13,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"podlink/engine/fabric"
-	"podlink/engine/fabric/inproc"
-	"podlink/engine/link"
-	"podlink/engine/rpc"
 	"podlink/engine/status"
 	"podlink/tests/fakeclock"
+	"podlink/tests/testkit"
 )
-
-// These tests run real nodes on a fake clock, so a delay of minutes costs nothing.
-
-// forever is longer than any of them takes, on that clock.
-const forever = 30 * 24 * time.Hour
 
 // dice is a seeded source that goroutines can share.
 type dice struct {
@@ -41,75 +33,6 @@ func (d *dice) between(least, most time.Duration) time.Duration {
 	return time.Duration(float64(least) * math.Pow(float64(most)/float64(least), d.Float64()))
 }
 
-// delays says how long a message takes. As on a real link, small ones overtake large ones.
-type delays struct{ small, large func() time.Duration }
-
-type slowFabric struct {
-	fabric.Fabric
-	delays
-}
-
-type slowListener struct {
-	fabric.Listener
-	delays
-}
-
-type slowConn struct {
-	fabric.Conn
-	delays
-	mu    sync.Mutex
-	lanes [2]chan struct{} // each is closed when its latest message has left
-}
-
-func (f slowFabric) Dial(ctx context.Context, route fabric.Route) (fabric.Conn, error) {
-	conn, err := f.Fabric.Dial(ctx, route)
-	return &slowConn{Conn: conn, delays: f.delays}, err
-}
-
-func (f slowFabric) Listen(address string) (fabric.Listener, error) {
-	l, err := f.Fabric.Listen(address)
-	return slowListener{l, f.delays}, err
-}
-
-func (l slowListener) Accept() (fabric.Conn, error) {
-	conn, err := l.Listener.Accept()
-	return &slowConn{Conn: conn, delays: l.delays}, err
-}
-
-func (c *slowConn) Send(m fabric.Message) {
-	lane, latency, crossing := 0, c.small(), time.Duration(0)
-	if m.PayloadBytes() >= large {
-		lane, crossing = 1, c.large()
-	}
-	left := make(chan struct{})
-	c.mu.Lock()
-	before := c.lanes[lane]
-	c.lanes[lane] = left
-	c.mu.Unlock()
-	go func() {
-		defer close(left)
-		time.Sleep(latency)
-		if before != nil {
-			<-before
-		}
-		time.Sleep(crossing)
-		c.Conn.Send(m)
-	}()
-}
-
-func newSlowNode(t *testing.T, d delays) *node {
-	identity := fabric.Identity{Life: rand.Uint64(), ClusterID: rand.Uint64()}
-	hub := rpc.NewHub(link.Config{Fabric: slowFabric{inproc.New(identity), d}, ClusterID: identity.ClusterID, PeerTimeout: forever})
-	n := &node{NewService(hub), t, hub}
-	t.Cleanup(func() {
-		n.Close()
-		hub.Close()
-		time.Sleep(forever) // for what is still on its way
-	})
-	require.NoError(t, hub.Listen("127.0.0.1:0"))
-	return n
-}
-
 // habit is how a user reads.
 type habit struct {
 	step, decode func() time.Duration
@@ -118,8 +41,6 @@ type habit struct {
 	// quits is after how many batches it stops without closing, or -1.
 	quits int
 }
-
-func fixed(d time.Duration) func() time.Duration { return func() time.Duration { return d } }
 
 func (h habit) read(ctx context.Context, r testReader) (numbers []int) {
 	time.Sleep(h.delay)
@@ -198,7 +119,7 @@ func (e epoch) run(t *testing.T) (resent int) {
 		users.Go(func() { got[i] = user.read(ctx, r) })
 	}
 	users.Wait()
-	require.Equal(t, span(0, e.workers*e.batches), sorted(got...))
+	require.Equal(t, testkit.Range(0, e.workers*e.batches), sorted(got...))
 	for _, f := range feeds {
 		require.NoError(t, f.Wait(ctx, 1))
 	}
@@ -207,9 +128,7 @@ func (e epoch) run(t *testing.T) (resent int) {
 
 func forSeeds(t *testing.T, seeds uint64, test func(*testing.T, *dice)) {
 	for seed := range seeds {
-		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			fakeclock.Run(t, func(t *testing.T) { test(t, newDice(seed)) })
-		})
+		runOnFakeClock(t, fmt.Sprint("seed ", seed), func(t *testing.T) { test(t, newDice(seed)) })
 	}
 }
 
@@ -277,7 +196,7 @@ func TestAUserWhoHasStoppedHoldsTheOthersUpOnlyBriefly(t *testing.T) {
 		stopped := newSlowNode(t, d).read(plain, w)
 		first := habit{step: fixed(time.Hour), decode: fixed(0), quits: 3}.read(t.Context(), stopped)
 		start := time.Now()
-		assert.Equal(t, span(0, 10), append(first, sorted(newSlowNode(t, d).read(plain, w).rest())...))
+		assert.Equal(t, testkit.Range(0, 10), append(first, sorted(newSlowNode(t, d).read(plain, w).rest())...))
 		assert.Less(t, time.Since(start), maxKeep)
 		_, err := stopped.Next(soon(t))
 		assert.ErrorIs(t, err, ErrEnd)

@@ -10,28 +10,8 @@ import (
 	"podlink/engine/rpc"
 	"podlink/engine/status"
 	"podlink/tests/fakeclock"
+	"podlink/tests/testkit"
 )
-
-var (
-	quick = delays{fixed(time.Millisecond), fixed(time.Millisecond)}
-
-	everyMode = map[string]struct {
-		serve ServeOptions
-		read  ReadOptions
-	}{
-		"first come":    {ServeOptions{}, plain},
-		"coordinated":   {ServeOptions{Consumers: 1}, consumer(0)},
-		"cross-trainer": {ServeOptions{CacheBytes: 1 << 20}, trainer("a")},
-	}
-)
-
-func inEveryMode(t *testing.T, test func(t *testing.T, w, n *node, serve ServeOptions, read ReadOptions)) {
-	for name, mode := range everyMode {
-		t.Run(name, func(t *testing.T) {
-			fakeclock.Run(t, func(t *testing.T) { test(t, newSlowNode(t, quick), newSlowNode(t, quick), mode.serve, mode.read) })
-		})
-	}
-}
 
 func TestAReaderThatComesBackEarlyGetsTheNextEpoch(t *testing.T) {
 	inEveryMode(t, func(t *testing.T, w, n *node, serve ServeOptions, read ReadOptions) {
@@ -39,7 +19,7 @@ func TestAReaderThatComesBackEarlyGetsTheNextEpoch(t *testing.T) {
 		for epoch := range 3 {
 			time.Sleep(briefly / 2)
 			f := w.serve(counting{next: 10 * epoch, end: 10*epoch + 10}, serve)
-			assert.Equal(t, span(10*epoch, 10*epoch+10), r.rest())
+			assert.Equal(t, testkit.Range(10*epoch, 10*epoch+10), r.rest())
 			assert.False(t, r.Stats().Workers[0].Reread)
 			r = n.read(read, w)
 			require.NoError(t, f.Wait(soon(t), 1))
@@ -101,7 +81,7 @@ func TestALatecomerDoesNotKeepTheNameFromBeingServedAgain(t *testing.T) {
 		newSlowNode(t, quick).read(plain, w).rest()
 		require.NoError(t, f.Wait(soon(t), 1))
 		late := newSlowNode(t, quick).read(plain, w)
-		eventually(t, func() bool { return f.Stats().Readers == 1 })
+		testkit.Eventually(t, func() bool { return f.Stats().Readers == 1 })
 		w.serve(counting{end: 1}, ServeOptions{})
 		assert.Empty(t, late.rest())
 	})

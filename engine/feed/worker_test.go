@@ -10,31 +10,29 @@ import (
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
 	"podlink/engine/taskrunner"
+	"podlink/tests/fakeclock"
+	"podlink/tests/testkit"
 )
 
-var impatient = ReadOptions{ConnectTimeout: 500 * time.Millisecond}
+var shortConnect = ReadOptions{ConnectTimeout: 500 * time.Millisecond}
 
 func TestMistakesAreNamed(t *testing.T) {
-	w, n := newNode(t, "tcp"), newNode(t, "tcp")
-	w.serve(counting{end: 1}, ServeOptions{Consumers: 2})
-	gone := newNode(t, "tcp")
-	nowhere := gone.hub.Address()
-	gone.vanish()
-	rpctest.Connect(t, n.hub, w.hub)
+	const address, nowhere = "127.0.0.1:1000", "127.0.0.1:1001"
 	tests := map[string]struct {
 		feed, address string
 		options       ReadOptions
 		code          status.Code
 		text          string
 	}{
-		"unknown feed":    {"g", w.hub.Address(), impatient, status.NotFound, `no feed of that name; its feeds include ["f"]`},
-		"other mode":      {"f", w.hub.Address(), plain, status.FailedPrecondition, "read it with a consumer index"},
-		"no such index":   {"f", w.hub.Address(), consumer(2), status.FailedPrecondition, "consumers are 0 to 1"},
-		"nobody is there": {"f", nowhere, impatient, status.Unavailable, nowhere},
+		"unknown feed":    {"g", address, shortConnect, status.NotFound, `no feed of that name; its feeds include ["f"]`},
+		"other mode":      {"f", address, plain, status.FailedPrecondition, "read it with a consumer index"},
+		"no such index":   {"f", address, consumer(2), status.FailedPrecondition, "consumers are 0 to 1"},
+		"nobody is there": {"f", nowhere, shortConnect, status.Unavailable, nowhere},
 	}
 	for name, tt := range tests {
-		t.Run(name, func(t *testing.T) {
-			r, err := n.Read(tt.feed, []string{tt.address}, tt.options)
+		runOnFakeClock(t, name, func(t *testing.T) {
+			newNodeWith(t, nodeOptions{listen: address}).serve(counting{end: 1}, ServeOptions{Consumers: 2})
+			r, err := newNode(t).Read(tt.feed, []string{tt.address}, tt.options)
 			require.NoError(t, err)
 			for range 2 {
 				_, err = r.Next(soon(t))
@@ -46,25 +44,29 @@ func TestMistakesAreNamed(t *testing.T) {
 }
 
 func TestBadArgumentsAreRefused(t *testing.T) {
-	n, index := newNode(t, "inproc"), 0
-	for _, options := range []ServeOptions{{Consumers: -1}, {CacheBytes: -1}, {Consumers: 1, CacheBytes: 1}, {PrefetchBytes: -1}} {
-		_, err := n.Serve("f", taskrunner.Push(0), options)
-		assert.Equal(t, status.InvalidArgument, status.CodeOf(err), "%+v", options)
-	}
-	for _, addresses := range [][]string{nil, {"no port"}, {n.hub.Address(), " " + n.hub.Address()}} {
-		_, err := n.Read("f", addresses, plain)
-		assert.Equal(t, status.InvalidArgument, status.CodeOf(err), "%q", addresses)
-	}
-	_, err := n.Read("f", []string{n.hub.Address()}, ReadOptions{Consumer: &index, Trainer: "a"})
-	assert.ErrorContains(t, err, "both")
+	fakeclock.Run(t, func(t *testing.T) {
+		n, index := newNode(t), 0
+		for _, options := range []ServeOptions{{Consumers: -1}, {CacheBytes: -1}, {Consumers: 1, CacheBytes: 1}, {PrefetchBytes: -1}} {
+			_, err := n.Serve("f", taskrunner.Push(0), options)
+			assert.Equal(t, status.InvalidArgument, status.CodeOf(err), "%+v", options)
+		}
+		for _, addresses := range [][]string{nil, {"no port"}, {n.hub.Address(), " " + n.hub.Address()}} {
+			_, err := n.Read("f", addresses, plain)
+			assert.Equal(t, status.InvalidArgument, status.CodeOf(err), "%q", addresses)
+		}
+		_, err := n.Read("f", []string{n.hub.Address()}, ReadOptions{Consumer: &index, Trainer: "a"})
+		assert.ErrorContains(t, err, "both")
+	})
 }
 
 func TestAWorkerThatServesLateIsWaitedFor(t *testing.T) {
-	w := newNode(t, "shm")
-	r := newNode(t, "shm").read(plain, w)
-	eventually(t, func() bool { return w.hub.Metrics().Counter("rpc_requests_total").Value() > 0 })
-	w.serve(counting{end: 3}, ServeOptions{})
-	assert.Equal(t, span(0, 3), r.rest())
+	fakeclock.Run(t, func(t *testing.T) {
+		w := newNode(t)
+		r := newNode(t).read(plain, w)
+		testkit.Eventually(t, func() bool { return w.hub.Metrics().Counter("rpc_requests_total").Value() > 0 })
+		w.serve(counting{end: 3}, ServeOptions{})
+		assert.Equal(t, testkit.Range(0, 3), r.rest())
+	})
 }
 
 func TestALostWorkerIsNeverASilentEnd(t *testing.T) {
@@ -74,24 +76,21 @@ func TestALostWorkerIsNeverASilentEnd(t *testing.T) {
 	}
 	for name, lose := range losses {
 		for _, allow := range []bool{false, true} {
-			t.Run(name, func(t *testing.T) {
-				doomed, sound, n := newNode(t, "shm"), newNode(t, "shm"), newNode(t, "shm")
+			runOnFakeClock(t, name, func(t *testing.T) {
+				doomed, sound, n := newNode(t), newNode(t), newNode(t)
 				address := doomed.hub.Address()
 				f := doomed.serve(counting{end: 1, pause: time.Hour}, ServeOptions{})
 				sound.serve(counting{end: 100}, ServeOptions{})
-				rpctest.Connect(t, n.hub, doomed.hub)
-				rpctest.Connect(t, n.hub, sound.hub)
-				r := n.read(ReadOptions{ConnectTimeout: impatient.ConnectTimeout, AllowLostWorkers: allow}, doomed, sound)
-				eventually(t, func() bool { return r.Stats().Workers[0].State == "reading" })
+				r := n.read(ReadOptions{ConnectTimeout: shortConnect.ConnectTimeout, AllowLostWorkers: allow}, doomed, sound)
+				testkit.Eventually(t, func() bool { return r.Stats().Workers[0].State == "reading" })
 				lose(doomed, f)
 
 				got, err := r.readUpTo(-1)
-				assert.Equal(t, span(0, 100), got)
+				assert.Equal(t, testkit.Range(0, 100), got)
 				if allow {
 					assert.ErrorIs(t, err, ErrEnd)
 				} else {
-					assert.Equal(t, status.Unavailable, status.CodeOf(err))
-					assert.ErrorContains(t, err, address)
+					testkit.RequireCode(t, status.Unavailable, err, address)
 				}
 				assert.Equal(t, 1, r.Losses())
 			})
@@ -100,36 +99,42 @@ func TestALostWorkerIsNeverASilentEnd(t *testing.T) {
 }
 
 func TestARestartedWorkerIsPickedUp(t *testing.T) {
-	first := newNode(t, "tcp")
-	address := first.hub.Address()
-	first.serve(counting{end: 1, pause: time.Hour}, ServeOptions{})
-	r := newNode(t, "tcp").read(plain, first)
-	eventually(t, func() bool { return r.Stats().Workers[0].State == "reading" })
-	first.vanish()
-	newNode(t, "tcp", rpctest.Options{Listen: address}).serve(counting{end: 10}, ServeOptions{})
-	got, err := r.readUpTo(-1)
-	assert.Equal(t, span(0, 10), got)
-	assert.ErrorContains(t, err, "was lost")
+	fakeclock.Run(t, func(t *testing.T) {
+		first := newNode(t)
+		address := first.hub.Address()
+		first.serve(counting{end: 1, pause: time.Hour}, ServeOptions{})
+		r := newNode(t).read(plain, first)
+		testkit.Eventually(t, func() bool { return r.Stats().Workers[0].State == "reading" })
+		first.vanish()
+		newNodeWith(t, nodeOptions{listen: address}).serve(counting{end: 10}, ServeOptions{})
+		got, err := r.readUpTo(-1)
+		assert.Equal(t, testkit.Range(0, 10), got)
+		assert.ErrorContains(t, err, "was lost")
+	})
 }
 
 func TestAWorkerThatWasOnlyOutOfReachLosesNothing(t *testing.T) {
-	w, n := newNode(t, "tcp"), newNode(t, "tcp")
-	f := w.serve(counting{end: 1000}, ServeOptions{})
-	r := n.read(plain, w)
-	got := r.some(300)
-	eventually(t, func() bool { return f.Stats().Taken == 300 })
-	require.NoError(t, rpctest.Connect(t, n.hub, w.hub).Peer().Link().Unlink(t.Context(), false))
-	eventually(t, func() bool { return r.Losses() == 1 })
-	assert.Equal(t, span(0, 1000), sorted(got, r.rest()))
+	fakeclock.Run(t, func(t *testing.T) {
+		w, n := newNode(t), newNode(t)
+		f := w.serve(counting{end: 1000}, ServeOptions{})
+		r := n.read(plain, w)
+		got := r.some(300)
+		testkit.Eventually(t, func() bool { return f.Stats().Taken == 300 })
+		require.NoError(t, rpctest.Connect(t, n.hub, w.hub).Peer().Link().Unlink(t.Context(), false))
+		testkit.Eventually(t, func() bool { return r.Losses() == 1 })
+		assert.Equal(t, testkit.Range(0, 1000), sorted(got, r.rest()))
+	})
 }
 
 func TestClosingTheNodeEndsABlockedRead(t *testing.T) {
-	w, n := newNode(t, "shm"), newNode(t, "shm")
-	f := w.serve(counting{end: 1, pause: time.Hour}, ServeOptions{})
-	r := n.read(plain, w)
-	eventually(t, func() bool { return f.Stats().Readers == 1 })
-	go n.Close()
-	_, err := r.Next(soon(t))
-	assert.Equal(t, status.Cancelled, status.CodeOf(err))
-	eventually(t, func() bool { return f.Stats().Readers == 0 })
+	fakeclock.Run(t, func(t *testing.T) {
+		w, n := newNode(t), newNode(t)
+		f := w.serve(counting{end: 1, pause: time.Hour}, ServeOptions{})
+		r := n.read(plain, w)
+		testkit.Eventually(t, func() bool { return f.Stats().Readers == 1 })
+		time.AfterFunc(time.Second, n.Close)
+		_, err := r.Next(soon(t))
+		assert.Equal(t, status.Cancelled, status.CodeOf(err))
+		testkit.Eventually(t, func() bool { return f.Stats().Readers == 0 })
+	})
 }

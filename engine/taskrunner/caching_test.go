@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
 const numberCharge = 50
@@ -29,10 +30,10 @@ func TestCachingGivesEveryTrainerTheWholeStream(t *testing.T) {
 	simulate(t, func(w *world) {
 		r := w.caching(w.count(-1), 1<<30)
 		readTogether(10, func(trainer int) []int64 {
-			assert.Equal(w, sequence(0, 200), w.read(r, trainer, 200))
+			assert.Equal(w, testkit.Range[int64](0, 200), w.read(r, trainer, 200))
 			return nil
 		})
-		require.Equal(w, sequence(0, 200), w.read(r, "late", 200))
+		require.Equal(w, testkit.Range[int64](0, 200), w.read(r, "late", 200))
 		stats := r.Stats()
 		require.Equal(w, []int64{2000, 200, 200 * numberCharge}, []int64{stats.Hits, stats.Misses, stats.WindowBytes})
 	})
@@ -44,10 +45,10 @@ func TestCachingSlowTrainersResumeAtTheOldest(t *testing.T) {
 			r := w.caching(w.count(-1), (room+1)*numberCharge-1)
 			held, err := r.GetNext(w.Context(), as("slow"))
 			require.NoError(w, err)
-			require.Equal(w, sequence(0, 100), w.read(r, "fast", 100))
+			require.Equal(w, testkit.Range[int64](0, 100), w.read(r, "fast", 100))
 			require.Equal(w, room*numberCharge, r.Stats().WindowBytes)
-			require.Equal(w, sequence(100-room, 100), w.read(r, "slow", int(room)))
-			require.Equal(w, sequence(100-room, 1100-room), w.read(r, "new", 1000))
+			require.Equal(w, testkit.Range[int64](100-room, 100), w.read(r, "slow", int(room)))
+			require.Equal(w, testkit.Range[int64](100-room, 1100-room), w.read(r, "new", 1000))
 			require.Zero(w, consume(held.Element), "an element outlives its eviction")
 		})
 	}
@@ -56,7 +57,7 @@ func TestCachingSlowTrainersResumeAtTheOldest(t *testing.T) {
 func TestCachingSharedIDSharesACursor(t *testing.T) {
 	simulate(t, func(w *world) {
 		r := w.caching(w.count(-1), 3*numberCharge)
-		require.Equal(w, sequence(0, 1000), readTogether(10, func(int) []int64 { return w.read(r, "one", 100) }))
+		require.Equal(w, testkit.Range[int64](0, 1000), readTogether(10, func(int) []int64 { return w.read(r, "one", 100) }))
 	})
 }
 

@@ -12,6 +12,7 @@ import (
 
 	"podlink/engine/status"
 	"podlink/engine/tensor"
+	"podlink/tests/testkit"
 )
 
 func TestFCFSOutcomesInOrder(t *testing.T) {
@@ -48,7 +49,7 @@ func readTogether(readers int, read func(reader int) []int64) []int64 {
 func TestFCFSGivesEachElementToOneReader(t *testing.T) {
 	simulate(t, func(w *world) {
 		r := w.own(NewFCFS(w.count(1000), Options{PrefetchElements: 4}))
-		require.Equal(w, sequence(0, 1000), readTogether(10, func(int) (got []int64) {
+		require.Equal(w, testkit.Range[int64](0, 1000), readTogether(10, func(int) (got []int64) {
 			for {
 				result, err := r.GetNext(w.Context(), Request{})
 				if !assert.NoError(w, err) || result.EndOfSequence {
@@ -69,7 +70,7 @@ func TestFCFSLosesNothingToWithdrawnCalls(t *testing.T) {
 			return next(ctx, pull)
 		}
 		r := w.fcfs(Pull(it, 2000))
-		require.Equal(w, sequence(0, 2000), readTogether(6, func(reader int) (got []int64) {
+		require.Equal(w, testkit.Range[int64](0, 2000), readTogether(6, func(reader int) (got []int64) {
 			for {
 				ctx, cancel := context.WithTimeout(w.Context(), time.Duration(1+reader)*time.Millisecond)
 				elements, err := r.Take(ctx, Quota{}, nil)
@@ -136,7 +137,7 @@ func TestFCFSGiveBack(t *testing.T) {
 	simulate(t, func(w *world) {
 		s := Push(UnknownCardinality)
 		r := w.fcfs(s)
-		w.put(s, sequence(0, 5)...)
+		w.put(s, testkit.Range[int64](0, 5)...)
 		held, err := r.Take(w.Context(), Quota{}, nil)
 		require.NoError(w, err)
 		waiter := w.ask(r, Request{})

@@ -10,17 +10,17 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"go.uber.org/goleak"
 
 	"podlink/engine/memory"
 	"podlink/engine/status"
 	"podlink/engine/tensor"
 	"podlink/tests/fakeclock"
+	"podlink/tests/testkit"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) { testkit.Main(m) }
 
-// world is a test on a virtual clock that fails if it leaves an element unreleased.
+// world is a test on a fake clock that fails if it leaves an element unreleased.
 type world struct {
 	*testing.T
 	live atomic.Int64
@@ -67,13 +67,6 @@ func consume(e Element) int64 {
 func consumeAll(elements []Element) (numbers []int64) {
 	for _, e := range elements {
 		numbers = append(numbers, consume(e))
-	}
-	return numbers
-}
-
-func sequence(from, to int64) (numbers []int64) {
-	for n := from; n < to; n++ {
-		numbers = append(numbers, n)
 	}
 	return numbers
 }
