@@ -5,17 +5,15 @@ import (
 	"math"
 	"time"
 
+	"podlink/engine/internal/call"
+	"podlink/engine/internal/timers"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
-	"podlink/engine/wire"
 )
 
 // A worker that dies may have sent its last rounds to some consumers only. So each
 // consumer tells every other worker what it has, and the first to hear from all of them
 // answers. The ballots are the same everywhere, so all the answers are too.
-
-// agreementPatience is how far apart consumers may be in noticing a loss.
-const agreementPatience = 30 * time.Second
 
 // veto is the ballot of a consumer to which a worker said that it had lost another. Every
 // worker may say so at once, so a veto goes to only a few.
@@ -30,24 +28,18 @@ type poll struct {
 	waiting int
 }
 
-func (s *Service) serveAgree(ctx context.Context, request *rpc.Incoming) (rpc.Message, error) {
-	request.Release()
-	var m ballot
-	if err := decode(wire.NewReader(request.Body), &m); err != nil {
-		return rpc.Message{}, err
-	}
+func (s *Service) serveAgree(ctx context.Context, _ *rpc.Session, m ballot) (verdict, error) {
 	f, err := s.find(m.name)
 	if err != nil {
-		return rpc.Message{}, err
+		return verdict{}, err
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	r, isCoordinated := f.policies[""].(*rounds)
 	if !isCoordinated || f.id != m.arbiter || m.consumer >= len(r.seats) {
-		return rpc.Message{}, errNotServed
+		return verdict{}, errNotServed
 	}
-	result, err := r.vote(ctx, &m)
-	return rpc.Message{Body: encode(&result)}, err
+	return r.vote(ctx, &m)
 }
 
 func (r *rounds) vote(ctx context.Context, m *ballot) (verdict, error) {
@@ -63,7 +55,7 @@ func (r *rounds) vote(ctx context.Context, m *ballot) (verdict, error) {
 			delete(r.polls, m.lost)
 		}
 	}()
-	for r.feed.mu.broadcast(); len(p.voted) < len(r.seats); r.feed.mu.wait(ctx) {
+	for r.feed.changed.Broadcast(); len(p.voted) < len(r.seats); r.feed.changed.Wait(ctx, &r.feed.mu) {
 		if r.breach != nil {
 			return verdict{}, r.breach
 		}
@@ -86,7 +78,7 @@ func (l *lockstep) agree(u *upstream, cause error) {
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	defer r.mu.broadcast()
+	defer r.changed.Broadcast()
 	u.undecided = false
 	switch {
 	case err != nil:
@@ -105,8 +97,8 @@ func (l *lockstep) agree(u *upstream, cause error) {
 }
 
 type answer struct {
-	body []byte
-	err  error
+	verdict verdict
+	err     error
 }
 
 // cast sends a ballot about u to other workers, at most limit of them. The calls run
@@ -120,13 +112,10 @@ func (l *lockstep) cast(u *upstream, own verdict, limit int) (_ <-chan answer, a
 			continue
 		}
 		asked++
-		body := encode(&ballot{r.name, arbiter.feed, u.feed, r.opening.consumer, own})
-		request := rpc.Request{Method: methodAgree, Message: rpc.Message{Body: body}, Deadline: time.Now().Add(agreementPatience)}
-		r.mu.later(func() {
-			arbiter.session.Start(request, func(reply rpc.Message, err error) {
-				reply.Release()
-				answers <- answer{reply.Body, err}
-			})
+		m := ballot{r.name, arbiter.feed, u.feed, r.opening.consumer, own}
+		options := call.Options{Deadline: time.Now().Add(timers.FeedAgreement)}
+		r.mu.Later(func() {
+			methodAgree.Start(arbiter.session, m, options, func(v verdict, err error) { answers <- answer{v, err} })
 		})
 	}
 	return answers, asked
@@ -138,8 +127,7 @@ func firstVerdict(ctx context.Context, answers <-chan answer, asked int) (result
 		select {
 		case a := <-answers:
 			if err = a.err; err == nil {
-				err = decode(wire.NewReader(a.body), &result)
-				return result, err
+				return a.verdict, nil
 			}
 		case <-ctx.Done():
 			return result, status.FromContext(ctx)

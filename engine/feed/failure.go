@@ -23,7 +23,7 @@ func (f *Feed) fail(err error) {
 	if f.failure == nil && !f.closed {
 		f.failure = lasting(err)
 		f.service.meters.sourcesFailed.Add(1)
-		f.mu.later(func() { f.service.hub.Log().Error("a feed's source failed", "feed", f.name, "error", err) })
+		f.mu.Later(func() { f.service.hub.Log().Error("a feed's source failed", "feed", f.name, "error", err) })
 	}
 }
 

@@ -2,19 +2,16 @@ package feed
 
 import (
 	"context"
-	"math/rand/v2"
 	"sync"
-	"time"
 
+	"podlink/engine/internal/random"
+	"podlink/engine/internal/syncx"
+	"podlink/engine/internal/timers"
 	"podlink/engine/memory"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
 	"podlink/engine/taskrunner"
-	"podlink/engine/wire"
 )
-
-// farewellPatience is how long a Close waits for peers to hear of it.
-const farewellPatience = time.Second
 
 // ServeOptions chooses a feed's mode. The zero value is first come, first served.
 type ServeOptions struct {
@@ -28,22 +25,6 @@ type ServeOptions struct {
 	// Pool is the shared pool that Source.Pool gives the producer. If it is nil, the feed
 	// makes one. The feed closes it either way.
 	Pool *memory.Pool
-}
-
-func (o ServeOptions) mode() (mode, error) {
-	switch {
-	case o.Consumers < 0 || o.Consumers > MaxConsumers:
-		return 0, status.Errorf(status.InvalidArgument, "there are %d consumers, but there must be 1 to %d", o.Consumers, MaxConsumers)
-	case o.CacheBytes < 0:
-		return 0, status.Errorf(status.InvalidArgument, "a cache of %d bytes is negative", o.CacheBytes)
-	case o.Consumers > 0 && o.CacheBytes > 0:
-		return 0, status.Errorf(status.InvalidArgument, "it has both consumers and a cache, but a feed is either coordinated or cross-trainer")
-	case o.Consumers > 0:
-		return coordinated, nil
-	case o.CacheBytes > 0:
-		return crossTrainer, nil
-	}
-	return firstCome, nil
 }
 
 // policy shares batches out among some of a feed's subscriptions. The feed's lock
@@ -78,7 +59,9 @@ type Feed struct {
 	taking  sync.RWMutex
 	closing sync.Once
 
-	mu            monitor
+	// A call may complete at once, and a release may run the host's code, so both go through mu.Later.
+	mu            syncx.Mutex
+	changed       syncx.Cond
 	policies      map[string]policy // by trainer id, which is "" in the other modes
 	subscriptions map[*subscription]struct{}
 	departed      int
@@ -112,7 +95,7 @@ func (s *Service) Serve(name string, source *taskrunner.Source, options ServeOpt
 
 func (s *Service) newFeed(name string, source *taskrunner.Source, options ServeOptions) (_ *Feed, err error) {
 	f := &Feed{
-		service: s, name: name, id: identity(rand.Uint64()), window: maxWindowWeight, pool: options.Pool, source: source,
+		service: s, name: name, id: identity(random.Uint64()), window: maxWindowWeight, pool: options.Pool, source: source,
 		policies: map[string]policy{}, subscriptions: map[*subscription]struct{}{},
 	}
 	if err := checkName("its name", name); err != nil {
@@ -174,21 +157,15 @@ func (s *Service) find(name string) (*Feed, error) {
 	return nil, status.Errorf(status.NotFound, "%w; its feeds include %.100q", errNotServed, some)
 }
 
-func (s *Service) serveOpen(ctx context.Context, request *rpc.Incoming) (rpc.Message, error) {
-	request.Release()
-	var m opening
-	var f *Feed
-	err := decode(wire.NewReader(request.Body), &m)
-	if err == nil {
-		f, err = s.find(m.name)
-	}
+func (s *Service) serveOpen(ctx context.Context, from *rpc.Session, m opening) (identity, error) {
+	f, err := s.find(m.name)
 	if err != nil {
-		return rpc.Message{}, err
+		return 0, err
 	}
-	if f.clearSeats(ctx, request.Session, &m); ctx.Err() != nil {
-		return rpc.Message{}, status.FromContext(ctx)
+	if f.clearSeats(ctx, from, &m); ctx.Err() != nil {
+		return 0, status.FromContext(ctx)
 	}
-	return rpc.Message{Body: encode(&f.id)}, f.subscribe(request.Session, &m)
+	return f.id, f.subscribe(from, &m)
 }
 
 func (f *Feed) subscribe(session *rpc.Session, m *opening) error {
@@ -256,7 +233,7 @@ func (f *Feed) isSpent() bool {
 func (f *Feed) Wait(ctx context.Context, readers int) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for ; f.departed < readers || !f.isConsumed(); f.mu.wait(ctx) {
+	for ; f.departed < readers || !f.isConsumed(); f.changed.Wait(ctx, &f.mu) {
 		if f.closed {
 			return status.Errorf(status.Cancelled, "wait for feed %q: it was closed before it had been read to its end", f.name)
 		}
@@ -288,7 +265,7 @@ func (f *Feed) close() {
 	for _, p := range f.policies {
 		p.discard()
 	}
-	f.mu.broadcast()
+	f.changed.Broadcast()
 	f.mu.Unlock()
 
 	f.runner.Close()
@@ -298,13 +275,13 @@ func (f *Feed) close() {
 }
 
 func (f *Feed) awaitFarewells() {
-	ctx, cancel := context.WithTimeout(context.Background(), farewellPatience)
+	ctx, cancel := context.WithTimeout(context.Background(), timers.FeedFarewell)
 	defer cancel()
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for s := range f.subscriptions {
 		for !s.informed && ctx.Err() == nil {
-			f.mu.wait(ctx)
+			f.changed.Wait(ctx, &f.mu)
 		}
 	}
 }

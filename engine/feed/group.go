@@ -2,12 +2,9 @@ package feed
 
 import (
 	"slices"
-	"time"
-)
 
-// resumeWithin is how long batches that a trainer gave back are kept for it,
-// outside the cache.
-const resumeWithin = time.Minute
+	"podlink/engine/internal/timers"
+)
 
 // group gives each batch to one of its readers. It is all the readers of a
 // first-come-first-served feed, or those of one trainer at a cross-trainer feed.
@@ -24,8 +21,8 @@ type group struct {
 func newGroup(f *Feed, trainer string) *group {
 	g := new(group)
 	g.supply = supply{feed: f, trainer: trainer, policy: g}
-	g.recall = newAlarm(&f.mu, recallAfter, g.relieveHunger, f.service.logBug)
-	g.expiry = newAlarm(&f.mu, resumeWithin, g.expire, f.service.logBug)
+	g.recall = newAlarm(&f.mu, timers.FeedRecall, g.relieveHunger, f.service.logBug)
+	g.expiry = newAlarm(&f.mu, timers.FeedResume, g.expire, f.service.logBug)
 	return g
 }
 

@@ -6,12 +6,9 @@ import (
 	"strings"
 	"time"
 
+	"podlink/engine/internal/timers"
 	"podlink/engine/status"
 )
-
-// otherFamilyWait is how long a name's IPv6 addresses are waited for once its IPv4 ones have
-// answered, or the reverse. They are mostly the same hosts, which may not listen there.
-const otherFamilyWait = 100 * time.Millisecond
 
 // candidate is one address of a host name.
 type candidate struct {
@@ -81,7 +78,7 @@ func (r *Reader) survey(ctx context.Context, all []*candidate) error {
 		detach()
 		wait := r.briefWait()
 		if len(silentIn(all)) == 0 {
-			wait = otherFamilyWait
+			wait = timers.FeedOtherFamily
 		}
 		defer time.AfterFunc(wait, stop).Stop()
 	}
@@ -92,15 +89,11 @@ func (r *Reader) survey(ctx context.Context, all []*candidate) error {
 }
 
 func (r *Reader) lifeAt(ctx context.Context, address string) (uint64, error) {
-	peer, err := r.service.hub.Dial(ctx, address)
+	session, err := r.service.hub.Connect(ctx, address)
 	if err != nil {
 		return 0, err
 	}
-	defer peer.Release()
-	session, err := peer.Session(ctx)
-	if err != nil {
-		return 0, err
-	}
+	defer session.Peer().Release()
 	return session.Info().Life, nil
 }
 

@@ -1,15 +1,15 @@
 package feed
 
-import "time"
+import (
+	"time"
 
-// deliveryTime is how long one delivery should keep a user busy. It is long enough to
-// hide a call's cost, and short enough that a slow trainer is sent one batch at a time.
-const deliveryTime = 4 * time.Millisecond
+	"podlink/engine/internal/timers"
+)
 
-// period is deliveryTime for each reader that the node has going. A user who takes from
+// period is timers.FeedDelivery for each reader that the node has going. A user who takes from
 // many in turn looks slow to each, and would otherwise pay a call for every batch.
 func (s *Service) period() time.Duration {
-	return deliveryTime * time.Duration(max(1, s.activeReaders.Load()))
+	return timers.FeedDelivery * time.Duration(max(1, s.activeReaders.Load()))
 }
 
 // pace works out from a user's speed how many batches to ask for at once.

@@ -130,7 +130,11 @@ type unpacker struct {
 }
 
 func (u *unpacker) readRun() {
-	n := readBounded(u.r, "the length of a run of batches", 1, maxDeliveryBatches-len(u.batches))
+	n := int(u.r.U32())
+	if room := maxDeliveryBatches - len(u.batches); n < 1 || n > room {
+		u.r.Failf("the length of a run of batches is %d, but must be from 1 to %d", n, room)
+		return
+	}
 	structure, width := u.r.Text(), u.r.Count(leastSpecBytes)
 	if u.tensors += n * width; u.tensors > maxDeliveryTensors {
 		u.r.Failf("a delivery has more than %d tensors", maxDeliveryTensors)

@@ -71,23 +71,3 @@ func FuzzUnpack(f *testing.F) {
 		}
 	})
 }
-
-func FuzzMessages(f *testing.F) {
-	samples := func() []message {
-		return []message{
-			&opening{name: "f", mode: crossTrainer, trainer: "a"}, &report{hungry: true}, &label{skip: 2}, &receipt{1, 2}, &recall{3},
-			&ending{kind: failed, err: status.Errorf(status.Aborted, "why")}, &ballot{name: "f"}, &verdict{1, 2},
-		}
-	}
-	for kind, m := range samples() {
-		f.Add(uint8(kind), encode(m))
-	}
-	f.Fuzz(func(t *testing.T, kind uint8, record []byte) {
-		at := int(kind) % len(samples())
-		m, again := samples()[at], samples()[at]
-		if decode(wire.NewReader(record), m) == nil {
-			require.NoError(t, decode(wire.NewReader(encode(m)), again))
-			require.Equal(t, m, again)
-		}
-	})
-}

@@ -1,108 +1,49 @@
 package feed
 
 import (
-	"podlink/engine/status"
-	"podlink/engine/wire"
+	"podlink/engine/internal/call"
+	"podlink/engine/memory"
+	"podlink/engine/taskrunner"
 )
 
-// A reader calls these methods.
-const (
-	methodOpen     = "feed.open"     // opening → identity
-	methodReport   = "feed.report"   // report
-	methodLeave    = "feed.leave"    // nothing; answered once every delivery is settled
-	methodAgree    = "feed.agree"    // ballot → verdict
-	methodIdentify = "feed.identify" // a feed's name → identity
-	methodHoldup   = "feed.holdup"   // nothing → text that names the consumers which are waited for
+// A reader calls these methods at a worker.
+var (
+	methodOpen = &call.Method[opening, identity]{Name: "feed.open", Request: codeOpening, Reply: call.U64[identity]}
+	// methodIdentify asks which feed has a name, without subscribing to it.
+	methodIdentify = &call.Method[string, identity]{Name: "feed.identify", Request: call.Text, Reply: call.U64[identity], Repeatable: true}
+	methodAgree    = &call.Method[ballot, verdict]{Name: "feed.agree", Request: codeBallot, Reply: codeVerdict}
+	methodReport   = &call.Method[addressed[report], call.None]{Name: "feed.report", Request: codeAddressed(codeReport), Repeatable: true}
+	// methodLeave is answered once every delivery is settled.
+	methodLeave = &call.Method[addressed[call.None], call.None]{Name: "feed.leave", Request: codeAddressed[call.None](nil)}
+	// methodHoldup returns a text that names the consumers which are waited for.
+	methodHoldup = &call.Method[addressed[call.None], string]{Name: "feed.holdup", Request: codeAddressed[call.None](nil), Reply: call.Text, Repeatable: true}
 )
 
-// A worker calls these.
-const (
-	methodPing    = "feed.ping"    // needs no subscription
-	methodDeliver = "feed.deliver" // label and batches → receipt
-	methodRecall  = "feed.recall"  // recall
-	methodEnd     = "feed.end"     // ending; answered once every delivery has arrived
+// A worker calls these methods at a reader.
+var (
+	methodPing    = &call.Method[call.None, call.None]{Name: "feed.ping", Repeatable: true}
+	methodDeliver = &call.Method[addressed[deliveryRequest], receipt]{Name: "feed.deliver", Request: codeAddressed(codeDelivery), Reply: codeReceipt}
+	// methodRecall gives a number of deliveries. The reader soon settles that many, counted from
+	// the first, whether or not its user has taken them.
+	methodRecall = &call.Method[addressed[uint64], call.None]{Name: "feed.recall", Request: codeAddressed(call.U64[uint64]), Repeatable: true}
+	// methodEnd is answered once every delivery has arrived.
+	methodEnd = &call.Method[addressed[ending], call.None]{Name: "feed.end", Request: codeAddressed(codeEnding)}
 )
 
-const (
-	// MaxNameBytes bounds the name of a feed and the id of a trainer.
-	MaxNameBytes = 1024
-	// MaxConsumers bounds the consumers of a coordinated feed.
-	MaxConsumers = 1 << 16
-	// MaxTrainers bounds the trainer ids that a cross-trainer feed remembers.
-	MaxTrainers = 1 << 16
-
-	// A delivery is one batch of any size, or several within both of these.
-	maxDeliveryBatches = 1024
-	maxDeliveryWeight  = 1 << 20
-	// A reader has up to windowDeliveries unsettled. It has more than two only while
-	// they weigh less than the feed's window, which is at most maxWindowWeight.
-	windowDeliveries = 4
-	maxWindowWeight  = 16 << 20
-	// On one host there is no network to keep full, and fewer batches stay in the processor's cache.
-	nearbyWindowWeight = 8 << 20
-	// maxSkip is the most turns that one delivery gives up.
-	maxSkip = 1024
-)
-
-// mode is how a feed shares its batches out.
-type mode uint8
-
-const (
-	firstCome mode = iota
-	coordinated
-	crossTrainer
-)
-
-func (m mode) String() string {
-	return [...]string{"first come, first served", "coordinated", "cross-trainer"}[m]
+// addressed is a request about one subscription.
+type addressed[T any] struct {
+	subscription uint64
+	message      T
 }
 
-func (m mode) howToRead() string {
-	return [...]string{"with neither a consumer nor a trainer", "with a consumer index", "with a trainer id"}[m]
-}
-
-func checkName(what, name string) error {
-	if name == "" || len(name) > MaxNameBytes {
-		return status.Errorf(status.InvalidArgument, "%s has %d bytes, but must have 1 to %d", what, len(name), MaxNameBytes)
+func codeAddressed[T any](codeMessage call.Layout[T]) call.Layout[addressed[T]] {
+	return func(c *call.Coder, m *addressed[T]) {
+		call.U64(c, &m.subscription)
+		if codeMessage != nil {
+			codeMessage(c, &m.message)
+		}
 	}
-	return nil
 }
-
-type message interface {
-	write(w *wire.Writer)
-	read(r *wire.Reader)
-}
-
-func encode(m message) []byte {
-	w := make(wire.Writer, 0, 32)
-	m.write(&w)
-	return w
-}
-
-// decode reads the rest of a record.
-func decode(r *wire.Reader, into message) error {
-	into.read(r)
-	return r.Finish()
-}
-
-func readBounded(r *wire.Reader, what string, least, most int) int {
-	n := int(r.U32())
-	if n < least || n > most {
-		r.Failf("%s is %d, but must be from %d to %d", what, n, least, most)
-		return least
-	}
-	return n
-}
-
-type nothing struct{}
-
-func (nothing) write(*wire.Writer) {}
-func (nothing) read(*wire.Reader)  {}
-
-type text string
-
-func (m *text) write(w *wire.Writer) { w.Text(string(*m)) }
-func (m *text) read(r *wire.Reader)  { *m = text(r.Text()) }
 
 // opening asks for a subscription.
 type opening struct {
@@ -113,99 +54,95 @@ type opening struct {
 	trainer  string
 }
 
-func (m *opening) write(w *wire.Writer) {
-	w.U64(m.id)
-	w.Text(m.name)
-	w.Count(int(m.mode))
-	w.Count(m.consumer)
-	w.Text(m.trainer)
-}
-
-func (m *opening) read(r *wire.Reader) {
-	m.id, m.name = r.U64(), r.Text()
-	m.mode = mode(readBounded(r, "a feed's mode", 0, int(crossTrainer)))
-	m.consumer, m.trainer = readBounded(r, "a consumer's index", 0, MaxConsumers-1), r.Text()
+func codeOpening(c *call.Coder, m *opening) {
+	call.U64(c, &m.id)
+	call.Text(c, &m.name)
+	call.Bounded(c, &m.mode, "a feed's mode", 0, crossTrainer)
+	call.Bounded(c, &m.consumer, "a consumer's index", 0, MaxConsumers-1)
+	call.Text(c, &m.trainer)
 	if len(m.name) > MaxNameBytes || len(m.trainer) > MaxNameBytes || (m.trainer != "") != (m.mode == crossTrainer) {
-		r.Failf("a feed's name or a trainer's id is too long or out of place")
+		c.Failf("a feed's name or a trainer's id is too long or out of place")
 	}
 }
 
-// identity is random, and differs each time that a feed is served.
+// identity tells feeds apart. It is random, and differs each time that a name is served.
 type identity uint64
 
-func (m *identity) write(w *wire.Writer) { w.U64(uint64(*m)) }
-func (m *identity) read(r *wire.Reader)  { *m = identity(r.U64()) }
-
-// report is a reader's state. Reports may come late or twice, so its numbers only grow.
+// report is a reader's state. Reports may come late or twice, so the worker keeps the largest
+// value of each number.
 type report struct {
 	// The user has taken this many batches of that delivery.
 	delivery uint64
 	taken    int
-	// A hungry user waits for this worker, having had all that were received.
+	// hungry says that the user is waiting. That is out of date unless received, the number of
+	// deliveries that have arrived, is all that the worker has sent.
 	hungry   bool
 	received uint64
 	// recalled is the latest recall since which the user has asked for a batch.
 	recalled uint64
-	// roster, once it is not 0, stands for the workers that a consumer reads.
+	// roster is a digest of the workers that a consumer reads, or 0 until all have answered it.
 	roster uint64
 }
 
-func (m *report) write(w *wire.Writer) {
-	w.U64(m.delivery)
-	w.Count(m.taken)
-	w.Bool(m.hungry)
-	w.U64(m.received)
-	w.U64(m.recalled)
-	w.U64(m.roster)
-}
-
-func (m *report) read(r *wire.Reader) {
-	m.delivery, m.taken = r.U64(), readBounded(r, "the number of batches taken", 0, maxDeliveryBatches)
-	m.hungry, m.received, m.recalled, m.roster = r.Bool(), r.U64(), r.U64(), r.U64()
+func codeReport(c *call.Coder, m *report) {
+	call.U64(c, &m.delivery)
+	call.Bounded(c, &m.taken, "the number of batches taken", 0, maxDeliveryBatches)
+	call.Bool(c, &m.hungry)
+	call.U64(c, &m.received)
+	call.U64(c, &m.recalled)
+	call.U64(c, &m.roster)
 }
 
 // label comes before the batches of a delivery.
 type label struct {
 	sequence uint64
-	// missed counts what the trainer has missed at this worker so far.
+	// missed counts the batches that the trainer has missed at this worker so far.
 	missed int64
 	// skip, in a delivery without batches, is the number of turns that the worker gives up.
 	skip int
 }
 
-func (m *label) write(w *wire.Writer) {
-	w.U64(m.sequence)
-	w.I64(m.missed)
-	w.Count(m.skip)
+// deliveryRequest is a delivery on the wire. Unpacking depends on the reader that gets it,
+// so the two sides use different fields.
+type deliveryRequest struct {
+	label
+
+	// The worker gives the elements, and a pool for the pack of their small tensors.
+	elements []taskrunner.Element
+	pool     *memory.Pool
+
+	// The reader gets what unpack needs.
+	runs    []byte
+	buffers []memory.Buffer
 }
 
-func (m *label) read(r *wire.Reader) {
-	m.sequence, m.missed, m.skip = r.U64(), r.I64(), readBounded(r, "a skip", 0, maxSkip)
+func codeDelivery(c *call.Coder, m *deliveryRequest) {
+	call.U64(c, &m.sequence)
+	call.U64(c, &m.missed)
+	call.Bounded(c, &m.skip, "a skip", 0, maxSkip)
+	if c.Reading() {
+		call.Rest(c, &m.runs)
+		call.Buffers(c, &m.buffers)
+		return
+	}
+	buffers, err := pack(c.Writer(), m.elements, m.pool)
+	c.Message().Buffers = buffers
+	c.Fail(err)
 }
 
-// receipt settles a delivery. The batches after those taken are the worker's again.
+// receipt settles a delivery. The batches after those taken go back to the worker.
 type receipt struct {
 	taken int
 	// appetite is how many batches the reader wants in one delivery, or 0 if it has left.
 	appetite int
 }
 
-func (m *receipt) write(w *wire.Writer) {
-	w.Count(m.taken)
-	w.Count(m.appetite)
+func codeReceipt(c *call.Coder, m *receipt) {
+	call.Bounded(c, &m.taken, "the number of batches taken", 0, maxDeliveryBatches)
+	call.Bounded(c, &m.appetite, "a reader's appetite", 0, maxDeliveryBatches)
 }
 
-func (m *receipt) read(r *wire.Reader) {
-	m.taken = readBounded(r, "the number of batches taken", 0, maxDeliveryBatches)
-	m.appetite = readBounded(r, "a reader's appetite", 0, maxDeliveryBatches)
-}
-
-// recall has a reader settle its first deliveries soon, whether taken or not.
-type recall struct{ deliveries uint64 }
-
-func (m *recall) write(w *wire.Writer) { w.U64(m.deliveries) }
-func (m *recall) read(r *wire.Reader)  { m.deliveries = r.U64() }
-
+// endKind says why a subscription ends. The user gets an error for failed and the kinds after it.
 type endKind uint8
 
 const (
@@ -215,10 +152,10 @@ const (
 	withdrawn
 	// failed is an error for the user, after the batches that came before it.
 	failed
-	// split is failed because another consumer is out of this worker's reach. That one
-	// may be alive, and waiting for the others' ballots.
+	// split is a failure because the worker cannot reach another consumer. That consumer may be
+	// alive and waiting for the others' ballots, so they send a veto.
 	split
-	// broken is failed at once, since what the reader waits for may never come.
+	// broken is a failure that the user gets at once, since a delivery before it may never come.
 	broken
 )
 
@@ -230,22 +167,17 @@ type ending struct {
 	err        error // nil only if finished
 }
 
-func (m *ending) write(w *wire.Writer) {
-	w.Count(int(m.kind))
-	w.U64(m.deliveries)
-	w.I64(m.missed)
-	w.Status(m.err)
-}
-
-func (m *ending) read(r *wire.Reader) {
-	m.kind = endKind(readBounded(r, "the kind of an ending", 0, int(broken)))
-	m.deliveries, m.missed, m.err = r.U64(), r.I64(), r.Status()
+func codeEnding(c *call.Coder, m *ending) {
+	call.Bounded(c, &m.kind, "the kind of an ending", 0, broken)
+	call.U64(c, &m.deliveries)
+	call.U64(c, &m.missed)
+	call.Status(c, &m.err)
 	if (m.err == nil) != (m.kind == finished) {
-		r.Failf("an ending of kind %d has the error %v", m.kind, m.err)
+		c.Failf("an ending of kind %d has the error %v", m.kind, m.err)
 	}
 }
 
-// ballot is what one consumer has from a lost worker, counted in deliveries.
+// ballot tells a live worker, the arbiter, how many deliveries one consumer has from a lost one.
 type ballot struct {
 	name          string
 	arbiter, lost identity
@@ -253,28 +185,18 @@ type ballot struct {
 	verdict
 }
 
-func (m *ballot) write(w *wire.Writer) {
-	w.Text(m.name)
-	m.arbiter.write(w)
-	m.lost.write(w)
-	w.Count(m.consumer)
-	m.verdict.write(w)
+func codeBallot(c *call.Coder, m *ballot) {
+	call.Text(c, &m.name)
+	call.U64(c, &m.arbiter)
+	call.U64(c, &m.lost)
+	call.Bounded(c, &m.consumer, "a consumer's index", 0, MaxConsumers-1)
+	codeVerdict(c, &m.verdict)
 }
 
-func (m *ballot) read(r *wire.Reader) {
-	m.name = r.Text()
-	m.arbiter.read(r)
-	m.lost.read(r)
-	m.consumer = readBounded(r, "a consumer's index", 0, MaxConsumers-1)
-	m.verdict.read(r)
-}
-
-// verdict is the least that any consumer received, and the most that any has begun.
+// verdict is the fewest deliveries that any consumer received, and the most that any has begun to use.
 type verdict struct{ received, begun uint64 }
 
-func (m *verdict) write(w *wire.Writer) {
-	w.U64(m.received)
-	w.U64(m.begun)
+func codeVerdict(c *call.Coder, m *verdict) {
+	call.U64(c, &m.received)
+	call.U64(c, &m.begun)
 }
-
-func (m *verdict) read(r *wire.Reader) { m.received, m.begun = r.U64(), r.U64() }

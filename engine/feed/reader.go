@@ -9,12 +9,15 @@ import (
 	"time"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/call"
+	"podlink/engine/internal/syncx"
+	"podlink/engine/internal/timers"
 	"podlink/engine/status"
 )
 
 const (
 	// DefaultConnectTimeout is the default of ReadOptions.ConnectTimeout.
-	DefaultConnectTimeout = 3 * time.Second
+	DefaultConnectTimeout = timers.FeedConnect
 	// MaxWorkers bounds the addresses of one reader.
 	MaxWorkers = 1 << 16
 
@@ -38,20 +41,6 @@ type ReadOptions struct {
 	AllowLostWorkers bool
 }
 
-func (o ReadOptions) opening(name string) (opening, error) {
-	switch {
-	case o.Consumer != nil && o.Trainer != "":
-		return opening{}, status.Errorf(status.InvalidArgument, "a reader is either a consumer or a trainer, but this one is both")
-	case o.Consumer != nil && (*o.Consumer < 0 || *o.Consumer >= MaxConsumers):
-		return opening{}, status.Errorf(status.InvalidArgument, "the consumer's index is %d, but must be from 0 to %d", *o.Consumer, MaxConsumers-1)
-	case o.Consumer != nil:
-		return opening{name: name, mode: coordinated, consumer: *o.Consumer}, nil
-	case o.Trainer != "":
-		return opening{name: name, mode: crossTrainer, trainer: o.Trainer}, checkName("the trainer's id", o.Trainer)
-	}
-	return opening{name: name}, nil
-}
-
 // Reader reads one feed from several workers. Its methods may be called from any
 // goroutine.
 type Reader struct {
@@ -66,13 +55,16 @@ type Reader struct {
 	followers      sync.WaitGroup
 	closing        sync.Once
 
-	mu       monitor
+	// Calls, replies and releases go through mu.Later, as in Feed.
+	mu       syncx.Mutex
+	changed  syncx.Cond
 	workers  []*worker
 	lockstep *lockstep // nil unless the feed is coordinated
 	ready    []slot
 	shown    int       // how many of ready the latest Peek returned
 	shownAt  time.Time // when, until the first Take
-	waiting  int       // calls that are blocked
+	waiting  int       // the user's calls that are blocked
+	leaving  int       // calls of methodLeave that have no answer yet
 	// complaints are errors of single workers that the user has yet to see.
 	complaints []error
 	final      error
@@ -143,12 +135,12 @@ func (s *Service) newReader(name string, addresses []string, options ReadOptions
 	}
 	if r.opening.mode == coordinated {
 		r.lockstep = &lockstep{reader: r}
-		r.lockstep.inquiry = newAlarm(&r.mu, inquiryPeriod, r.lockstep.inquireAgain, s.logBug)
+		r.lockstep.inquiry = newAlarm(&r.mu, timers.FeedInquiry, r.lockstep.inquireAgain, s.logBug)
 	}
 	r.endsSeen = s.ends.of(r.opening)
-	r.keeping = newAlarm(&r.mu, recallAfter/2, r.returnRecalled, s.logBug)
-	r.progress = newAlarm(&r.mu, deliveryTime, r.reportProgress, s.logBug)
-	r.hunger = newAlarm(&r.mu, hungerAfter, r.checkHunger, s.logBug)
+	r.keeping = newAlarm(&r.mu, timers.FeedRecall/2, r.returnRecalled, s.logBug)
+	r.progress = newAlarm(&r.mu, timers.FeedDelivery, r.reportProgress, s.logBug)
+	r.hunger = newAlarm(&r.mu, timers.FeedStarved, r.checkHunger, s.logBug)
 	return r, nil
 }
 
@@ -186,33 +178,38 @@ func (r *Reader) outcome() error {
 	return ErrEnd
 }
 
-// finish makes err the answer to every later read, and leaves the workers. It needs the
-// lock, and calls left for each of them that is told.
-func (r *Reader) finish(err error, left func() func(error)) {
+// finish makes err the answer to every later read, and leaves the workers. It needs the lock.
+func (r *Reader) finish(err error) {
 	r.final = cmp.Or(r.final, err)
 	r.stop()
 	r.progress.stop()
 	r.hunger.stop()
 	r.keeping.stop()
 	for _, w := range r.workers {
-		r.leave(w.upstream, left)
+		r.leave(w.upstream)
 	}
 	for len(r.ready) > 0 { // from subscriptions that were replaced
 		r.ready[0].arrival.from.retire()
 	}
-	r.mu.broadcast()
+	r.changed.Broadcast()
 }
 
-func (r *Reader) leave(u *upstream, left func() func(error)) {
+// leave gives a worker its batches back and tells it to send no more, unless it is done already.
+func (r *Reader) leave(u *upstream) {
 	if u == nil || u.isComplete() && len(u.unsettled) == 0 {
 		return
 	}
 	u.retire()
-	var done func(error)
-	if left != nil {
-		done = left()
-	}
-	r.mu.later(func() { u.tell(methodLeave, nothing{}, done) })
+	r.leaving++
+	r.mu.Later(func() {
+		methodLeave.Start(u.session, addressTo(u.route, call.None{}), call.Options{}, func(call.None, error) {
+			r.mu.Lock()
+			defer r.mu.Unlock()
+			if r.leaving--; r.leaving == 0 {
+				r.changed.Broadcast()
+			}
+		})
+	})
 }
 
 // Close gives the workers back every batch that the user has not taken, and waits a
@@ -227,21 +224,14 @@ func (r *Reader) close() {
 	r.mu.Unlock()
 	r.followers.Wait()
 
-	answers, asked := make(chan struct{}, len(r.workers)), 0
-	r.mu.Lock()
-	r.finish(closed, func() func(error) {
-		asked++
-		return func(error) { answers <- struct{}{} }
-	})
-	r.mu.Unlock()
-	ctx, cancel := context.WithTimeout(context.Background(), farewellPatience)
+	ctx, cancel := context.WithTimeout(context.Background(), timers.FeedFarewell)
 	defer cancel()
-	for range asked {
-		select {
-		case <-answers:
-		case <-ctx.Done():
-		}
+	r.mu.Lock()
+	for r.finish(closed); r.leaving > 0 && ctx.Err() == nil; {
+		r.changed.Wait(ctx, &r.mu)
 	}
+	r.mu.Unlock()
+
 	r.service.mu.Lock()
 	defer r.service.mu.Unlock()
 	delete(r.service.readers, r)

@@ -4,9 +4,10 @@ import (
 	"slices"
 	"time"
 
+	"podlink/engine/internal/call"
+	"podlink/engine/internal/timers"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
-	"podlink/engine/wire"
 )
 
 // Batches that lie unused at one reader move to another that is hungry. The worker asks for
@@ -20,15 +21,8 @@ import (
 //     same reader. So one who only looks in now and then finds a batch in the end, and so does a
 //     reader that gives back at once.
 
-const (
-	// recallAfter is the least time that a batch stays with a reader.
-	recallAfter = 20 * time.Millisecond
-	// maxKeep bounds how much longer a reader keeps it for a user who is expected back.
-	maxKeep = time.Second
-)
-
 // relieveHunger recalls the batches that have been out longest, if a reader needs them.
-// It does so at most once in recallAfter, as the first recall is often enough.
+// It does so at most once in timers.FeedRecall, as the first recall is often enough.
 func (g *group) relieveHunger() {
 	if g.recall.isSet || !slices.ContainsFunc(g.readers, func(s *subscription) bool { return s.hungry }) {
 		return
@@ -49,33 +43,29 @@ func (g *group) relieveHunger() {
 }
 
 func (s *subscription) recallDue() time.Time {
-	return s.unsettled[0].sentAt.Add(recallAfter << s.vainRecalls)
+	return s.unsettled[0].sentAt.Add(timers.FeedRecall << s.vainRecalls)
 }
 
 func (s *subscription) recall() {
-	m := recall{deliveries: s.sent}
+	m := addressTo(s.route, s.sent)
 	s.recalled = s.sent
 	s.vainRecalls++
-	s.feed.mu.later(func() { s.tell(methodRecall, &m, nil) })
+	s.feed.mu.Later(func() { methodRecall.Post(s.session, m) })
 }
 
-func (u *upstream) serveRecall(request *rpc.Incoming, body *wire.Reader) error {
-	var m recall
-	if err := decode(body, &m); err != nil {
-		return err
-	}
+func (u *upstream) serveRecall(request *rpc.Incoming, deliveries uint64) error {
 	r := u.reader()
 	if r.lockstep != nil {
 		return status.Errorf(status.InvalidArgument, "malformed message: rounds cannot be recalled")
 	}
-	defer request.Reply(rpc.Message{})
+	defer methodRecall.Answer(request, call.None{})
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if m.deliveries > u.recalled {
-		u.recalled, u.resting, u.hungryAt = m.deliveries, true, 0
+	if deliveries > u.recalled {
+		u.recalled, u.resting, u.hungryAt = deliveries, true, 0
 		r.resting = append(r.resting, u)
 		r.returnRecalled()
-		r.mu.broadcast()
+		r.changed.Broadcast()
 	}
 	return nil
 }
@@ -108,12 +98,12 @@ func (r *Reader) returnRecalled() {
 func (r *Reader) keeps(a *arrival, now time.Time) bool {
 	if a == r.ready[0].arrival {
 		// A binding decodes what it is shown before it takes the first.
-		decoding := r.shown > 0 && !r.shownAt.IsZero() && now.Sub(r.shownAt) < maxKeep+2*r.pace.decoding
+		decoding := r.shown > 0 && !r.shownAt.IsZero() && now.Sub(r.shownAt) < timers.FeedLongestKeep+2*r.pace.decoding
 		if decoding || r.waiting > 0 {
 			return true
 		}
 	}
-	return now.Sub(a.arrivedAt) < min(max(2*r.pace.busy, recallAfter), maxKeep)
+	return now.Sub(a.arrivedAt) < min(max(2*r.pace.busy, timers.FeedRecall), timers.FeedLongestKeep)
 }
 
 // rouse tells the workers that recalled their batches that the user is back.

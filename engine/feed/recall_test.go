@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"podlink/engine/internal/timers"
 	"podlink/engine/status"
 	"podlink/tests/fakeclock"
 	"podlink/tests/testkit"
@@ -160,7 +161,7 @@ func TestAFeedEndsWhateverTheDelays(t *testing.T) {
 func TestUsersWhoOnlyLookInNowAndThenGetTheLastBatch(t *testing.T) {
 	forSeeds(t, 20, func(t *testing.T, d *dice) {
 		// They look in by turns, so each has the batch recalled before the other has found it.
-		user := habit{step: fixed(0), decode: fixed(0), poll: d.between(10*maxKeep, time.Minute), quits: -1}
+		user := habit{step: fixed(0), decode: fixed(0), poll: d.between(10*timers.FeedLongestKeep, time.Minute), quits: -1}
 		e := epoch{delays: delays{fixed(time.Millisecond), fixed(user.poll / 3)}, workers: 1, batches: 1, size: large, pause: 3 * user.poll}
 		e.users = []habit{user, user}
 		e.users[1].delay = user.poll / 2
@@ -171,7 +172,7 @@ func TestUsersWhoOnlyLookInNowAndThenGetTheLastBatch(t *testing.T) {
 func TestNothingIsSentTwiceToUsersWhoWait(t *testing.T) {
 	forSeeds(t, 40, func(t *testing.T, d *dice) {
 		crossing := d.between(30*time.Millisecond, 10*time.Second)
-		user := habit{step: fixed(time.Millisecond), decode: fixed(d.between(time.Microsecond, maxKeep/2)), quits: -1}
+		user := habit{step: fixed(time.Millisecond), decode: fixed(d.between(time.Microsecond, timers.FeedLongestKeep/2)), quits: -1}
 		e := epoch{delays: delays{fixed(d.between(time.Microsecond, 100*time.Millisecond)), fixed(crossing)}, workers: 1, batches: 20, size: large}
 		e.pause, e.users = 2*(crossing+user.decode()), slices.Repeat([]habit{user}, 2+d.IntN(4))
 		assert.Zero(t, e.run(t))
@@ -180,7 +181,7 @@ func TestNothingIsSentTwiceToUsersWhoWait(t *testing.T) {
 
 func TestLittleIsSentTwiceWhenASourceBarelyKeepsUp(t *testing.T) {
 	forSeeds(t, 30, func(t *testing.T, d *dice) {
-		step, users := d.between(10*time.Millisecond, maxKeep/2), 2+d.IntN(4)
+		step, users := d.between(10*time.Millisecond, timers.FeedLongestKeep/2), 2+d.IntN(4)
 		user := habit{step: func() time.Duration { return d.between(step*2/3, step*3/2) }, decode: fixed(0), quits: -1}
 		e := epoch{delays: delays{fixed(time.Millisecond), fixed(d.between(time.Millisecond, step))}, workers: 1, batches: 200, size: large}
 		e.pause, e.users = d.between(step*9/10, 2*step)/time.Duration(users), slices.Repeat([]habit{user}, users)
@@ -197,7 +198,7 @@ func TestAUserWhoHasStoppedHoldsTheOthersUpOnlyBriefly(t *testing.T) {
 		first := habit{step: fixed(time.Hour), decode: fixed(0), quits: 3}.read(t.Context(), stopped)
 		start := time.Now()
 		assert.Equal(t, testkit.Range(0, 10), append(first, sorted(newSlowNode(t, d).read(plain, w).rest())...))
-		assert.Less(t, time.Since(start), maxKeep)
+		assert.Less(t, time.Since(start), timers.FeedLongestKeep)
 		_, err := stopped.Next(soon(t))
 		assert.ErrorIs(t, err, ErrEnd)
 	})

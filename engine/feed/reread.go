@@ -6,20 +6,18 @@ import (
 	"sync"
 	"time"
 
+	"podlink/engine/internal/backoff"
+	"podlink/engine/internal/call"
+	"podlink/engine/internal/timers"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
-	"podlink/engine/wire"
 )
 
 // A finished feed gives a reader nothing but its end. That is right for a trainer who comes late.
 // One who has had that end before wants the next epoch, which the worker may not serve yet.
 
-const (
-	// briefly bounds a wait for something that may never come.
-	briefly = 3 * time.Second
-	// keptEnds is how many names a node remembers the ends of.
-	keptEnds = 1024
-)
+// keptEnds is how many names a node remembers the ends of.
+const keptEnds = 1024
 
 // ends is the feeds whose ends a node's users have had, by what they asked for.
 type ends struct {
@@ -61,9 +59,9 @@ func (e *ends) note(r *Reader) {
 
 func (r *Reader) briefWait() time.Duration {
 	if r.connectTimeout < 0 {
-		return briefly
+		return timers.FeedBriefWait
 	}
-	return min(r.connectTimeout, briefly)
+	return min(r.connectTimeout, timers.FeedBriefWait)
 }
 
 var errSameFeed = status.Errorf(status.NotFound, "the worker still serves the feed that has ended")
@@ -76,35 +74,26 @@ func (w *worker) awaitNextFeed() {
 		return
 	}
 	// Whatever else goes wrong, subscribing will meet it too.
-	_ = w.retry(r.briefWait(), func(ctx context.Context) error {
+	_, _ = backoff.Retry(r.ctx, r.briefWait(), isPassing, func(ctx context.Context) error {
 		peer, err := r.service.hub.Dial(ctx, w.address)
 		if err != nil {
 			return nil
 		}
 		defer peer.Release()
-		reply, err := peer.Call(ctx, rpc.Request{Method: methodIdentify, Message: rpc.Message{Body: encode((*text)(&r.name))}})
-		reply.Release()
-		var feed identity
-		if err == nil && decode(wire.NewReader(reply.Body), &feed) == nil && r.endsSeen[feed] {
+		feed, err := call.Retry(ctx, peer, false, func(s *rpc.Session) (identity, error) { return methodIdentify.Call(ctx, s, r.name) })
+		if err == nil && r.endsSeen[feed] {
 			return errSameFeed
 		}
 		return nil
 	})
 }
 
-func (s *Service) serveIdentify(request *rpc.Incoming) {
-	request.Release()
-	var name text
-	var f *Feed
-	err := decode(wire.NewReader(request.Body), &name)
-	if err == nil {
-		f, err = s.find(string(name))
-	}
+func (s *Service) serveIdentify(_ *rpc.Session, name string) (identity, error) {
+	f, err := s.find(name)
 	if err != nil {
-		request.Fail(err)
-		return
+		return 0, err
 	}
-	request.Reply(rpc.Message{Body: encode(&f.id)})
+	return f.id, nil
 }
 
 // noteReread needs the lock.
@@ -112,7 +101,7 @@ func (w *worker) noteReread() {
 	r := w.reader
 	w.reread = true
 	r.service.meters.rereads.Add(1)
-	r.mu.later(func() {
+	r.mu.Later(func() {
 		r.service.hub.Log().Warn("a feed is read again after its end, and has no batches", "feed", r.name, "worker", w.address)
 	})
 }

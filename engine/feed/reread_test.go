@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"podlink/engine/internal/timers"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
 	"podlink/tests/fakeclock"
@@ -17,7 +18,7 @@ func TestAReaderThatComesBackEarlyGetsTheNextEpoch(t *testing.T) {
 	inEveryMode(t, func(t *testing.T, w, n *node, serve ServeOptions, read ReadOptions) {
 		r := n.read(read, w)
 		for epoch := range 3 {
-			time.Sleep(briefly / 2)
+			time.Sleep(timers.FeedBriefWait / 2)
 			f := w.serve(counting{next: 10 * epoch, end: 10*epoch + 10}, serve)
 			assert.Equal(t, testkit.Range(10*epoch, 10*epoch+10), r.rest())
 			assert.False(t, r.Stats().Workers[0].Reread)
@@ -41,7 +42,7 @@ func TestReadingAFinishedFeedAgainIsReported(t *testing.T) {
 
 func TestAnOlderWorkersFinishedFeedIsReportedToo(t *testing.T) {
 	inEveryMode(t, func(t *testing.T, w, n *node, serve ServeOptions, read ReadOptions) {
-		w.hub.Handle(methodIdentify, rpc.Handler{Serve: func(r *rpc.Incoming) { r.Fail(status.Errorf(status.Unimplemented, "no such method")) }})
+		w.hub.Handle(methodIdentify.Name, rpc.Handler{Serve: func(r *rpc.Incoming) { r.Fail(status.Errorf(status.Unimplemented, "no such method")) }})
 		w.serve(counting{end: 3}, serve)
 		n.read(read, w).rest()
 		again := n.read(read, w)
@@ -58,7 +59,7 @@ func TestATrainerThatComesLateEndsAtOnce(t *testing.T) {
 		start, late := time.Now(), newSlowNode(t, quick).read(plain, w)
 		assert.Empty(t, late.rest())
 		assert.False(t, late.Stats().Workers[0].Reread)
-		assert.Less(t, time.Since(start), briefly/10)
+		assert.Less(t, time.Since(start), timers.FeedBriefWait/10)
 	})
 }
 

@@ -57,7 +57,7 @@ func (r *rounds) left(s *subscription, why error) {
 		return
 	}
 	r.breach = status.Errorf(status.Aborted, "consumer %d at %s is gone, so there are no more rounds: %v", s.consumer, s.session, why)
-	r.feed.mu.broadcast()
+	r.feed.changed.Broadcast()
 	if s.session.Err() != nil {
 		r.dismiss(ending{kind: split, err: r.breach})
 	} else {

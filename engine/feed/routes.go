@@ -5,7 +5,6 @@ import (
 
 	"podlink/engine/rpc"
 	"podlink/engine/status"
-	"podlink/engine/wire"
 )
 
 // MaxSubscriptions is the most readers that one node may have at another.
@@ -18,23 +17,8 @@ type route struct {
 	id      uint64
 }
 
-func (r route) header() wire.Writer {
-	w := make(wire.Writer, 0, 128)
-	w.U64(r.id)
-	return w
-}
-
-// tell makes a call without payload. done, which may be nil, hears how it went.
-func (r route) tell(method string, m message, done func(error)) {
-	body := r.header()
-	m.write(&body)
-	r.session.Start(rpc.Request{Method: method, Message: rpc.Message{Body: body}}, func(reply rpc.Message, err error) {
-		reply.Release()
-		if done != nil {
-			done(err)
-		}
-	})
-}
+// addressTo puts a subscription's id before a message.
+func addressTo[T any](r route, message T) addressed[T] { return addressed[T]{r.id, message} }
 
 // routes finds the ends on this node. The zero value is empty.
 type routes[T any] struct {
@@ -77,17 +61,13 @@ func (t *routes[T]) find(r route) *T {
 
 var errGone = status.Errorf(status.NotFound, "the subscription is over")
 
-// routed passes a request to the end that it names. Unless serve fails, it sees to
-// the reply. It keeps references of its own to any buffers that it needs.
-func routed[T any](table *routes[T], serve func(*T, *rpc.Incoming, *wire.Reader) error) func(*rpc.Incoming) {
-	return func(request *rpc.Incoming) {
-		defer request.Release()
-		body, err := wire.NewReader(request.Body), errGone
-		if end := table.find(route{request.Session, body.U64()}); end != nil {
-			err = serve(end, request, body)
+// byRoute makes a handler that passes each request to the end of the subscription that it names.
+func byRoute[End, T any](table *routes[End], serve func(*End, *rpc.Incoming, T) error) func(*rpc.Incoming, addressed[T]) error {
+	return func(in *rpc.Incoming, m addressed[T]) error {
+		end := table.find(route{in.Session, m.subscription})
+		if end == nil {
+			return errGone
 		}
-		if err != nil {
-			request.Fail(err)
-		}
+		return serve(end, in, m.message)
 	}
 }

@@ -5,18 +5,10 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 
+	"podlink/engine/internal/call"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
-	"podlink/engine/wire"
-)
-
-const (
-	// inquiryPeriod is how often a consumer that is kept waiting asks whom it waits for.
-	inquiryPeriod = 100 * time.Millisecond
-	// namedConsumers bounds the list in an error.
-	namedConsumers = 16
 )
 
 // clearSeats waits until the consumers that a newcomer would meet are known to be alive, or are
@@ -28,8 +20,7 @@ func (f *Feed) clearSeats(ctx context.Context, from *rpc.Session, m *opening) {
 			return
 		}
 		// Any answer will do, such as an older release's that it has no such method.
-		reply, _ := other.session.Call(ctx, rpc.Request{Method: methodPing})
-		reply.Release()
+		_, _ = methodPing.Call(ctx, other.session, call.None{})
 		if other.session.Err() == nil {
 			return
 		}
@@ -37,10 +28,7 @@ func (f *Feed) clearSeats(ctx context.Context, from *rpc.Session, m *opening) {
 	}
 }
 
-func servePing(request *rpc.Incoming) {
-	request.Release()
-	request.Reply(rpc.Message{})
-}
+func servePing(*rpc.Session, call.None) (call.None, error) { return call.None{}, nil }
 
 // seatedBefore returns the consumer in a newcomer's seat, or else the one that came first.
 func (f *Feed) seatedBefore(m *opening) *subscription {
@@ -55,6 +43,9 @@ func (f *Feed) seatedBefore(m *opening) *subscription {
 	}
 	return r.first
 }
+
+// namedConsumers bounds the list of consumers in an error.
+const namedConsumers = 16
 
 // holdup says which consumers keep the next round from being sent, if any do.
 func (r *rounds) holdup() string {
@@ -101,11 +92,11 @@ func (f *Feed) holdup() string {
 	return ""
 }
 
-func (s *subscription) serveHoldup(request *rpc.Incoming, _ *wire.Reader) error {
+func (s *subscription) serveHoldup(request *rpc.Incoming, _ call.None) error {
 	s.feed.mu.Lock()
-	answer := text(s.feed.holdup())
+	answer := s.feed.holdup()
 	s.feed.mu.Unlock()
-	request.Reply(rpc.Message{Body: encode(&answer)})
+	methodHoldup.Answer(request, answer)
 	return nil
 }
 
@@ -118,17 +109,13 @@ func (l *lockstep) inquire() {
 	u := l.turns[l.next%len(l.turns)]
 	received := u.received
 	l.asking = true
-	r.mu.later(func() {
-		u.session.Start(rpc.Request{Method: methodHoldup, Message: rpc.Message{Body: u.header()}}, func(reply rpc.Message, err error) {
-			reply.Release()
-			var answer text
-			if err != nil || decode(wire.NewReader(reply.Body), &answer) != nil {
-				answer = "" // it only adds to a message
-			}
+	r.mu.Later(func() {
+		// A failure leaves the answer empty, which only makes an error's text less helpful.
+		methodHoldup.Start(u.session, addressTo(u.route, call.None{}), call.Options{}, func(answer string, _ error) {
 			r.mu.Lock()
 			defer r.mu.Unlock()
 			if l.asking = false; u.received == received {
-				u.holdup = string(answer)
+				u.holdup = answer
 			}
 			if r.final == nil {
 				l.inquiry.set()

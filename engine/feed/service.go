@@ -67,16 +67,16 @@ func NewService(hub *rpc.Hub) *Service {
 		readWait:      m.Histogram("feed_read_wait_seconds"),
 	}}
 	s.resolve = fabric.Resolve
-	hub.Handle(methodOpen, rpc.Handler{Serve: rpc.Blocking(s.serveOpen)})
-	hub.Handle(methodIdentify, rpc.Handler{Serve: s.serveIdentify, Repeatable: true})
-	hub.Handle(methodHoldup, rpc.Handler{Serve: routed(&s.subscriptions, (*subscription).serveHoldup), Repeatable: true})
-	hub.Handle(methodPing, rpc.Handler{Serve: servePing, Repeatable: true})
-	hub.Handle(methodReport, rpc.Handler{Serve: routed(&s.subscriptions, (*subscription).serveReport), Repeatable: true})
-	hub.Handle(methodLeave, rpc.Handler{Serve: routed(&s.subscriptions, (*subscription).serveLeave)})
-	hub.Handle(methodAgree, rpc.Handler{Serve: rpc.Blocking(s.serveAgree)})
-	hub.Handle(methodDeliver, rpc.Handler{Serve: routed(&s.upstreams, (*upstream).serveDeliver)})
-	hub.Handle(methodRecall, rpc.Handler{Serve: routed(&s.upstreams, (*upstream).serveRecall), Repeatable: true})
-	hub.Handle(methodEnd, rpc.Handler{Serve: routed(&s.upstreams, (*upstream).serveEnd)})
+	methodOpen.ServeBlocking(hub, s.serveOpen)
+	methodIdentify.ServeInline(hub, s.serveIdentify)
+	methodAgree.ServeBlocking(hub, s.serveAgree)
+	methodReport.Serve(hub, byRoute(&s.subscriptions, (*subscription).serveReport))
+	methodLeave.Serve(hub, byRoute(&s.subscriptions, (*subscription).serveLeave))
+	methodHoldup.Serve(hub, byRoute(&s.subscriptions, (*subscription).serveHoldup))
+	methodPing.ServeInline(hub, servePing)
+	methodDeliver.Serve(hub, byRoute(&s.upstreams, (*upstream).serveDeliver))
+	methodRecall.Serve(hub, byRoute(&s.upstreams, (*upstream).serveRecall))
+	methodEnd.Serve(hub, byRoute(&s.upstreams, (*upstream).serveEnd))
 	return s
 }
 

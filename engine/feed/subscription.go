@@ -5,10 +5,10 @@ import (
 	"slices"
 	"time"
 
+	"podlink/engine/internal/call"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
 	"podlink/engine/taskrunner"
-	"podlink/engine/wire"
 )
 
 // subscription is one reader as a feed sees it. The feed's lock guards it.
@@ -72,6 +72,19 @@ func (s *subscription) hasRoom() bool {
 	return s.awake >= s.recalled && (len(s.unsettled) < 2 || len(s.unsettled) < windowDeliveries && total < s.window)
 }
 
+// fitting returns how many elements go into one delivery, taking every stride-th and at most limit.
+// A reader that does not take columns gets them expanded. Such a batch travels alone, since it
+// may then have as many tensors as a whole delivery can.
+func (s *subscription) fitting(elements []taskrunner.Element, stride, limit int) int {
+	n := fitting(elements, stride, limit)
+	for i := 0; i < n && !s.session.TakesColumns(); i++ {
+		if elements[i*stride].HasColumns() {
+			return max(i, 1)
+		}
+	}
+	return n
+}
+
 // send takes the elements over.
 func (s *subscription) send(about label, elements []taskrunner.Element) {
 	d := &delivery{label: about, elements: elements, sentAt: time.Now()}
@@ -81,27 +94,26 @@ func (s *subscription) send(about label, elements []taskrunner.Element) {
 	}
 	s.sent++
 	s.unsettled, s.lastSent, s.hungry = append(s.unsettled, d), d.sentAt, false
-	s.feed.mu.later(func() { s.transmit(d) })
+	s.feed.mu.Later(func() { s.transmit(d) })
 }
 
 func (s *subscription) transmit(d *delivery) {
-	body := s.header()
-	d.write(&body)
-	buffers, err := s.pack(&body, d.elements)
-	if err != nil {
-		s.settle(d, rpc.Message{}, err)
-		return
+	elements := d.elements
+	if len(elements) == 1 && !s.session.TakesColumns() && elements[0].HasColumns() {
+		expanded, err := elements[0].ExpandColumns()
+		if err != nil {
+			s.settle(d, receipt{}, err)
+			return
+		}
+		defer expanded.Release()
+		elements = []taskrunner.Element{{Batch: expanded}}
 	}
-	request := rpc.Request{Method: methodDeliver, Message: rpc.Message{Body: body, Buffers: buffers}, Wanted: s.wanted}
-	s.session.Start(request, func(reply rpc.Message, err error) { s.settle(d, reply, err) })
+	request := addressTo(s.route, deliveryRequest{label: d.label, elements: elements, pool: s.feed.pool})
+	methodDeliver.Start(s.session, request, call.Options{Wanted: s.wanted}, func(m receipt, err error) { s.settle(d, m, err) })
 }
 
-func (s *subscription) settle(d *delivery, reply rpc.Message, err error) {
-	reply.Release()
-	var m receipt
-	if err == nil {
-		err = decode(wire.NewReader(reply.Body), &m)
-	}
+// settle takes in the outcome of a delivery.
+func (s *subscription) settle(d *delivery, m receipt, err error) {
 	s.update(func() {
 		switch {
 		case err != nil && s.wanted.Err() != nil:
@@ -154,8 +166,8 @@ func (s *subscription) breakOff(why error) {
 
 func (s *subscription) announce(m ending) {
 	m.deliveries = s.sent
-	s.feed.mu.later(func() {
-		s.tell(methodEnd, &m, func(error) { s.update(s.markInformed) })
+	s.feed.mu.Later(func() {
+		methodEnd.Start(s.session, addressTo(s.route, m), call.Options{}, func(call.None, error) { s.update(s.markInformed) })
 	})
 }
 
@@ -175,13 +187,13 @@ func (s *subscription) stop(why error) {
 
 func (s *subscription) markInformed() {
 	s.informed = true
-	s.feed.mu.broadcast()
+	s.feed.changed.Broadcast()
 }
 
 func (s *subscription) remove() {
 	f := s.feed
 	for _, request := range s.farewells {
-		f.mu.later(func() { request.Reply(rpc.Message{}) })
+		f.mu.Later(func() { methodLeave.Answer(request, call.None{}) })
 	}
 	s.farewells = nil
 	if _, present := f.subscriptions[s]; present {
@@ -189,15 +201,11 @@ func (s *subscription) remove() {
 		f.service.subscriptions.remove(s.route)
 		s.stopWatching()
 		f.departed++
-		f.mu.broadcast()
+		f.changed.Broadcast()
 	}
 }
 
-func (s *subscription) serveReport(request *rpc.Incoming, body *wire.Reader) error {
-	var m report
-	if err := decode(body, &m); err != nil {
-		return err
-	}
+func (s *subscription) serveReport(request *rpc.Incoming, m report) error {
 	s.update(func() {
 		for _, d := range s.unsettled {
 			if d.sequence == m.delivery {
@@ -208,11 +216,11 @@ func (s *subscription) serveReport(request *rpc.Incoming, body *wire.Reader) err
 		s.awake = max(s.awake, m.recalled)
 		s.roster = max(s.roster, m.roster)
 	})
-	request.Reply(rpc.Message{})
+	methodReport.Answer(request, call.None{})
 	return nil
 }
 
-func (s *subscription) serveLeave(request *rpc.Incoming, _ *wire.Reader) error {
+func (s *subscription) serveLeave(request *rpc.Incoming, _ call.None) error {
 	s.update(func() {
 		s.farewells = append(s.farewells, request)
 		s.leave(errReaderClosed)

@@ -52,7 +52,7 @@ func (s *supply) fill() {
 		s.add(elements)
 		if err != nil {
 			s.final = cmp.Or(f.failure, err)
-			f.mu.broadcast()
+			f.changed.Broadcast()
 		}
 		s.policy.advance()
 	}
@@ -125,7 +125,7 @@ func (s *supply) putBack(elements []taskrunner.Element) {
 // release needs the lock.
 func (f *Feed) release(elements []taskrunner.Element) {
 	if len(elements) > 0 {
-		f.mu.later(func() {
+		f.mu.Later(func() {
 			for i := range elements {
 				elements[i].Release()
 			}

@@ -10,14 +10,10 @@ import (
 	"podlink/engine/tensor"
 )
 
-const (
-	// What a worker has not heard of is repeated if the trainer is killed. So every batch
-	// is reported as it is taken, unless the user's appetite says that it is too fast for that.
-	// Then there is one report in a period.
-	reportEachUpTo = 16
-	// hungerAfter is how long a user waits before the workers are told.
-	hungerAfter = 10 * time.Millisecond
-)
+// reportEachUpTo is the largest credit at which a reader reports every batch as it is taken.
+// Batches that the worker has not heard of are repeated if the trainer is killed, but a user
+// with more credit is too fast for a call each, and reports once in a period.
+const reportEachUpTo = 16
 
 // slot is a batch in line for the user.
 type slot struct {
@@ -100,7 +96,7 @@ func (r *Reader) await(ctx context.Context, wanted int) error {
 			if errors.Is(err, ErrEnd) {
 				r.service.ends.note(r)
 			}
-			r.finish(err, nil)
+			r.finish(err)
 			break
 		}
 		r.wantedAt = r.taken + 1
@@ -113,7 +109,7 @@ func (r *Reader) await(ctx context.Context, wanted int) error {
 		}
 		start := time.Now()
 		r.waiting++
-		r.mu.wait(ctx)
+		r.changed.Wait(ctx, &r.mu)
 		r.waiting--
 		waited := time.Since(start)
 		r.pace.waited += waited

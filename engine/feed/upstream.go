@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"podlink/engine/fabric/inproc"
+	"podlink/engine/internal/call"
 	"podlink/engine/memory"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
@@ -66,12 +67,11 @@ func (u *upstream) failure() error {
 	return u.worker.describe(lasting(u.ending.err))
 }
 
-func (u *upstream) serveDeliver(request *rpc.Incoming, body *wire.Reader) (err error) {
-	a := &arrival{from: u, request: request}
-	a.read(body)
+func (u *upstream) serveDeliver(request *rpc.Incoming, m deliveryRequest) (err error) {
+	a := &arrival{label: m.label, from: u, request: request}
 	r := u.reader()
-	if a.buffers, err = r.ownBuffers(request); err == nil {
-		a.batches, err = unpack(body, a.buffers)
+	if a.buffers, err = r.ownBuffers(u.session, m.buffers); err == nil {
+		a.batches, err = unpack(wire.NewReader(m.runs), a.buffers)
 	}
 	if err == nil && ((a.skip > 0) == (len(a.batches) > 0) || a.skip > 0 && r.lockstep == nil) {
 		err = status.Errorf(status.InvalidArgument, "malformed message: a delivery has %d batches and skips %d turns", len(a.batches), a.skip)
@@ -86,9 +86,9 @@ func (u *upstream) serveDeliver(request *rpc.Incoming, body *wire.Reader) (err e
 }
 
 // ownBuffers returns references to a delivery's buffers that the user may write to.
-func (r *Reader) ownBuffers(request *rpc.Incoming) ([]memory.Buffer, error) {
-	buffers := memory.RetainAll(request.Buffers)
-	if request.Session.Info().Fabric != inproc.Name {
+func (r *Reader) ownBuffers(from *rpc.Session, borrowed []memory.Buffer) ([]memory.Buffer, error) {
+	buffers := memory.RetainAll(borrowed)
+	if from.Info().Fabric != inproc.Name {
 		return buffers, nil
 	}
 	// These are the worker's own, except the first, which was packed for this reader.
@@ -122,7 +122,7 @@ func (u *upstream) arrive(a *arrival) error {
 		delete(u.early, u.received)
 	}
 	u.checkComplete()
-	r.mu.broadcast()
+	r.changed.Broadcast()
 	return nil
 }
 
@@ -154,8 +154,8 @@ func (a *arrival) settle() {
 	}
 	a.request = nil
 	u.unsettled = slices.DeleteFunc(u.unsettled, func(other *arrival) bool { return other == a })
-	r.mu.later(func() {
-		request.Reply(rpc.Message{Body: encode(&m)})
+	r.mu.Later(func() {
+		methodDeliver.Answer(request, m)
 		memory.ReleaseAll(a.buffers)
 	})
 }
@@ -185,7 +185,7 @@ func (u *upstream) report(m report) {
 	if !u.resting {
 		m.recalled = u.recalled
 	}
-	u.reader().mu.later(func() { u.tell(methodReport, &m, nil) })
+	u.reader().mu.Later(func() { methodReport.Post(u.session, addressTo(u.route, m)) })
 }
 
 func (u *upstream) reportHunger() {
@@ -195,11 +195,7 @@ func (u *upstream) reportHunger() {
 	}
 }
 
-func (u *upstream) serveEnd(request *rpc.Incoming, body *wire.Reader) error {
-	m := new(ending)
-	if err := decode(body, m); err != nil {
-		return err
-	}
+func (u *upstream) serveEnd(request *rpc.Incoming, m ending) error {
 	r := u.reader()
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -213,9 +209,9 @@ func (u *upstream) serveEnd(request *rpc.Incoming, body *wire.Reader) error {
 	if m.kind == split && r.lockstep != nil {
 		r.lockstep.cast(u, veto, vetoArbiters)
 	}
-	u.ending, u.endCalls = m, append(u.endCalls, request)
+	u.ending, u.endCalls = &m, append(u.endCalls, request)
 	u.checkComplete()
-	r.mu.broadcast()
+	r.changed.Broadcast()
 	return nil
 }
 
@@ -228,7 +224,7 @@ func (u *upstream) checkComplete() {
 
 func (u *upstream) answerEndCalls() {
 	for _, request := range u.endCalls {
-		u.reader().mu.later(func() { request.Reply(rpc.Message{}) })
+		u.reader().mu.Later(func() { methodEnd.Answer(request, call.None{}) })
 	}
 	u.endCalls = nil
 }

@@ -3,18 +3,12 @@ package feed
 import (
 	"cmp"
 	"context"
-	"math/rand/v2"
-	"time"
 
+	"podlink/engine/internal/backoff"
+	"podlink/engine/internal/call"
+	"podlink/engine/internal/random"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
-	"podlink/engine/wire"
-)
-
-// The pause between two attempts to subscribe doubles from the first to the second.
-const (
-	firstRetryPause = 2 * time.Millisecond
-	maxRetryPause   = 250 * time.Millisecond
 )
 
 // workerState is where a reader stands with one address.
@@ -61,16 +55,15 @@ func (w *worker) follow() {
 	w.awaitNextFeed()
 	for again := true; again; {
 		var u *upstream
-		var peer *rpc.Peer
 		subscribe := func(ctx context.Context) (err error) {
-			u, peer, err = w.subscribe(ctx)
+			u, err = w.subscribe(ctx)
 			return err
 		}
 		if !w.persist(subscribe) {
 			return
 		}
 		again = w.attend(u)
-		peer.Release()
+		u.session.Peer().Release()
 	}
 }
 
@@ -79,7 +72,10 @@ func (w *worker) follow() {
 func (w *worker) persist(step func(context.Context) error) bool {
 	r := w.reader
 	for patience := r.connectTimeout; r.ctx.Err() == nil; patience = -1 {
-		err := w.retry(patience, step)
+		timedOut, err := backoff.Retry(r.ctx, patience, isPassing, step)
+		if timedOut && status.CodeOf(err) != status.NotFound {
+			err = status.Errorf(status.Unavailable, "no worker answered within %v; check the address, or allow more time: %v", patience, err)
+		}
 		switch {
 		case err == nil:
 			return true
@@ -99,69 +95,31 @@ func isPassing(err error) bool {
 	return code == status.NotFound || code == status.Unavailable || code == status.DeadlineExceeded
 }
 
-// retry tries for ever if patience is negative.
-func (w *worker) retry(patience time.Duration, step func(context.Context) error) error {
-	ctx := w.reader.ctx
-	if patience >= 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, patience)
-		defer cancel()
-	}
-	var last error
-	for pause := firstRetryPause; ; pause = min(2*pause, maxRetryPause) {
-		err := step(ctx)
-		if err == nil || !isPassing(err) {
-			return err
-		}
-		if last == nil || ctx.Err() == nil {
-			last = err
-		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
-			if status.CodeOf(last) != status.NotFound {
-				last = status.Errorf(status.Unavailable, "no worker answered within %v; check the address, or allow more time: %v", patience, last)
-			}
-			return last
-		}
-	}
-}
-
-func (w *worker) subscribe(ctx context.Context) (*upstream, *rpc.Peer, error) {
-	peer, err := w.reader.service.hub.Dial(ctx, w.address)
+// subscribe leaves the caller to release the upstream's peer.
+func (w *worker) subscribe(ctx context.Context) (*upstream, error) {
+	session, err := w.reader.service.hub.Connect(ctx, w.address)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
-	session, err := peer.Session(ctx)
-	var u *upstream
-	if err == nil {
-		u, err = w.open(session)
-	}
+	u, err := w.open(session)
 	if err != nil {
-		peer.Release()
-		return nil, nil, err
+		session.Peer().Release()
 	}
-	return u, peer, nil
+	return u, err
 }
 
 // open has no deadline: a worker that does not answer soon loses its session.
 func (w *worker) open(session *rpc.Session) (*upstream, error) {
 	r := w.reader
-	u := &upstream{route: route{session, rand.Uint64()}, worker: w, complete: make(chan struct{}), early: map[uint64]*arrival{}}
+	u := &upstream{route: route{session, random.Uint64()}, worker: w, complete: make(chan struct{}), early: map[uint64]*arrival{}}
 	if err := r.service.upstreams.add(u.route, u); err != nil {
 		return nil, err
 	}
 	m := r.opening
 	m.id = u.id
-	reply, err := session.Call(r.ctx, rpc.Request{Method: methodOpen, Message: rpc.Message{Body: encode(&m)}, Late: func(reply rpc.Message) {
-		reply.Release()
-		u.tell(methodLeave, nothing{}, nil)
-	}})
-	reply.Release()
-	var feed identity
-	if err == nil {
-		err = decode(wire.NewReader(reply.Body), &feed)
-	}
+	feed, err := methodOpen.CallOrUndo(r.ctx, session, m, func(*rpc.Session, identity) {
+		methodLeave.Post(session, addressTo(u.route, call.None{}))
+	})
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if err != nil {
@@ -185,11 +143,11 @@ func (w *worker) adopt(u *upstream) {
 	}
 	w.upstream, w.state, w.err, w.loss = u, reading, nil, nil
 	if r.final != nil {
-		r.leave(u, nil)
+		r.leave(u)
 	} else if r.lockstep != nil {
 		r.lockstep.begin()
 	}
-	r.mu.broadcast()
+	r.changed.Broadcast()
 }
 
 // attend waits for a subscription to be over, and reports whether to make another.
@@ -217,7 +175,7 @@ func (w *worker) conclude(u *upstream) (complete bool) {
 	r := w.reader
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	defer r.mu.broadcast()
+	defer r.changed.Broadcast()
 	complete = u.isComplete()
 	switch {
 	case r.ctx.Err() != nil:
@@ -245,7 +203,7 @@ func (w *worker) giveUp(state workerState, why error) {
 	r := w.reader
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	defer r.mu.broadcast()
+	defer r.changed.Broadcast()
 	switch {
 	case r.ctx.Err() != nil:
 		return
@@ -274,5 +232,5 @@ func (r *Reader) warnOfLoss(address string, loss error) {
 	r.losses++
 	r.lastLosses = append(r.lastLosses[max(0, len(r.lastLosses)+1-keptLosses):], loss.Error())
 	r.service.meters.workersLost.Add(1)
-	r.mu.later(func() { r.service.hub.Log().Warn("lost a worker", "feed", r.name, "worker", address, "error", loss) })
+	r.mu.Later(func() { r.service.hub.Log().Warn("lost a worker", "feed", r.name, "worker", address, "error", loss) })
 }

@@ -143,7 +143,7 @@ func (r *Caching) refuseNext() error {
 	if err != nil {
 		return err
 	}
-	r.source.mu.releaseLater(e.Batch)
+	r.source.mu.ReleaseLater(e.Batch)
 	return status.Errorf(status.InvalidArgument, "read from a cross-trainer cache: element %d takes %d bytes, but the whole cache has %d; make it larger",
 		e.Index, Charge(e.Batch), r.budget)
 }
@@ -160,7 +160,7 @@ func (r *Caching) admit(e Element) {
 func (r *Caching) evict() {
 	oldest := r.window.at(0)
 	r.windowBytes -= Charge(oldest.Batch)
-	r.source.mu.releaseLater(oldest.Batch)
+	r.source.mu.ReleaseLater(oldest.Batch)
 	r.window.dropFront()
 	r.start++
 	r.sinceSweep++

@@ -19,7 +19,7 @@ func NewFCFS(source *Source, options Options) (*FCFS, error) {
 
 // sourceChanged wakes one reader, which wakes the next if it leaves anything.
 func (r *FCFS) sourceChanged() {
-	if r.source.readers.waiting > 0 && r.source.queue.ready() {
+	if r.source.readers.Waiting() > 0 && r.source.queue.ready() {
 		r.source.readers.Signal()
 	}
 }
@@ -84,7 +84,7 @@ func (r *FCFS) GiveBack(elements ...Element) {
 	defer r.unlock()
 	for _, e := range slices.Backward(elements) {
 		if s.cancelled != nil {
-			s.mu.releaseLater(e.Batch)
+			s.mu.ReleaseLater(e.Batch)
 		} else {
 			s.queue.putBack(e)
 		}

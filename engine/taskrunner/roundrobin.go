@@ -215,7 +215,7 @@ func (r *RoundRobin) stopSkipTimer() {
 func (r *RoundRobin) discardRound() {
 	r.stopSkipTimer()
 	for _, e := range r.elements {
-		r.source.mu.releaseLater(e.Batch)
+		r.source.mu.ReleaseLater(e.Batch)
 	}
 	clear(r.elements)
 	r.elements = r.elements[:0]

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"podlink/engine/internal/syncx"
 	"podlink/engine/memory"
 	"podlink/engine/status"
 	"podlink/engine/tensor"
@@ -42,8 +43,8 @@ type Source struct {
 	finished    chan struct{} // closed after the iterator
 	pool        atomic.Pointer[memory.Pool]
 
-	mu            lock
-	readers, room condition
+	mu            syncx.ReleasingMutex[tensor.Batch]
+	readers, room syncx.Cond
 	queue         queue
 	runner        listener
 	stopAtEnd     bool
@@ -73,7 +74,6 @@ func Push(cardinality int64) *Source {
 	s := &Source{cardinality: cardinality, closing: make(chan struct{}), finished: make(chan struct{})}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.failed, s.markFailed = context.WithCancelCause(context.Background())
-	s.readers.L, s.room.L = &s.mu, &s.mu
 	s.queue.setLimits(Options{}, 1)
 	return s
 }
@@ -182,14 +182,14 @@ func (s *Source) awaitRoom(ctx context.Context) error {
 		case ctx.Err() != nil:
 			return status.Annotate(status.FromContext(ctx), "wait for room in a source")
 		}
-		s.room.wait(ctx)
+		s.room.Wait(ctx, &s.mu)
 	}
 }
 
 // pop takes the next outcome, which must be ready.
 func (s *Source) pop(into *Element) error {
 	err := s.queue.pop(into)
-	if s.room.waiting > 0 && s.queue.low() {
+	if s.room.Waiting() > 0 && s.queue.low() {
 		s.room.Broadcast()
 	}
 	return err
@@ -215,7 +215,7 @@ func (s *Source) awaitChange(ctx context.Context) error {
 	if ctx.Err() != nil {
 		return withdrawn(ctx)
 	}
-	s.readers.wait(ctx)
+	s.readers.Wait(ctx, &s.mu)
 	return s.interruption(ctx)
 }
 
@@ -226,7 +226,7 @@ func withdrawn(ctx context.Context) error {
 func (s *Source) stats() Stats {
 	return Stats{
 		Produced: s.queue.produced, PrefetchedElements: s.queue.elements(), PrefetchedBytes: s.queue.bytes,
-		Waiting: s.readers.waiting,
+		Waiting: s.readers.Waiting(),
 	}
 }
 
@@ -307,7 +307,7 @@ func (s *Source) cancel(reason error) {
 	}
 	s.cancelled = reason
 	for s.queue.outcomes.count > 0 {
-		s.mu.releaseLater(s.popElement().Batch)
+		s.mu.ReleaseLater(s.popElement().Batch)
 	}
 	if s.runner != nil {
 		s.runner.sourceCancelled()
