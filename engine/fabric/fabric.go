@@ -183,3 +183,21 @@ type Overtaker interface {
 	// an earlier message must then give up, or it keeps Serve from returning.
 	Ended() <-chan struct{}
 }
+
+// Registrar is a Fabric that moves memory faster once it has been told of it.
+type Registrar interface {
+	// Register announces data, which must stay mapped until unregister has been called.
+	Register(data []byte) (unregister func() error, err error)
+}
+
+// Closer is a Fabric that has resources of its own.
+type Closer interface {
+	// Close frees them. It comes after the fabric's listeners and connections are closed.
+	Close()
+}
+
+// TrafficCounter is a Conn that counts its work.
+type TrafficCounter interface {
+	// Traffic returns the counters by name.
+	Traffic() map[string]int64
+}

@@ -40,7 +40,7 @@ var errTableFull = status.Errorf(status.ResourceExhausted, "this node has %d lin
 
 // Config sets up a Handler. Only Fabric is required.
 type Config struct {
-	// Fabric is closed with the handler, if it has a Close method.
+	// Fabric is closed with the handler, if it is a fabric.Closer.
 	Fabric fabric.Fabric
 	// ClusterID is what Link says in its hello.
 	ClusterID uint64
@@ -229,7 +229,7 @@ func (h *Handler) Close() {
 	}
 	leaving.Wait()
 	h.workers.Wait()
-	if closer, ok := h.config.Fabric.(interface{ Close() }); ok {
+	if closer, ok := h.config.Fabric.(fabric.Closer); ok {
 		closer.Close()
 	}
 }

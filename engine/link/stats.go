@@ -4,6 +4,7 @@ import (
 	"sync"
 	"time"
 
+	"podlink/engine/fabric"
 	"podlink/engine/metrics"
 )
 
@@ -83,9 +84,6 @@ type Stats struct {
 	Links         []PeerStats `json:"links"`
 }
 
-// trafficCounter is a fabric.Conn that counts its work.
-type trafficCounter interface{ Traffic() map[string]int64 }
-
 // Stats returns the counters and the links, oldest first.
 func (h *Handler) Stats() Stats {
 	t := &h.tallies
@@ -114,7 +112,7 @@ func (l *Link) Stats() PeerStats {
 		}
 	}
 	l.handler.mu.Unlock()
-	if counter, ok := s.conn.(trafficCounter); ok {
+	if counter, ok := s.conn.(fabric.TrafficCounter); ok {
 		stats.Traffic = counter.Traffic()
 	}
 	return stats

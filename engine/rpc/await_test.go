@@ -15,6 +15,7 @@ import (
 	"podlink/engine/status"
 	"podlink/tests/fakeclock"
 )
+
 // inprocHub uses no socket, so it runs on the fake clock.
 func inprocHub(t *testing.T, incarnation uint64, peerTimeout time.Duration) *rpc.Hub {
 	hub := rpc.NewHub(link.Config{Fabric: inproc.New(fabric.Identity{Life: incarnation}), PeerTimeout: peerTimeout})

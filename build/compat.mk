@@ -1,0 +1,7 @@
+# make test-compat   this checkout against the first release, which it builds from the git history
+
+.PHONY: test-compat
+test: test-compat
+
+test-compat: $(LIBRARY) $(call packages,test)
+	$(RUN_PYTHON) -m pytest tests/compat
