@@ -19,6 +19,18 @@ type Coder struct {
 	err     error
 }
 
+func (c *Coder) startReading(m rpc.Message) {
+	c.reading, c.reader, c.message.Buffers = true, *wire.NewReader(m.Body), m.Buffers
+}
+
+func (c *Coder) finishReading() error {
+	if left := len(c.message.Buffers); left > 0 {
+		c.Failf("%d buffers are left over", left)
+	}
+	c.Fail(c.reader.Finish())
+	return c.Err()
+}
+
 // Reading reports whether the coder fills fields in.
 func (c *Coder) Reading() bool { return c.reading }
 

@@ -5,7 +5,6 @@ import (
 	"sync"
 
 	"podlink/engine/rpc"
-	"podlink/engine/wire"
 )
 
 // Layout describes the message of a T by showing its fields to a Coder in order.
@@ -76,15 +75,11 @@ func (p *codec[T]) decode(l Layout[T], m rpc.Message) (value T, err error) {
 	f := p.get()
 	defer p.put(f)
 	c := &f.coder
-	c.reading, c.reader, c.message.Buffers = true, *wire.NewReader(m.Body), m.Buffers
+	c.startReading(m)
 	if l != nil {
 		l(c, &f.value)
 	}
-	if left := len(c.message.Buffers); left > 0 {
-		c.Failf("%d buffers are left over", left)
-	}
-	c.Fail(c.reader.Finish())
-	if err := c.Err(); err != nil {
+	if err := c.finishReading(); err != nil {
 		return value, err
 	}
 	return f.value, nil

@@ -10,6 +10,7 @@ package call
 
 import (
 	"context"
+	"strconv"
 	"time"
 
 	"podlink/engine/fabric"
@@ -26,6 +27,10 @@ type Method[Q, R any] struct {
 	// ReleaseReply, if set, frees a handler's reply once that has been encoded.
 	ReleaseReply func(R)
 
+	// Needs lists the features without which a peer would misread the request. A call
+	// to such a peer is not sent, and fails with an error that says the peer is older.
+	Needs []rpc.Feature
+
 	// Repeatable is as in rpc.Handler.
 	Repeatable bool
 	// Follow and LateIfSmall are as in rpc.Request.
@@ -38,6 +43,11 @@ type Method[Q, R any] struct {
 // Prepare encodes a request for a session. With Result, it serves a caller that
 // starts the call itself, which saves the one allocation that Start adds.
 func (m *Method[Q, R]) Prepare(s *rpc.Session, request Q) (rpc.Request, error) {
+	for _, feature := range m.Needs {
+		if !s.Has(feature) {
+			return rpc.Request{}, s.Require(feature, strconv.Quote(m.Name))
+		}
+	}
 	message, err := m.requests.encode(m.Request, s, request)
 	return rpc.Request{Method: m.Name, Message: message, Follow: m.Follow, LateIfSmall: m.LateIfSmall}, err
 }
@@ -115,11 +125,16 @@ func (m *Method[Q, R]) Post(s *rpc.Session, request Q) {
 
 func discard(reply rpc.Message, _ error) { reply.Release() }
 
-// Retry runs attempt on the peer's session, and waits for one if the peer is lost.
-// It runs it again on the next session if rpc.Session.ShouldRetry says so.
+// Retry runs attempt on the peer's session, and again on the next one if
+// rpc.Session.ShouldRetry says so. It waits for a lost peer until ctx's deadline, or
+// for the node's peer time-out if ctx has none.
 func Retry[R any](ctx context.Context, peer *rpc.Peer, harmless bool, attempt func(*rpc.Session) (R, error)) (R, error) {
+	var limit time.Duration
+	if _, limited := ctx.Deadline(); limited {
+		limit = -1
+	}
 	for {
-		s, err := peer.Session(ctx)
+		s, err := peer.Await(ctx, limit)
 		if err != nil {
 			var none R
 			return none, err
