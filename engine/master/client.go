@@ -17,8 +17,8 @@ const NoLimit time.Duration = -1
 // for the master's default, or less for none.
 //
 // A call to a master in this process runs on the caller's goroutine and shares
-// its values. At the limit it is cancelled, and returns once the master has let
-// go of the request. A call to another node returns at the limit.
+// its values. At the limit it is cancelled, and returns once the master no
+// longer uses the request. A call to another node returns at the limit.
 type Client struct {
 	master       Master
 	defaultLimit time.Duration
@@ -42,7 +42,7 @@ func (c *Client) Pool() *memory.Pool {
 	return PoolFor(c.remote.peer)
 }
 
-// Close lets go of the link, if there is one. It closes no session.
+// Close releases the link, if there is one. It closes no session.
 func (c *Client) Close() {
 	if c.remote != nil {
 		c.remote.close()
@@ -86,8 +86,8 @@ func tearDown[Q any](ctx context.Context, c *Client, limit time.Duration, operat
 	return c.explain(ctx, operation, method(c.master, ctx, request))
 }
 
-// explain names the operation, which a remote master has done already. However
-// a master words its interruption, the caller hears of its own limit.
+// explain adds the operation's name to an error, unless a remote master has done so.
+// If ctx has ended, its cause replaces whatever error the master gave.
 func (c *Client) explain(ctx context.Context, operation string, err error) error {
 	switch {
 	case err == nil || c.remote != nil:
@@ -98,19 +98,8 @@ func (c *Client) explain(ctx context.Context, operation string, err error) error
 	return status.Annotate(err, "%s", operation)
 }
 
-// ended returns why ctx ended, or nil. A timer can be a millisecond late, so a
-// context whose deadline has passed is waited for.
-func ended(ctx context.Context) error {
-	if deadline, limited := ctx.Deadline(); limited && !time.Now().Before(deadline) {
-		<-ctx.Done()
-	}
-	if ctx.Err() == nil {
-		return nil
-	}
-	return status.FromContext(ctx)
-}
-
-// Settle is how a Master ends a step: one that has outlasted its context fails.
+// Settle is for a Master to end a step with. If ctx has ended, it releases the
+// result and returns the cause instead.
 func Settle(ctx context.Context, result Result, err error) (Result, error) {
 	if why := ended(ctx); why != nil {
 		ReleaseAll(result.Values)
@@ -119,7 +108,7 @@ func Settle(ctx context.Context, result Result, err error) (Result, error) {
 	return result, err
 }
 
-// checkCount empties a result that does not fit its request.
+// checkCount refuses, and releases, a result that lacks one value for each fetch.
 func (r *Result) checkCount(fetches int) error {
 	if len(r.Values) == fetches {
 		return nil
@@ -152,7 +141,7 @@ func (c *Client) ExtendSession(ctx context.Context, limit time.Duration, request
 
 // RunStep is Master.RunStep.
 func (c *Client) RunStep(ctx context.Context, limit time.Duration, request RunStepRequest) (result Result, err error) {
-	// Not through invoke, whose copies of so large a request would show in a step's cost.
+	// This avoids invoke, which would copy the large request and slow every step down.
 	ctx, stop := c.limited(ctx, limit)
 	defer stop()
 	if err = cmp.Or(ended(ctx), checkFed(request.Values, len(request.Feeds))); err == nil {

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 
+	"podlink/engine/internal/syncx"
 	"podlink/engine/status"
 )
 
@@ -31,10 +32,10 @@ func (m *Manager) ListDevices(ctx context.Context, handle string) (Devices, erro
 		return Devices{}, err
 	}
 	defer m.leave()
-	ctx, stop := join(ctx, m.ctx)
+	ctx, stop := syncx.Join(ctx, m.ctx)
 	defer stop()
 	devices, err := m.executor.ListDevices(ctx, nil, nil)
-	return devices, m.blame(err)
+	return devices, m.explainShutdown(err)
 }
 
 func (m *Manager) sessionDevices(ctx context.Context, request CreateSessionRequest) (Devices, error) {

@@ -13,7 +13,8 @@ import (
 // MaxNameBytes limits the name of a function, and those in the default executor's graphs.
 const MaxNameBytes = 256
 
-// exposure has an address, which tells a function from a later one of its name.
+// exposure gives a function an identity, so that withdrawing it cannot remove a
+// later function of the same name.
 type exposure struct{ function Function }
 
 type functionRequest struct {
@@ -48,7 +49,7 @@ func (s *Service) Expose(name string, function Function) (withdraw func(), err e
 // Call runs a function that a peer exposes, at most once. It borrows the inputs,
 // and its caller owns the outputs.
 func Call(ctx context.Context, peer *rpc.Peer, name string, inputs []Value) ([]Value, error) {
-	result, err := functionMethod.call(ctx, peer, functionRequest{name, inputs}, nil)
+	result, err := callPeer(ctx, peer, functionMethod, functionRequest{name, inputs}, nil)
 	if err != nil {
 		return nil, status.Annotate(err, "call %.300q on %q", name, peer.Address())
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"podlink/engine/internal/call"
 	"podlink/engine/memory"
 	"podlink/engine/rpc"
 	"podlink/engine/tensor"
@@ -16,22 +17,22 @@ type recordCase struct {
 	check       func(t *testing.T, m rpc.Message)
 }
 
-func caseOf[T any](f *testing.F, l layout[T], seed T) recordCase {
-	m, err := l.encode(seed, true)
+func caseOf[T any](f *testing.F, l call.Layout[T], seed T) recordCase {
+	m, err := l.Encode(seed)
 	require.NoError(f, err)
 	defer m.Release()
 	c := recordCase{body: m.Body}
 	for _, b := range m.Buffers {
 		c.sizes = append(c.sizes, byte(b.Len()))
 	}
-	_, err = l.decode(m)
+	_, err = l.Decode(m)
 	require.NoError(f, err)
 	c.check = func(t *testing.T, m rpc.Message) {
-		value, err := l.decode(m)
+		value, err := l.Decode(m)
 		if err != nil {
 			return
 		}
-		again, err := l.encode(value, true)
+		again, err := l.Encode(value)
 		require.NoError(t, err)
 		defer again.Release()
 		require.Equal(t, string(m.Body), string(again.Body))
@@ -45,17 +46,17 @@ func FuzzRecords(f *testing.F) {
 	values := []Value{{Structure: "s", Tensors: []tensor.Tensor{{DType: tensor.Float32, Shape: []int64{1, 2}, Data: memory.Wrap(make([]byte, 8), nil)}}}}
 	signature := Signature{names, names, names}
 	cases := []recordCase{
-		caseOf(f, createMethod.request, CreateSessionRequest{GraphDef: []byte("g"), Config: []byte("c"), DeviceFilters: names}),
-		caseOf(f, createMethod.response, CreateSessionResponse{"s", 1}),
-		caseOf(f, extendMethod.request, ExtendSessionRequest{"s", []byte("g"), 1}),
-		caseOf(f, runStepMethod.request, RunStepRequest{Session: "s", Signature: signature, Values: values}),
-		caseOf(f, runStepMethod.response, Result{values, []byte("m")}),
-		caseOf(f, setupMethod.request, PrepareRequest{Session: "s", Signature: signature}),
-		caseOf(f, abandonMethod.request, partialRunName{"s", "0"}),
-		caseOf(f, devicesMethod.response, HostDevices()),
-		caseOf(f, resetMethod.request, ResetRequest{names, names}),
-		caseOf(f, runCallableMethod.request, RunCallableRequest{Callable{"s", 1}, values, 2}),
-		caseOf(f, functionMethod.request, functionRequest{"f", values}),
+		caseOf(f, codeCreateRequest, CreateSessionRequest{GraphDef: []byte("g"), Config: []byte("c"), DeviceFilters: names}),
+		caseOf(f, codeCreateResponse, CreateSessionResponse{"s", 1}),
+		caseOf(f, codeExtendRequest, ExtendSessionRequest{"s", []byte("g"), 1}),
+		caseOf(f, codeRunStepRequest, RunStepRequest{Session: "s", Signature: signature, Values: values}),
+		caseOf(f, codeResult, Result{values, []byte("m")}),
+		caseOf(f, codePrepareRequest, PrepareRequest{Session: "s", Signature: signature}),
+		caseOf(f, codePartialRunName, partialRunName{"s", "0"}),
+		caseOf(f, codeDevices, HostDevices()),
+		caseOf(f, codeResetRequest, ResetRequest{names, names}),
+		caseOf(f, codeRunCallableRequest, RunCallableRequest{Callable{"s", 1}, values, 2}),
+		caseOf(f, codeFunctionRequest, functionRequest{"f", values}),
 	}
 	for i, c := range cases {
 		f.Add(uint8(i), c.body, c.sizes)

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"go.uber.org/goleak"
 
 	"podlink/engine/fabric"
 	"podlink/engine/fabric/stream"
@@ -24,12 +23,12 @@ import (
 	"podlink/engine/tensor"
 	"podlink/hccl"
 	hccltest "podlink/tests/hccl"
+	"podlink/tests/testkit"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) { testkit.Main(m) }
 
 const (
-	patience = 30 * time.Second
 	// brief is a limit that a blocked call is sure to reach.
 	brief = 50 * time.Millisecond
 	local = "local"
@@ -92,7 +91,7 @@ func newFixture(t *testing.T, path string, o options) *fixture {
 	t.Cleanup(func() {
 		require.NoError(t, f.manager.Shutdown(context.Background()))
 		require.Zero(t, f.openGraphs.Load(), "graphs left open")
-		eventually(t, func() bool { return f.liveValues.Load() == 0 }, "values are released")
+		testkit.Eventually(t, func() bool { return f.liveValues.Load() == 0 }, "values are released")
 	})
 	if path == local {
 		require.NoError(t, master.Register(t.Name(), f.manager, o.defaultLimit))
@@ -115,10 +114,10 @@ func newHubs(t *testing.T, fabricName string) (server, caller *rpc.Hub) {
 	}
 	network := hccltest.NewNetwork()
 	onStandIn := func(id uint64, address string) *rpc.Hub {
-		protocol := stream.Config{Identity: fabric.Identity{Life: id, ClusterID: id}, Silence: patience, Log: slog.New(slog.DiscardHandler)}
+		protocol := stream.Config{Identity: fabric.Identity{Life: id, ClusterID: id}, Silence: testkit.Timeout, Log: slog.New(slog.DiscardHandler)}
 		hub := rpc.NewHub(link.Config{
 			Fabric:    hccl.New(hccl.Config{Library: hccltest.New(t, network).Library, Native: true, Config: protocol}),
-			ClusterID: id, PeerTimeout: 2 * patience,
+			ClusterID: id, PeerTimeout: 2 * testkit.Timeout,
 		})
 		t.Cleanup(hub.Close)
 		require.NoError(t, hub.Listen(address))
@@ -300,35 +299,9 @@ func (f *fixture) requireUsable(session string) {
 
 // started runs a call until it has blocked.
 func (f *fixture) started(call func() error) <-chan error {
-	done := make(chan error, 1)
-	go func() { done <- call() }()
-	receive(f.t, f.entered)
+	done := testkit.Start(call)
+	testkit.Receive(f.t, f.entered)
 	return done
 }
-
-func receive[T any](t *testing.T, c <-chan T) (value T) {
-	t.Helper()
-	select {
-	case value = <-c:
-	case <-time.After(patience):
-		require.FailNow(t, "nothing came")
-	}
-	return value
-}
-
-func eventually(t *testing.T, condition func() bool, what string) {
-	t.Helper()
-	require.Eventually(t, condition, patience, time.Millisecond, what)
-}
-
-func requireCode(t *testing.T, want status.Code, err error, parts ...string) {
-	t.Helper()
-	require.Equal(t, want.String(), status.CodeOf(err).String(), "%v", err)
-	for _, part := range parts {
-		require.ErrorContains(t, err, part)
-	}
-}
-
-func errOf[T any](_ T, err error) error { return err }
 
 func names(list ...string) []string { return list }

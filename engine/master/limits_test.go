@@ -13,6 +13,7 @@ import (
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
 	"podlink/tests/fakeclock"
+	"podlink/tests/testkit"
 )
 
 type blockingCall struct {
@@ -26,7 +27,7 @@ var blockingCalls = []blockingCall{
 	{"CreateSession waiting for workers", "devices", create},
 	{"CreateSession", "open", create},
 	{"ExtendSession", "extend", func(f *fixture, ctx context.Context, limit time.Duration, s string) error {
-		return errOf(f.ExtendSession(ctx, limit, master.ExtendSessionRequest{Session: s}))
+		return testkit.ErrOf(f.ExtendSession(ctx, limit, master.ExtendSessionRequest{Session: s}))
 	}},
 	{"RunStep", "function", func(f *fixture, ctx context.Context, limit time.Duration, s string) error {
 		return f.target(ctx, limit, s, "hook")
@@ -36,23 +37,23 @@ var blockingCalls = []blockingCall{
 	{"RunCallable", "function", func(f *fixture, ctx context.Context, limit time.Duration, s string) error {
 		handle, err := f.MakeCallable(f.ctx, 0, master.PrepareRequest{Session: s, Signature: hookTarget})
 		require.NoError(f.t, err)
-		return errOf(f.RunCallable(ctx, limit, master.RunCallableRequest{Callable: master.Callable{Session: s, Handle: handle}}))
+		return testkit.ErrOf(f.RunCallable(ctx, limit, master.RunCallableRequest{Callable: master.Callable{Session: s, Handle: handle}}))
 	}},
 	{"ListDevices", "devices", func(f *fixture, ctx context.Context, limit time.Duration, _ string) error {
-		return errOf(f.ListDevices(ctx, limit, ""))
+		return testkit.ErrOf(f.ListDevices(ctx, limit, ""))
 	}},
 }
 
 func create(f *fixture, ctx context.Context, limit time.Duration, _ string) error {
-	return errOf(f.CreateSession(ctx, limit, master.CreateSessionRequest{}))
+	return testkit.ErrOf(f.CreateSession(ctx, limit, master.CreateSessionRequest{}))
 }
 
 func setUp(f *fixture, ctx context.Context, limit time.Duration, s string) error {
-	return errOf(f.PartialRunSetup(ctx, limit, master.PrepareRequest{Session: s, Signature: hookTarget}))
+	return testkit.ErrOf(f.PartialRunSetup(ctx, limit, master.PrepareRequest{Session: s, Signature: hookTarget}))
 }
 
 func makeCallable(f *fixture, ctx context.Context, limit time.Duration, s string) error {
-	return errOf(f.MakeCallable(ctx, limit, master.PrepareRequest{Session: s, Signature: hookTarget}))
+	return testkit.ErrOf(f.MakeCallable(ctx, limit, master.PrepareRequest{Session: s, Signature: hookTarget}))
 }
 
 func TestEveryBlockingCallCanBeCancelled(t *testing.T) {
@@ -64,11 +65,11 @@ func TestEveryBlockingCallCanBeCancelled(t *testing.T) {
 			ctx, cancel := context.WithCancel(f.ctx)
 			done := f.started(func() error { return tt.call(f, ctx, 0, s) })
 			cancel()
-			requireCode(t, status.Cancelled, receive(t, done))
-			requireCode(t, status.Cancelled, receive(t, f.interrupted))
+			testkit.RequireCode(t, status.Cancelled, testkit.Receive(t, done))
+			testkit.RequireCode(t, status.Cancelled, testkit.Receive(t, f.interrupted))
 
 			f.hooks.Clear()
-			requireCode(t, status.Cancelled, tt.call(f, ctx, 0, s)) // a cancellation that came first is not lost
+			testkit.RequireCode(t, status.Cancelled, tt.call(f, ctx, 0, s)) // a cancellation that came first is not lost
 			f.requireUsable(s)
 		}
 	})
@@ -80,8 +81,8 @@ func TestEveryBlockingCallHonoursItsLimit(t *testing.T) {
 			t.Log(tt.name)
 			s := f.session()
 			f.on(tt.hook, f.block)
-			requireCode(t, status.DeadlineExceeded, tt.call(f, f.ctx, brief, s))
-			eventually(t, func() bool { return f.manager.Stats().RunningCalls == 0 }, "the master gives up too")
+			testkit.RequireCode(t, status.DeadlineExceeded, tt.call(f, f.ctx, brief, s))
+			testkit.Eventually(t, func() bool { return f.manager.Stats().RunningCalls == 0 }, "the master gives up too")
 			f.hooks.Clear()
 			f.requireUsable(s)
 		}
@@ -101,7 +102,7 @@ func TestTheDeadlineReachesTheStep(t *testing.T) {
 			s := f.session()
 			for limit, want := range map[time.Duration]time.Duration{0: time.Hour, 5 * time.Hour: 5 * time.Hour, 10 * time.Minute: 10 * time.Minute, -5: 0} {
 				require.NoError(t, f.target(f.ctx, limit, s, "hook"))
-				assert.InDelta(t, want.Seconds(), (<-left).Seconds(), patience.Seconds(), "limit %v", limit)
+				assert.InDelta(t, want.Seconds(), (<-left).Seconds(), 30, "limit %v", limit)
 			}
 		})
 	}
@@ -115,7 +116,7 @@ func TestALocalStepPastItsLimitIsWaitedFor(t *testing.T) {
 			return nil
 		})
 		s, start := f.session(), time.Now()
-		requireCode(t, status.DeadlineExceeded, f.target(f.ctx, 0, s, "hook"))
+		testkit.RequireCode(t, status.DeadlineExceeded, f.target(f.ctx, 0, s, "hook"))
 		assert.Equal(t, time.Minute, time.Since(start))
 	})
 }
@@ -140,15 +141,15 @@ func TestACallThatReportsFailureHasHadNoEffect(t *testing.T) {
 				want := 0
 				if f.Local() {
 					f.unblock()
-					if receive(t, done) == nil {
+					if testkit.Receive(t, done) == nil {
 						want = 1
 					}
 				} else {
-					requireCode(t, status.Cancelled, receive(t, done))
+					testkit.RequireCode(t, status.Cancelled, testkit.Receive(t, done))
 					f.unblock()
-					eventually(t, func() bool { return f.server.Stats().RunningRequests == 0 }, "the call ends")
+					testkit.Eventually(t, func() bool { return f.server.Stats().RunningRequests == 0 }, "the call ends")
 				}
-				eventually(t, func() bool { return tt.made(f.manager.Stats()) == want }, "what was made is what was reported")
+				testkit.Eventually(t, func() bool { return tt.made(f.manager.Stats()) == want }, "what was made is what was reported")
 			})
 		})
 	}
@@ -168,7 +169,7 @@ func TestAnExtensionThatOutlastsItsLimitIsNotHidden(t *testing.T) {
 			return err
 		})
 		cancel()
-		require.NoError(t, receive(t, done))
+		require.NoError(t, testkit.Receive(t, done))
 		assert.EqualValues(t, 1, version)
 	})
 }
@@ -178,9 +179,9 @@ func TestARemoteExtensionWithoutAVerdictSaysSo(t *testing.T) {
 	s := f.session()
 	f.on("extend", f.stall)
 	ctx, cancel := context.WithCancel(f.ctx)
-	done := f.started(func() error { return errOf(f.ExtendSession(ctx, 0, master.ExtendSessionRequest{Session: s})) })
+	done := f.started(func() error { return testkit.ErrOf(f.ExtendSession(ctx, 0, master.ExtendSessionRequest{Session: s})) })
 	cancel()
-	requireCode(t, status.Unknown, receive(t, done), "has not said whether")
+	testkit.RequireCode(t, status.Unknown, testkit.Receive(t, done), "has not said whether")
 }
 
 func TestACloseOrResetThatTimesOutCompletes(t *testing.T) {
@@ -190,17 +191,17 @@ func TestACloseOrResetThatTimesOutCompletes(t *testing.T) {
 			f.on("function", f.stall)
 			step := f.started(func() error { return f.target(f.ctx, 0, s, "hook") })
 			if resets {
-				requireCode(t, status.DeadlineExceeded, f.Reset(f.ctx, time.Nanosecond, master.ResetRequest{}))
+				testkit.RequireCode(t, status.DeadlineExceeded, f.Reset(f.ctx, time.Nanosecond, master.ResetRequest{}))
 			} else {
-				requireCode(t, status.DeadlineExceeded, f.CloseSession(f.ctx, brief, s))
+				testkit.RequireCode(t, status.DeadlineExceeded, f.CloseSession(f.ctx, brief, s))
 			}
-			eventually(t, func() bool { return f.manager.Stats().Sessions == 0 }, "the handle is forgotten")
+			testkit.Eventually(t, func() bool { return f.manager.Stats().Sessions == 0 }, "the handle is forgotten")
 			assert.EqualValues(t, 1, f.openGraphs.Load())
 			f.unblock()
-			requireCode(t, status.Cancelled, receive(t, step))
-			eventually(t, func() bool { return f.openGraphs.Load() == 0 }, "the graph is closed")
+			testkit.RequireCode(t, status.Cancelled, testkit.Receive(t, step))
+			testkit.Eventually(t, func() bool { return f.openGraphs.Load() == 0 }, "the graph is closed")
 			if resets {
-				receive(t, f.resets)
+				testkit.Receive(t, f.resets)
 			}
 		})
 	}
@@ -213,7 +214,7 @@ func TestIdleSessionsAreClosed(t *testing.T) {
 		open := func() (sessions []string) {
 			synctest.Wait()
 			for _, s := range names(unused, extended, stepped, busy) {
-				if errOf(f.ListDevices(f.ctx, 0, s)) == nil {
+				if testkit.ErrOf(f.ListDevices(f.ctx, 0, s)) == nil {
 					sessions = append(sessions, s)
 				}
 			}
@@ -221,7 +222,7 @@ func TestIdleSessionsAreClosed(t *testing.T) {
 		}
 		step := f.started(func() error { return f.target(f.ctx, 0, busy, "block") })
 		time.Sleep(55 * time.Second)
-		require.NoError(t, errOf(f.ExtendSession(f.ctx, 0, master.ExtendSessionRequest{Session: extended})))
+		require.NoError(t, testkit.ErrOf(f.ExtendSession(f.ctx, 0, master.ExtendSessionRequest{Session: extended})))
 		f.requireUsable(stepped)
 		time.Sleep(14 * time.Second)
 		assert.Len(t, open(), 4, "the sweep comes every 10 s")
@@ -256,6 +257,6 @@ func TestASessionHoldsOnlySoMuch(t *testing.T) {
 	for range master.MaxPrepared {
 		require.NoError(t, makeCallable(f, context.Background(), 0, s))
 	}
-	requireCode(t, status.ResourceExhausted, makeCallable(f, f.ctx, 0, s), "65536 callables")
-	requireCode(t, status.ResourceExhausted, errOf(f.step(s, nil, make([]string, master.MaxNames+1)...)), "65537")
+	testkit.RequireCode(t, status.ResourceExhausted, makeCallable(f, f.ctx, 0, s), "65536 callables")
+	testkit.RequireCode(t, status.ResourceExhausted, testkit.ErrOf(f.step(s, nil, make([]string, master.MaxNames+1)...)), "65537")
 }

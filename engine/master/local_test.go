@@ -11,6 +11,7 @@ import (
 
 	"podlink/engine/master"
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
 func TestRegistry(t *testing.T) {
@@ -18,7 +19,7 @@ func TestRegistry(t *testing.T) {
 	first, second := newFixture(t, local, options{}), master.NewManager(nil, 0)
 	assert.Nil(t, master.Lookup(target))
 	require.NoError(t, master.Register(target, first.manager, 0))
-	requireCode(t, status.AlreadyExists, master.Register(target, second, 0))
+	testkit.RequireCode(t, status.AlreadyExists, master.Register(target, second, 0))
 	assert.Nil(t, master.Lookup("host:1"), "the match is exact")
 
 	first.Client = master.Lookup(target)
@@ -71,18 +72,18 @@ func TestDispatcher(t *testing.T) {
 	ended, cancel := context.WithCancel(t.Context())
 	cancel()
 	never := func() error { panic("work that nobody waits for has run") }
-	requireCode(t, status.Cancelled, d.Do(ended, never))
-	requireCode(t, status.Cancelled, d.Run(ended))
+	testkit.RequireCode(t, status.Cancelled, d.Do(ended, never))
+	testkit.RequireCode(t, status.Cancelled, d.Run(ended))
 
 	done := make(chan error)
 	go func() {
 		done <- d.Do(t.Context(), func() error { return status.Errorf(status.NotFound, "%s", debug.Stack()) })
 	}()
 	require.NoError(t, d.Run(t.Context()))
-	requireCode(t, status.NotFound, receive(t, done), "(*Dispatcher).Run")
+	testkit.RequireCode(t, status.NotFound, testkit.Receive(t, done), "(*Dispatcher).Run")
 
 	go func() { done <- d.Run(t.Context()) }()
 	d.Close()
-	requireCode(t, status.Unavailable, receive(t, done))
-	requireCode(t, status.Unavailable, d.Do(t.Context(), never))
+	testkit.RequireCode(t, status.Unavailable, testkit.Receive(t, done))
+	testkit.RequireCode(t, status.Unavailable, d.Do(t.Context(), never))
 }

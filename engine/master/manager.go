@@ -4,12 +4,14 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"math/rand/v2"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"podlink/engine/internal/random"
+	"podlink/engine/internal/syncx"
+	"podlink/engine/internal/timers"
 	"podlink/engine/respcache"
 	"podlink/engine/status"
 )
@@ -25,7 +27,8 @@ const (
 
 const (
 	trackedRequestIDs = 10_000
-	sweepPeriod       = 10 * time.Second
+	// minSweepPeriod keeps a tiny idle limit from making the sweeper spin.
+	minSweepPeriod = 10 * time.Millisecond
 )
 
 // ErrShutDown is the answer of a master that has shut down.
@@ -41,9 +44,10 @@ type Manager struct {
 	counts    struct{ created, expired, steps, failed atomic.Int64 }
 
 	mu       sync.RWMutex
-	sessions map[string]*session // nil after Shutdown
-	closing  map[*session]bool
-	// users counts the sessions, the calls that belong to none, and the sweeper.
+	sessions map[string]*graphSession // nil after Shutdown
+	closing  map[*graphSession]bool
+	// users counts all that may use the executor: sessions, calls outside a session and
+	// the sweeper. It has one more until Shutdown has closed the sessions.
 	users   int
 	stopped chan struct{} // closed when the last user has left after Shutdown
 }
@@ -55,7 +59,7 @@ var _ Master = (*Manager)(nil)
 func NewManager(executor Executor, idleLimit time.Duration) *Manager {
 	m := &Manager{
 		executor: executor, idleLimit: idleLimit,
-		sessions: map[string]*session{}, closing: map[*session]bool{}, users: 1, stopped: make(chan struct{}),
+		sessions: map[string]*graphSession{}, closing: map[*graphSession]bool{}, users: 1, stopped: make(chan struct{}),
 	}
 	m.recent, _ = respcache.NewRecentRequestIDs(trackedRequestIDs, 1) // these arguments are valid
 	m.ctx, m.cancel = context.WithCancelCause(context.Background())
@@ -78,7 +82,7 @@ func (m *Manager) Shutdown(ctx context.Context) error {
 	m.mu.Unlock()
 	if running {
 		m.cancel(ErrShutDown)
-		_ = m.complete(ctx, func(ctx context.Context) error { // the wait below reports
+		_ = m.complete(ctx, func(ctx context.Context) error { // the wait below reports a time-out
 			defer m.leave()
 			m.closeAll(ctx, sessions)
 			return nil
@@ -110,11 +114,13 @@ func (m *Manager) leave() {
 	}
 }
 
-// complete runs work to its end, and waits for it no longer than ctx lasts. Only
-// a ctx that can end costs a goroutine.
+// complete runs work to its end, but waits for it only while ctx lasts. If ctx cannot
+// end, work runs on the caller's goroutine.
 func (m *Manager) complete(ctx context.Context, work func(context.Context) error) error {
 	if ctx.Done() == nil {
-		return work(inherit(m.ctx, ctx))
+		ctx, stop := syncx.Join(ctx, m.ctx)
+		defer stop()
+		return work(ctx)
 	}
 	done := make(chan error, 1)
 	go func() {
@@ -135,17 +141,17 @@ func (m *Manager) CreateSession(ctx context.Context, request CreateSessionReques
 		return CreateSessionResponse{}, err
 	}
 	defer m.leave()
-	ctx, stop := join(ctx, m.ctx)
+	ctx, stop := syncx.Join(ctx, m.ctx)
 	defer stop()
 	devices, err := m.sessionDevices(ctx, request)
 	if err != nil {
-		return CreateSessionResponse{}, m.blame(err)
+		return CreateSessionResponse{}, m.explainShutdown(err)
 	}
 	graph, err := m.executor.Open(ctx, request)
 	if err != nil {
-		return CreateSessionResponse{}, m.blame(err)
+		return CreateSessionResponse{}, m.explainShutdown(err)
 	}
-	s := newSession(graph, devices, m.idleLimit > 0)
+	s := newGraphSession(graph, devices, m.idleLimit > 0)
 	if err = ended(ctx); err == nil {
 		err = m.add(s)
 	}
@@ -156,15 +162,15 @@ func (m *Manager) CreateSession(ctx context.Context, request CreateSessionReques
 	return CreateSessionResponse{Session: s.handle}, nil
 }
 
-// blame replaces the error of an executor that Shutdown has interrupted.
-func (m *Manager) blame(err error) error {
+// explainShutdown replaces the error of an executor that Shutdown has interrupted.
+func (m *Manager) explainShutdown(err error) error {
 	if err != nil && m.ctx.Err() != nil {
 		return ErrShutDown
 	}
 	return err
 }
 
-func (m *Manager) add(s *session) error {
+func (m *Manager) add(s *graphSession) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	switch {
@@ -174,7 +180,7 @@ func (m *Manager) add(s *session) error {
 		return status.Errorf(status.ResourceExhausted, "the master has %d sessions, which is the limit; close some", MaxSessions)
 	}
 	for s.handle == "" || m.sessions[s.handle] != nil {
-		s.handle = fmt.Sprintf("%016x", rand.Uint64())
+		s.handle = fmt.Sprintf("%016x", random.Uint64())
 	}
 	m.sessions[s.handle] = s
 	m.users++
@@ -182,8 +188,8 @@ func (m *Manager) add(s *session) error {
 	return nil
 }
 
-// find needs the lock.
-func (m *Manager) find(handle string, ifUnknown status.Code) (*session, error) {
+// find returns an open session, or an error with the given code. It needs the lock.
+func (m *Manager) find(handle string, ifUnknown status.Code) (*graphSession, error) {
 	if s := m.sessions[handle]; s != nil {
 		return s, nil
 	}
@@ -194,9 +200,9 @@ func (m *Manager) find(handle string, ifUnknown status.Code) (*session, error) {
 }
 
 // use returns a session that stays open until its leave is called.
-func (m *Manager) use(handle string, requestID int64, method string) (*session, error) {
+func (m *Manager) use(handle string, requestID int64, method string) (*graphSession, error) {
 	if err := m.recent.TrackUnique(requestID, method); err != nil {
-		return nil, m.blame(err)
+		return nil, m.explainShutdown(err)
 	}
 	m.mu.RLock()
 	defer m.mu.RUnlock()
@@ -224,14 +230,15 @@ func (m *Manager) CloseSession(ctx context.Context, handle string) error {
 	})
 }
 
-// forget needs the lock. It cancels the session, which the caller must then close.
-func (m *Manager) forget(s *session) {
+// forget cancels a session and makes its handle unknown. It needs the lock, and the
+// caller must then close the session.
+func (m *Manager) forget(s *graphSession) {
 	delete(m.sessions, s.handle)
 	m.closing[s] = true
-	s.interrupt()
+	s.beginClose()
 }
 
-func (m *Manager) forgetAll() []*session {
+func (m *Manager) forgetAll() []*graphSession {
 	sessions := slices.Collect(maps.Values(m.sessions))
 	for _, s := range sessions {
 		m.forget(s)
@@ -239,7 +246,7 @@ func (m *Manager) forgetAll() []*session {
 	return sessions
 }
 
-func (m *Manager) close(ctx context.Context, s *session) {
+func (m *Manager) close(ctx context.Context, s *graphSession) {
 	defer m.leave()
 	s.close(ctx)
 	m.mu.Lock()
@@ -247,7 +254,7 @@ func (m *Manager) close(ctx context.Context, s *session) {
 	delete(m.closing, s)
 }
 
-func (m *Manager) closeAll(ctx context.Context, sessions []*session) {
+func (m *Manager) closeAll(ctx context.Context, sessions []*graphSession) {
 	for _, s := range sessions {
 		m.close(ctx, s)
 	}
@@ -272,14 +279,14 @@ func (m *Manager) Reset(ctx context.Context, request ResetRequest) error {
 		for _, s := range closedByOthers {
 			<-s.closed
 		}
-		return m.blame(m.executor.Reset(ctx, request))
+		return m.explainShutdown(m.executor.Reset(ctx, request))
 	})
 }
 
 func (m *Manager) sweep() {
 	defer m.leave()
 	defer status.Recover(func(error) {}) // sessions then stay until they are closed
-	ticker := time.NewTicker(min(sweepPeriod, max(m.idleLimit, 10*time.Millisecond)))
+	ticker := time.NewTicker(min(timers.MasterSweep, max(m.idleLimit, minSweepPeriod)))
 	defer ticker.Stop()
 	for {
 		select {
@@ -291,7 +298,7 @@ func (m *Manager) sweep() {
 	}
 }
 
-func (m *Manager) forgetIdle() (idle []*session) {
+func (m *Manager) forgetIdle() (idle []*graphSession) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, s := range m.sessions {

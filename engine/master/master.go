@@ -5,8 +5,10 @@
 // caller's goroutine if it is in this process, and otherwise through a Service,
 // which also serves single functions that need no session.
 //
-// Nothing in a request is changed, or used after the call unless it was retained.
-// The caller owns the values of a response.
+// A call does not change its request, and retains any value of it that it needs
+// later. The caller owns the values of a response.
+//
+// A session here is a graph session, as in TensorFlow. An rpc.Session is another thing.
 package master
 
 import (

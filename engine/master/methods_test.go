@@ -12,6 +12,7 @@ import (
 
 	"podlink/engine/master"
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
 var sumOfAB = master.Signature{Feeds: names("a", "b"), Fetches: names("sum")}
@@ -26,8 +27,8 @@ func TestCreateSession(t *testing.T) {
 		assert.Equal(t, testGraph, string(request.GraphDef), "the request is unchanged")
 		assert.NotEqual(t, first.Session, f.session())
 
-		requireCode(t, status.InvalidArgument, errOf(f.CreateSession(f.ctx, 0, master.CreateSessionRequest{GraphDef: []byte("x = (")})), "line 1")
-		requireCode(t, status.InvalidArgument, errOf(f.CreateSession(f.ctx, 0, master.CreateSessionRequest{DeviceFilters: names("/job:")})), `"/job:"`)
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(f.CreateSession(f.ctx, 0, master.CreateSessionRequest{GraphDef: []byte("x = (")})), "line 1")
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(f.CreateSession(f.ctx, 0, master.CreateSessionRequest{DeviceFilters: names("/job:")})), `"/job:"`)
 		assert.Equal(t, 2, f.manager.Stats().Sessions)
 	})
 }
@@ -39,17 +40,17 @@ func TestUnknownAndClosedSessions(t *testing.T) {
 		for _, s := range names("0123456789abcdef", closed) {
 			prepare, callable := master.PrepareRequest{Session: s, Signature: sumOfAB}, master.Callable{Session: s}
 			for _, err := range []error{
-				errOf(f.ExtendSession(f.ctx, 0, master.ExtendSessionRequest{Session: s})),
+				testkit.ErrOf(f.ExtendSession(f.ctx, 0, master.ExtendSessionRequest{Session: s})),
 				f.target(f.ctx, 0, s, "count"),
-				errOf(f.PartialRunSetup(f.ctx, 0, prepare)),
-				errOf(f.MakeCallable(f.ctx, 0, prepare)),
-				errOf(f.RunCallable(f.ctx, 0, master.RunCallableRequest{Callable: callable})),
+				testkit.ErrOf(f.PartialRunSetup(f.ctx, 0, prepare)),
+				testkit.ErrOf(f.MakeCallable(f.ctx, 0, prepare)),
+				testkit.ErrOf(f.RunCallable(f.ctx, 0, master.RunCallableRequest{Callable: callable})),
 				f.ReleaseCallable(f.ctx, 0, callable),
 				f.CloseSession(f.ctx, 0, s),
 			} {
-				requireCode(t, status.Aborted, err, s)
+				testkit.RequireCode(t, status.Aborted, err, s)
 			}
-			requireCode(t, status.InvalidArgument, errOf(f.ListDevices(f.ctx, 0, s)), s)
+			testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(f.ListDevices(f.ctx, 0, s)), s)
 		}
 	})
 }
@@ -64,9 +65,9 @@ func TestExtendSession(t *testing.T) {
 		require.NoError(t, err)
 		require.EqualValues(t, 1, version, "even no nodes raise the version")
 
-		requireCode(t, status.Aborted, errOf(extend(0, "more = add(sum, a)")), "version 1, not 0")
-		requireCode(t, status.InvalidArgument, errOf(extend(1, "more = add(sum, a)\nsum = add(a, a)")), `"sum" is in use`)
-		requireCode(t, status.NotFound, errOf(f.step(s, feeds{"a": 1, "b": 2}, "more")))
+		testkit.RequireCode(t, status.Aborted, testkit.ErrOf(extend(0, "more = add(sum, a)")), "version 1, not 0")
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(extend(1, "more = add(sum, a)\nsum = add(a, a)")), `"sum" is in use`)
+		testkit.RequireCode(t, status.NotFound, testkit.ErrOf(f.step(s, feeds{"a": 1, "b": 2}, "more")))
 
 		version, err = extend(1, "more = add(sum, a)")
 		require.NoError(t, err)
@@ -84,16 +85,16 @@ func TestRunStep(t *testing.T) {
 		require.NoError(t, err)
 		assert.Equal(t, []int64{10, 7, 2, 10}, got)
 
-		requireCode(t, status.NotFound, errOf(f.step(s, feeds{"a": 1}, "nowhere")), `"nowhere"`)
-		requireCode(t, status.NotFound, f.target(f.ctx, 0, s, "nowhere"), `"nowhere"`)
-		requireCode(t, status.InvalidArgument, errOf(f.step(s, feeds{"a": 1}, "sum")), `"b"`, "not fed")
-		requireCode(t, status.InvalidArgument, errOf(f.step(s, feeds{"a": 1})), "nothing to do")
-		requireCode(t, status.InvalidArgument, errOf(f.RunStep(f.ctx, 0, master.RunStepRequest{Session: s, Signature: sumOfAB})), "2 feeds", "0 values")
+		testkit.RequireCode(t, status.NotFound, testkit.ErrOf(f.step(s, feeds{"a": 1}, "nowhere")), `"nowhere"`)
+		testkit.RequireCode(t, status.NotFound, f.target(f.ctx, 0, s, "nowhere"), `"nowhere"`)
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(f.step(s, feeds{"a": 1}, "sum")), `"b"`, "not fed")
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(f.step(s, feeds{"a": 1})), "nothing to do")
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(f.RunStep(f.ctx, 0, master.RunStepRequest{Session: s, Signature: sumOfAB})), "2 feeds", "0 values")
 		fedAlready := master.RunStepRequest{Session: s, Signature: master.Signature{Feeds: names("a")}, Values: f.numbers(1)}
-		requireCode(t, status.InvalidArgument, errOf(f.run(fedAlready, feeds{"a": 2}, "twice")), "fed twice")
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(f.run(fedAlready, feeds{"a": 2}, "twice")), "fed twice")
 
 		_, err = f.step(s, feeds{"a": 1}, "twice", "broken")
-		requireCode(t, status.OutOfRange, err, `node "broken"`, "no good")
+		testkit.RequireCode(t, status.OutOfRange, err, `node "broken"`, "no good")
 		assert.Equal(t, "ValueError", status.From(err).Type)
 		f.requireUsable(s)
 	})
@@ -106,8 +107,8 @@ func TestStepsRunSideBySide(t *testing.T) {
 		first, second := f.started(block), f.started(block)
 		f.requireUsable(s)
 		f.unblock()
-		require.NoError(t, receive(t, first))
-		require.NoError(t, receive(t, second))
+		require.NoError(t, testkit.Receive(t, first))
+		require.NoError(t, testkit.Receive(t, second))
 	})
 }
 
@@ -155,24 +156,24 @@ func TestPartialRun(t *testing.T) {
 	onEveryPath(t, func(t *testing.T, f *fixture) {
 		s := f.session()
 		part := f.partialRun(s, master.Signature{Feeds: names("b", "a"), Fetches: names("twice", "sum"), Targets: names("count")})
-		requireCode(t, status.InvalidArgument, errOf(part(feeds{"a": 9}, "sum")), `"b"`, "not been fed")
-		requireCode(t, status.InvalidArgument, errOf(part(feeds{"a": 9}, "same")), "not declared")
-		requireCode(t, status.InvalidArgument, errOf(part(feeds{"sum": 9})), "not declared")
-		requireCode(t, status.InvalidArgument, errOf(part(feeds{"a": 9}, "twice", "twice")), "already")
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(part(feeds{"a": 9}, "sum")), `"b"`, "not been fed")
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(part(feeds{"a": 9}, "same")), "not declared")
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(part(feeds{"sum": 9})), "not declared")
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(part(feeds{"a": 9}, "twice", "twice")), "already")
 
 		got, err := part(feeds{"a": 3}, "twice")
 		require.NoError(t, err, "refused parts use nothing up")
 		assert.Equal(t, []int64{6}, got)
-		requireCode(t, status.InvalidArgument, errOf(part(feeds{"a": 4})), "already")
-		requireCode(t, status.InvalidArgument, errOf(part(nil, "twice")), "already")
-		require.NoError(t, errOf(part(feeds{"b": 10})))
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(part(feeds{"a": 4})), "already")
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(part(nil, "twice")), "already")
+		require.NoError(t, testkit.ErrOf(part(feeds{"b": 10})))
 		assert.Zero(t, f.runs.Load())
 
 		got, err = part(nil, "sum")
 		require.NoError(t, err)
 		assert.Equal(t, []int64{13}, got)
 		assert.EqualValues(t, 1, f.runs.Load(), "the last part runs the targets")
-		requireCode(t, status.InvalidArgument, errOf(part(nil, "sum")), "has ended")
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(part(nil, "sum")), "has ended")
 	})
 }
 
@@ -184,7 +185,7 @@ func TestPartialRunHandlesCountInEachSession(t *testing.T) {
 				require.NoError(t, err)
 				require.Equal(t, want, handle)
 				// The fixture checks that closing releases what an open run holds.
-				require.NoError(t, errOf(f.run(master.RunStepRequest{Session: s, PartialRun: handle}, feeds{"a": 1})))
+				require.NoError(t, testkit.ErrOf(f.run(master.RunStepRequest{Session: s, PartialRun: handle}, feeds{"a": 1})))
 			}
 		}
 	})
@@ -193,8 +194,8 @@ func TestPartialRunHandlesCountInEachSession(t *testing.T) {
 func TestAFailureEndsAPartialRun(t *testing.T) {
 	onEveryPath(t, func(t *testing.T, f *fixture) {
 		part := f.partialRun(f.session(), master.Signature{Feeds: names("a"), Fetches: names("broken", "twice")})
-		requireCode(t, status.OutOfRange, errOf(part(feeds{"a": 1}, "broken")))
-		requireCode(t, status.InvalidArgument, errOf(part(nil, "twice")), "has ended")
+		testkit.RequireCode(t, status.OutOfRange, testkit.ErrOf(part(feeds{"a": 1}, "broken")))
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(part(nil, "twice")), "has ended")
 		assert.Zero(t, f.manager.Stats().PartialRuns)
 	})
 }
@@ -241,13 +242,13 @@ func TestCallables(t *testing.T) {
 		got, err := run(0, 100, 1)
 		require.NoError(t, err)
 		assert.Equal(t, []int64{2, 101}, got)
-		requireCode(t, status.InvalidArgument, errOf(run(0, 100)), "2 feeds", "1 values")
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(run(0, 100)), "2 feeds", "1 values")
 
 		for range 2 {
 			require.NoError(t, f.ReleaseCallable(f.ctx, 0, master.Callable{Session: s}))
 		}
-		requireCode(t, status.InvalidArgument, errOf(run(0, 100, 1)), "released")
-		require.NoError(t, errOf(run(1, 100, 1)))
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(run(0, 100, 1)), "released")
+		require.NoError(t, testkit.ErrOf(run(1, 100, 1)))
 	})
 }
 
@@ -266,11 +267,11 @@ func TestCloseSessionCancelsStepsAndWaitsForThem(t *testing.T) {
 			assert.True(t, finished.Load())
 			return err
 		})
-		requireCode(t, status.Aborted, f.target(f.ctx, 0, s, "count"))
+		testkit.RequireCode(t, status.Aborted, f.target(f.ctx, 0, s, "count"))
 		assert.EqualValues(t, 1, f.openGraphs.Load())
 		f.unblock()
-		require.NoError(t, receive(t, closing))
-		requireCode(t, status.Cancelled, receive(t, step), "session was closed")
+		require.NoError(t, testkit.Receive(t, closing))
+		testkit.RequireCode(t, status.Cancelled, testkit.Receive(t, step), "session was closed")
 	})
 }
 
@@ -307,7 +308,7 @@ func TestReset(t *testing.T) {
 	onEveryPath(t, func(t *testing.T, f *fixture) {
 		idle, busy := f.session(), f.session()
 		for _, filter := range names("job:ps", "/job:1x", "/task:-1", "/device:", "/job:ps//", "/gpu", "/what:1") {
-			requireCode(t, status.InvalidArgument, f.Reset(f.ctx, 0, master.ResetRequest{DeviceFilters: names(filter)}), fmt.Sprintf("%q", filter))
+			testkit.RequireCode(t, status.InvalidArgument, f.Reset(f.ctx, 0, master.ResetRequest{DeviceFilters: names(filter)}), fmt.Sprintf("%q", filter))
 		}
 		f.requireUsable(idle)
 
@@ -315,12 +316,12 @@ func TestReset(t *testing.T) {
 		request := master.ResetRequest{Containers: names("tables"), DeviceFilters: names("/job:nobody")}
 		require.NoError(t, f.Reset(f.ctx, 0, request))
 		assert.Zero(t, f.openGraphs.Load())
-		assert.Equal(t, request, receive(t, f.resets))
-		requireCode(t, status.Cancelled, receive(t, step))
-		requireCode(t, status.Aborted, f.CloseSession(f.ctx, 0, idle))
+		assert.Equal(t, request, testkit.Receive(t, f.resets))
+		testkit.RequireCode(t, status.Cancelled, testkit.Receive(t, step))
+		testkit.RequireCode(t, status.Aborted, f.CloseSession(f.ctx, 0, idle))
 
 		f.on("reset", func(context.Context) error { return status.Errorf(status.DataLoss, "worker 3 failed") })
-		requireCode(t, status.DataLoss, f.Reset(f.ctx, 0, master.ResetRequest{}), "worker 3")
+		testkit.RequireCode(t, status.DataLoss, f.Reset(f.ctx, 0, master.ResetRequest{}), "worker 3")
 		f.requireUsable(f.session())
 	})
 }
@@ -329,18 +330,18 @@ func TestRepeatedRequestIDs(t *testing.T) {
 	onEveryPath(t, func(t *testing.T, f *fixture) {
 		s, count := f.session(), master.Signature{Targets: names("count")}
 		step := func(session string, id int64) error {
-			return errOf(f.RunStep(f.ctx, 0, master.RunStepRequest{Session: session, Signature: count, RequestID: id}))
+			return testkit.ErrOf(f.RunStep(f.ctx, 0, master.RunStepRequest{Session: session, Signature: count, RequestID: id}))
 		}
 		calls := []func(id int64) error{
 			func(id int64) error { return step(s, id) },
 			func(id int64) error {
-				return errOf(f.PartialRunSetup(f.ctx, 0, master.PrepareRequest{Session: s, Signature: count, RequestID: id}))
+				return testkit.ErrOf(f.PartialRunSetup(f.ctx, 0, master.PrepareRequest{Session: s, Signature: count, RequestID: id}))
 			},
 			func(id int64) error {
-				return errOf(f.MakeCallable(f.ctx, 0, master.PrepareRequest{Session: s, Signature: count, RequestID: id}))
+				return testkit.ErrOf(f.MakeCallable(f.ctx, 0, master.PrepareRequest{Session: s, Signature: count, RequestID: id}))
 			},
 			func(id int64) error {
-				return errOf(f.RunCallable(f.ctx, 0, master.RunCallableRequest{Callable: master.Callable{Session: s}, RequestID: id}))
+				return testkit.ErrOf(f.RunCallable(f.ctx, 0, master.RunCallableRequest{Callable: master.Callable{Session: s}, RequestID: id}))
 			},
 		}
 		for i, first := range calls {
@@ -349,18 +350,18 @@ func TestRepeatedRequestIDs(t *testing.T) {
 			require.NoError(t, first(int64(i+1)))
 			runs := f.runs.Load()
 			for _, again := range calls {
-				requireCode(t, status.Aborted, again(int64(i+1)), "received before")
+				testkit.RequireCode(t, status.Aborted, again(int64(i+1)), "received before")
 			}
 			require.Equal(t, runs, f.runs.Load())
 		}
-		requireCode(t, status.Aborted, step("unknown", 77), "unknown")
-		requireCode(t, status.Aborted, step(s, 77), "received before")
+		testkit.RequireCode(t, status.Aborted, step("unknown", 77), "unknown")
+		testkit.RequireCode(t, status.Aborted, step(s, 77), "received before")
 
 		if f.Local() {
 			for id := range int64(9_999) {
 				require.NoError(t, step(s, 1000+id))
 			}
-			requireCode(t, status.Aborted, step(s, 77))
+			testkit.RequireCode(t, status.Aborted, step(s, 77))
 			require.NoError(t, step(s, 4), "the last 10,000 are remembered")
 		}
 	})
@@ -371,21 +372,21 @@ func TestShutdown(t *testing.T) {
 		s := f.session()
 		step := f.started(func() error { return f.target(f.ctx, 0, s, "block") })
 		f.on("open", f.block)
-		creating := f.started(func() error { return errOf(f.CreateSession(f.ctx, 0, master.CreateSessionRequest{})) })
+		creating := f.started(func() error { return testkit.ErrOf(f.CreateSession(f.ctx, 0, master.CreateSessionRequest{})) })
 		require.NoError(t, f.manager.Shutdown(f.ctx))
 		assert.Zero(t, f.openGraphs.Load())
-		requireCode(t, status.Cancelled, receive(t, step))
+		testkit.RequireCode(t, status.Cancelled, testkit.Receive(t, step))
 		assert.Nil(t, master.Lookup(t.Name()))
 		for _, err := range []error{
-			receive(t, creating),
-			errOf(f.CreateSession(f.ctx, 0, master.CreateSessionRequest{})),
+			testkit.Receive(t, creating),
+			testkit.ErrOf(f.CreateSession(f.ctx, 0, master.CreateSessionRequest{})),
 			f.target(f.ctx, 0, s, "count"),
 			f.CloseSession(f.ctx, 0, s),
-			errOf(f.ListDevices(f.ctx, 0, "")),
-			errOf(f.ListDevices(f.ctx, 0, s)),
+			testkit.ErrOf(f.ListDevices(f.ctx, 0, "")),
+			testkit.ErrOf(f.ListDevices(f.ctx, 0, s)),
 			f.Reset(f.ctx, 0, master.ResetRequest{}),
 		} {
-			requireCode(t, status.Unavailable, err, "shut down")
+			testkit.RequireCode(t, status.Unavailable, err, "shut down")
 		}
 	})
 }

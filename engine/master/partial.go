@@ -5,6 +5,9 @@ import (
 	"slices"
 	"strconv"
 
+	"golang.org/x/sync/semaphore"
+
+	"podlink/engine/internal/call"
 	"podlink/engine/status"
 )
 
@@ -14,23 +17,23 @@ type partialRun struct {
 	stepID uint64
 	sorted Signature
 
-	// turn is held for a whole part, and guards the rest.
-	turn         turns
+	// lock is taken for a whole part, and guards the rest.
+	lock         *semaphore.Weighted
 	fed, fetched []bool
-	left         int // feeds and fetches
+	left         int // the feeds and fetches that are still unused
 	over         bool
 }
 
 // PartialRunSetup implements Master.
 func (m *Manager) PartialRunSetup(ctx context.Context, request PrepareRequest) (string, error) {
-	return within(ctx, m, request.Session, request.RequestID, "PartialRunSetup", func(ctx context.Context, s *session) (string, error) {
+	return inSession(ctx, m, request.Session, request.RequestID, "PartialRunSetup", func(ctx context.Context, s *graphSession) (string, error) {
 		b, err := s.bind(ctx, &request.Signature)
 		if err != nil {
 			return "", err
 		}
 		feeds, fetches := len(b.sorted.Feeds), len(b.sorted.Fetches)
 		run := &partialRun{
-			stepID: NewStepID(), sorted: b.sorted, turn: make(turns, 1),
+			stepID: NewStepID(), sorted: b.sorted, lock: semaphore.NewWeighted(1),
 			fed: make([]bool, feeds), fetched: make([]bool, fetches), left: feeds + fetches,
 		}
 		if run.PartialRun, err = b.plan.Begin(ctx, run.stepID); err != nil {
@@ -44,7 +47,7 @@ func (m *Manager) PartialRunSetup(ctx context.Context, request PrepareRequest) (
 	})
 }
 
-func (s *session) addPartialRun(run *partialRun) (string, error) {
+func (s *graphSession) addPartialRun(run *partialRun) (string, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := checkRoom(len(s.partialRuns), "open partial runs"); err != nil {
@@ -56,25 +59,25 @@ func (s *session) addPartialRun(run *partialRun) (string, error) {
 	return handle, nil
 }
 
-// takePartialRun returns an open run, whose turn the caller gives back.
-func (s *session) takePartialRun(ctx context.Context, handle string) (*partialRun, error) {
+// takePartialRun returns an open run, whose lock the caller releases.
+func (s *graphSession) takePartialRun(ctx context.Context, handle string) (*partialRun, error) {
 	s.mu.Lock()
 	run := s.partialRuns[handle]
 	s.mu.Unlock()
 	if run != nil {
-		if err := run.turn.take(ctx); err != nil {
+		if err := acquire(ctx, run.lock); err != nil {
 			return nil, err
 		}
 		if !run.over {
 			return run, nil
 		}
-		run.turn.give()
+		run.lock.Release(1)
 	}
 	return nil, status.Errorf(status.InvalidArgument, "session %q has no partial run %.100q: it has ended, or was never set up", s.handle, handle)
 }
 
-// endPartialRun needs the run's turn.
-func (s *session) endPartialRun(ctx context.Context, handle string, run *partialRun) {
+// endPartialRun needs the run's lock.
+func (s *graphSession) endPartialRun(ctx context.Context, handle string, run *partialRun) {
 	run.over = true
 	s.mu.Lock()
 	delete(s.partialRuns, handle)
@@ -82,26 +85,26 @@ func (s *session) endPartialRun(ctx context.Context, handle string, run *partial
 	run.End(ctx)
 }
 
-// partialRunName is what a client needs to take back a set-up that it gave up on.
-type partialRunName struct{ session, handle string }
+// partialRunName identifies a partial run that was set up after its client had stopped waiting.
+type partialRunName struct{ graphSession, handle string }
 
-func (m *Manager) abandonPartialRun(ctx context.Context, name partialRunName) (struct{}, error) {
-	return within(ctx, m, name.session, 0, "", func(ctx context.Context, s *session) (struct{}, error) {
+func (m *Manager) abandonPartialRun(ctx context.Context, name partialRunName) (call.None, error) {
+	return inSession(ctx, m, name.graphSession, 0, "", func(ctx context.Context, s *graphSession) (call.None, error) {
 		run, err := s.takePartialRun(ctx, name.handle)
 		if err == nil {
-			defer run.turn.give()
+			defer run.lock.Release(1)
 			s.endPartialRun(ctx, name.handle, run)
 		}
-		return struct{}{}, err
+		return call.None{}, err
 	})
 }
 
-func (s *session) runPart(ctx context.Context, request *RunStepRequest) (Result, error) {
+func (s *graphSession) runPart(ctx context.Context, request *RunStepRequest) (Result, error) {
 	run, err := s.takePartialRun(ctx, request.PartialRun)
 	if err != nil {
 		return Result{}, err
 	}
-	defer run.turn.give()
+	defer run.lock.Release(1)
 	part, err := run.admit(request)
 	if err == nil {
 		err = run.Check(ctx, part)

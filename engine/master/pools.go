@@ -8,8 +8,8 @@ import (
 	"podlink/engine/rpc"
 )
 
-// pools maps a *rpc.Session to its *memory.Pool. A peer could read another's
-// values if they shared one.
+// pools maps a *rpc.Session to its *memory.Pool. Each peer has its own pool, or it
+// could read the values that were meant for another.
 var pools sync.Map
 
 // PoolFor returns the memory from which values reach a peer without a copy, or nil.

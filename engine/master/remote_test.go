@@ -15,6 +15,7 @@ import (
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
 	"podlink/engine/tensor"
+	"podlink/tests/testkit"
 )
 
 func (f *fixture) peer() *rpc.Peer {
@@ -39,8 +40,8 @@ func TestConnectPrefersTheMasterOfThisProcess(t *testing.T) {
 
 	require.NoError(t, f.server.Serve(nil, 0))
 	assert.False(t, isLocal(address))
-	requireCode(t, status.Unavailable, create(f, f.ctx, 0, ""), "serves no master")
-	requireCode(t, status.InvalidArgument, errOf(f.caller.Connect(f.ctx, "trainer")), `"trainer"`, "not registered", "host:port")
+	testkit.RequireCode(t, status.Unavailable, create(f, f.ctx, 0, ""), "serves no master")
+	testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(f.caller.Connect(f.ctx, "trainer")), `"trainer"`, "not registered", "host:port")
 }
 
 func TestAStepWhoseReplyIsLostRunsOnce(t *testing.T) {
@@ -48,9 +49,9 @@ func TestAStepWhoseReplyIsLostRunsOnce(t *testing.T) {
 		s, peer := f.session(), f.peer()
 		step := f.started(func() error { return f.target(f.ctx, 0, s, "block") })
 		peer.Link().Reconnect()
-		eventually(t, func() bool { return f.served("rpc_response_cache_hits_total") > 0 }, "the call is sent again")
+		testkit.Eventually(t, func() bool { return f.served("rpc_response_cache_hits_total") > 0 }, "the call is sent again")
 		f.unblock()
-		require.NoError(t, receive(t, step))
+		require.NoError(t, testkit.Receive(t, step))
 		assert.EqualValues(t, 1, f.runs.Load())
 
 		f.on("function", func(context.Context) error {
@@ -82,8 +83,8 @@ func TestACancellationSurvivesACut(t *testing.T) {
 		step := f.started(func() error { return f.target(ctx, 0, s, "block") })
 		f.peer().Link().Reconnect()
 		cancel()
-		requireCode(t, status.Cancelled, receive(t, step))
-		requireCode(t, status.Cancelled, receive(t, f.interrupted))
+		testkit.RequireCode(t, status.Cancelled, testkit.Receive(t, step))
+		testkit.RequireCode(t, status.Cancelled, testkit.Receive(t, f.interrupted))
 	})
 }
 
@@ -93,13 +94,13 @@ func TestTheSessionsOfAClientThatIsGoneAreClosed(t *testing.T) {
 		require.NoError(t, err)
 		s := f.session()
 		require.NoError(t, f.manager.CloseSession(f.ctx, f.session()))
-		eventually(t, func() bool { return f.server.Stats().PeerSessions == 1 }, "a session that was closed locally is forgotten")
+		testkit.Eventually(t, func() bool { return f.server.Stats().PeerSessions == 1 }, "a session that was closed locally is forgotten")
 		step := f.started(func() error { return f.target(f.ctx, 0, s, "block") })
 
 		f.callerHub.Close()
-		require.Error(t, receive(t, step))
-		require.Error(t, receive(t, f.interrupted))
-		eventually(t, func() bool { return f.served("master_sessions_orphaned_total") == 1 }, "the session is closed")
+		require.Error(t, testkit.Receive(t, step))
+		require.Error(t, testkit.Receive(t, f.interrupted))
+		testkit.Eventually(t, func() bool { return f.served("master_sessions_orphaned_total") == 1 }, "the session is closed")
 		assert.Equal(t, 1, f.manager.Stats().Sessions)
 		require.NoError(t, f.manager.CloseSession(f.ctx, own.Session))
 	})
@@ -111,13 +112,13 @@ func TestARestartedMaster(t *testing.T) {
 		step := f.started(func() error { return f.target(f.ctx, 0, s, "block") })
 		f.server.Close()
 		f.serverHub.Close()
-		requireCode(t, status.Unavailable, receive(t, step))
-		eventually(t, func() bool { return f.peer().Current() == nil }, "the client notices")
+		testkit.RequireCode(t, status.Unavailable, testkit.Receive(t, step))
+		testkit.Eventually(t, func() bool { return f.peer().Current() == nil }, "the client notices")
 
 		next := newService(t, rpctest.NewHub(t, fabricName, rpctest.Options{Listen: address}))
 		require.NoError(t, next.Serve(f.manager, 0))
-		requireCode(t, status.Aborted, f.target(f.ctx, patience, s, "block"), "restarted")
-		assert.EqualValues(t, 1, f.runs.Load(), "the step is not sent to the new life")
+		testkit.RequireCode(t, status.Aborted, f.target(f.ctx, testkit.Timeout, s, "block"), "restarted")
+		assert.EqualValues(t, 1, f.runs.Load(), "the step is not sent to the new incarnation")
 		f.requireUsable(f.session())
 	})
 }
@@ -159,21 +160,21 @@ func TestLargeValuesAreLentOnSharedMemory(t *testing.T) {
 	argument, err := master.PoolFor(f.peer()).Alloc(1 << 20)
 	require.NoError(t, err)
 	defer argument.Release()
-	held := make(chan memory.Buffer, 2)
+	retained := make(chan memory.Buffer, 2)
 	asValue := func(b memory.Buffer) []master.Value {
 		return []master.Value{{Tensors: []tensor.Tensor{{DType: tensor.Uint8, Shape: []int64{1 << 20}, Data: b}}}}
 	}
 	_, err = f.server.Expose("swap", func(ctx context.Context, call master.FunctionCall) ([]master.Value, error) {
 		reply, err := master.ReplyPool(ctx).Alloc(1 << 20)
-		held <- call.Inputs[0].Tensors[0].Data.Retain()
-		held <- reply.Retain()
+		retained <- call.Inputs[0].Tensors[0].Data.Retain()
+		retained <- reply.Retain()
 		return asValue(reply), err
 	})
 	require.NoError(t, err)
 	outputs, err := master.Call(f.ctx, f.peer(), "swap", asValue(argument))
 	require.NoError(t, err)
 	defer master.ReleaseAll(outputs)
-	received, reply := <-held, <-held
+	received, reply := <-retained, <-retained
 	defer memory.ReleaseAll([]memory.Buffer{received, reply})
 	argument.Bytes()[99], reply.Bytes()[99] = 41, 42
 	assert.EqualValues(t, 41, received.Bytes()[99])
@@ -197,19 +198,19 @@ func TestExposedFunctions(t *testing.T) {
 		got, err := call(f.ctx, "add", 2, 3)
 		require.NoError(t, err)
 		assert.Equal(t, []int64{5}, got)
-		requireCode(t, status.OutOfRange, errOf(call(f.ctx, "fail")), `call "fail"`, "no good")
-		requireCode(t, status.Internal, errOf(call(f.ctx, "add")), "bug") // it panics
-		requireCode(t, status.AlreadyExists, errOf(f.server.Expose("add", nil)))
-		requireCode(t, status.InvalidArgument, errOf(f.server.Expose("", nil)))
+		testkit.RequireCode(t, status.OutOfRange, testkit.ErrOf(call(f.ctx, "fail")), `call "fail"`, "no good")
+		testkit.RequireCode(t, status.Internal, testkit.ErrOf(call(f.ctx, "add")), "bug") // it panics
+		testkit.RequireCode(t, status.AlreadyExists, testkit.ErrOf(f.server.Expose("add", nil)))
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(f.server.Expose("", nil)))
 
 		ctx, cancel := context.WithCancel(f.ctx)
-		blocked := f.started(func() error { return errOf(call(ctx, "block")) })
+		blocked := f.started(func() error { return testkit.ErrOf(call(ctx, "block")) })
 		cancel()
-		requireCode(t, status.Cancelled, receive(t, blocked))
-		require.Error(t, receive(t, f.interrupted))
+		testkit.RequireCode(t, status.Cancelled, testkit.Receive(t, blocked))
+		require.Error(t, testkit.Receive(t, f.interrupted))
 
 		withdraw["add"]()
-		requireCode(t, status.NotFound, errOf(call(f.ctx, "add")), `"add"`, `"identity"`)
+		testkit.RequireCode(t, status.NotFound, testkit.ErrOf(call(f.ctx, "add")), `"add"`, `"identity"`)
 		assert.Equal(t, names("block", "count", "fail", "hook", "identity"), f.server.Stats().Functions)
 		assert.GreaterOrEqual(t, f.serverHub.Metrics().Histogram("master_call_seconds").Distribution().Count, int64(4))
 		assert.Positive(t, f.served("master_call_failed_total"))
@@ -229,10 +230,10 @@ func TestABusyNodeQueuesStepsButStillClosesSessions(t *testing.T) {
 	for range steps {
 		callers.Go(func() { assert.Error(t, f.target(f.ctx, 0, s, "hook")) })
 	}
-	eventually(t, func() bool {
+	testkit.Eventually(t, func() bool {
 		return f.server.Stats().RunningRequests == steps && f.runs.Load() >= master.MaxRunningRequests
 	}, "all have arrived")
-	require.NoError(t, f.CloseSession(f.ctx, patience, s))
+	require.NoError(t, f.CloseSession(f.ctx, testkit.Timeout, s))
 	callers.Wait()
 	assert.EqualValues(t, master.MaxRunningRequests, f.runs.Load())
 }

@@ -8,6 +8,9 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
+	"podlink/engine/internal/timers"
 	"podlink/engine/metrics"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
@@ -18,7 +21,7 @@ const (
 	// since each may take a thread. Others wait their turn.
 	MaxRunningRequests = 1024
 	// ClosePatience is how long closing waits for host code that it has cancelled.
-	ClosePatience = 500 * time.Millisecond
+	ClosePatience = timers.MasterClose
 )
 
 var errNodeClosed = status.Errorf(status.Unavailable, "the node is closing")
@@ -29,15 +32,15 @@ type Service struct {
 	hub    *rpc.Hub
 	ctx    context.Context // ends with Close
 	cancel context.CancelCauseFunc
-	// Requests that end work have turns of their own, or they would wait for that work.
-	workTurns, tearDownTurns turns
+	// Requests that end work have their own slots, or they could queue behind that very work.
+	workSlots, tearDownSlots *semaphore.Weighted
 	orphans                  *metrics.Counter
 
 	mu        sync.Mutex
 	served    *Client
 	target    string // what served is registered as
 	functions map[string]*exposure
-	owned     map[ownedSession]func() bool // stops the watch on the session's creator
+	owned     map[ownedGraphSession]func() bool // stops the watch on the session's creator
 	running   int
 	idle      chan struct{} // closed when nothing runs after Close
 }
@@ -45,9 +48,9 @@ type Service struct {
 // NewService registers the package's methods with a hub.
 func NewService(hub *rpc.Hub) *Service {
 	s := &Service{
-		hub: hub, workTurns: make(turns, MaxRunningRequests), tearDownTurns: make(turns, MaxRunningRequests),
+		hub: hub, workSlots: semaphore.NewWeighted(MaxRunningRequests), tearDownSlots: semaphore.NewWeighted(MaxRunningRequests),
 		orphans:   hub.Metrics().Counter("master_sessions_orphaned_total"),
-		functions: map[string]*exposure{}, owned: map[ownedSession]func() bool{},
+		functions: map[string]*exposure{}, owned: map[ownedGraphSession]func() bool{},
 		idle: make(chan struct{}),
 	}
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
@@ -88,16 +91,11 @@ func (s *Service) Connect(ctx context.Context, target string) (*Client, error) {
 	if local := Lookup(target); local != nil {
 		return local, nil
 	}
-	peer, err := s.hub.Dial(ctx, strings.TrimPrefix(target, "grpc://"))
-	if err == nil {
-		if _, err = peer.Session(ctx); err != nil {
-			peer.Release()
-		}
-	}
+	session, err := s.hub.Connect(ctx, strings.TrimPrefix(target, "grpc://"))
 	if err != nil {
 		return nil, status.Annotate(err, "connect to master %.300q, which this process has not registered", target)
 	}
-	r := &remote{peer: peer}
+	r := &remote{peer: session.Peer()}
 	return &Client{master: r, remote: r}, nil
 }
 
@@ -134,8 +132,8 @@ func (s *Service) Close() {
 	s.mu.Unlock()
 	go func() {
 		defer s.leave()
-		for _, session := range owned {
-			s.closeOrphan(session)
+		for _, orphan := range owned {
+			s.closeOrphan(orphan)
 		}
 	}()
 	select {
@@ -148,7 +146,7 @@ func (s *Service) Close() {
 // Stats describes a service at one moment.
 type Stats struct {
 	Serving bool `json:"serving"`
-	// Functions names the exposed ones.
+	// Functions names the exposed functions.
 	Functions       []string `json:"functions"`
 	RunningRequests int      `json:"running_requests"`
 	// PeerSessions counts the open sessions that peers created.

@@ -2,40 +2,44 @@ package master
 
 import (
 	"context"
-	"math/rand/v2"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
+	"podlink/engine/internal/random"
+	"podlink/engine/internal/syncx"
 	"podlink/engine/status"
 )
 
 var errSessionClosed = status.Errorf(status.Cancelled, "the session was closed")
 
-type session struct {
+// graphSession is what the Master interface calls a session. It is unrelated to rpc.Session.
+type graphSession struct {
 	handle  string
 	graph   Graph
 	devices Devices
 	ctx     context.Context // ends when the session begins to close
 	cancel  context.CancelCauseFunc
-	unused  chan struct{} // closed when the last call has left after that
+	unused  chan struct{} // closed when it is closing and the last call has left
 	closed  chan struct{}
 
-	// changing is held to extend the graph or to plan, and guards the next two.
-	changing turns
-	version  int64
-	plans    map[string]Plan // by sorted signature
+	// graphLock is taken to extend the graph or to plan, and guards the next two.
+	graphLock *semaphore.Weighted
+	version   int64
+	plans     map[string]Plan // by sorted signature
 
-	// calls counts the running ones, and has interrupted added when closing begins.
+	// calls counts the running calls. closingFlag is added to it when closing begins.
 	calls   atomic.Int64
-	timed   bool // whether anyone reads lastUse, which costs a look at the clock
+	timed   bool // whether lastUse is kept, which costs each call a reading of the clock
 	created time.Time
-	lastUse atomic.Int64            // since created
-	latest  atomic.Pointer[binding] // spares a repeated step the lock
+	lastUse atomic.Int64              // in nanoseconds since created
+	latest  atomic.Pointer[boundPlan] // lets a repeated step skip the lock
 
 	mu           sync.Mutex
-	bindings     map[string]*binding // by signature, as callers order it
+	boundPlans   map[string]*boundPlan // by signature, as callers order it
 	callables    map[int64]callable
 	partialRuns  map[string]*partialRun
 	nextCallable int64
@@ -43,51 +47,51 @@ type session struct {
 }
 
 type callable struct {
-	*binding
+	*boundPlan
 	options []byte
 }
 
-func newSession(graph Graph, devices Devices, timed bool) *session {
-	s := &session{
+func newGraphSession(graph Graph, devices Devices, timed bool) *graphSession {
+	s := &graphSession{
 		graph: graph, devices: devices, timed: timed, created: time.Now(),
-		unused: make(chan struct{}), closed: make(chan struct{}), changing: make(turns, 1),
-		plans: map[string]Plan{}, bindings: map[string]*binding{},
+		unused: make(chan struct{}), closed: make(chan struct{}), graphLock: semaphore.NewWeighted(1),
+		plans: map[string]Plan{}, boundPlans: map[string]*boundPlan{},
 		callables: map[int64]callable{}, partialRuns: map[string]*partialRun{},
 	}
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
 	return s
 }
 
-const interrupted = 1 << 62
+const closingFlag = 1 << 62
 
-// enter needs the manager's lock, so it never follows interrupt.
-func (s *session) enter() { s.calls.Add(1) }
+// enter counts a call. It needs the manager's lock, so it cannot come after beginClose.
+func (s *graphSession) enter() { s.calls.Add(1) }
 
-func (s *session) leave() {
+func (s *graphSession) leave() {
 	if s.timed {
 		s.lastUse.Store(int64(time.Since(s.created)))
 	}
-	if s.calls.Add(-1) == interrupted {
+	if s.calls.Add(-1) == closingFlag {
 		close(s.unused)
 	}
 }
 
-func (s *session) idleTime() time.Duration {
+func (s *graphSession) idleTime() time.Duration {
 	if s.calls.Load() > 0 {
 		return 0
 	}
 	return time.Since(s.created) - time.Duration(s.lastUse.Load())
 }
 
-func (s *session) interrupt() {
+func (s *graphSession) beginClose() {
 	s.cancel(errSessionClosed)
-	if s.calls.Add(interrupted) == interrupted {
+	if s.calls.Add(closingFlag) == closingFlag {
 		close(s.unused)
 	}
 }
 
-// close follows interrupt.
-func (s *session) close(ctx context.Context) {
+// close waits for the calls that beginClose has cancelled, and then closes the graph.
+func (s *graphSession) close(ctx context.Context) {
 	defer close(s.closed)
 	<-s.unused
 	for _, run := range s.partialRuns {
@@ -96,7 +100,7 @@ func (s *session) close(ctx context.Context) {
 	s.graph.Close(ctx)
 }
 
-func (s *session) addTo(stats *ManagerStats) {
+func (s *graphSession) addTo(stats *ManagerStats) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	stats.RunningCalls += int(s.calls.Load())
@@ -104,35 +108,45 @@ func (s *session) addTo(stats *ManagerStats) {
 	stats.PartialRuns += len(s.partialRuns)
 }
 
-// NewStepID returns 56 random bits with bit 56 set.
-func NewStepID() uint64 { return rand.Uint64()>>8 | 1<<56 }
+// Step IDs are a sequence with a random start, because asking the system for each
+// one would cost more than the rest of a local step.
+var (
+	firstStepID = sync.OnceValue(random.Uint64)
+	stepCount   atomic.Uint64
+)
 
-// within runs work while the session is open, and cancels it if that is closed.
-func within[R any](ctx context.Context, m *Manager, handle string, requestID int64, method string,
-	work func(context.Context, *session) (R, error),
+// NewStepID returns 56 pseudo-random bits with bit 56 set. A process never repeats one.
+func NewStepID() uint64 {
+	const stride = 0x9e3779b97f4a7c15 // odd, so the sequence visits every value
+	return (firstStepID()+stepCount.Add(1)*stride)&(1<<56-1) | 1<<56
+}
+
+// inSession runs work while the session is open, and cancels it if that is closed.
+func inSession[R any](ctx context.Context, m *Manager, handle string, requestID int64, method string,
+	work func(context.Context, *graphSession) (R, error),
 ) (response R, err error) {
 	s, err := m.use(handle, requestID, method)
 	if err != nil {
 		return response, err
 	}
 	defer s.leave()
-	ctx, stop := join(ctx, s.ctx)
+	ctx, stop := syncx.Join(ctx, s.ctx)
 	defer stop()
 	if response, err = work(ctx, s); err != nil && ctx.Err() != nil {
 		err = status.FromContext(ctx)
 	} else if result, isStep := any(&response).(*Result); isStep && s.ctx.Err() != nil {
-		*result, err = Settle(s.ctx, *result, err) // ctx hears of the closing a moment later
+		*result, err = Settle(s.ctx, *result, err) // ctx itself ends a moment after the session does
 	}
 	return response, err
 }
 
 // ExtendSession implements Master.
 func (m *Manager) ExtendSession(ctx context.Context, request ExtendSessionRequest) (int64, error) {
-	return within(ctx, m, request.Session, 0, "", func(ctx context.Context, s *session) (int64, error) {
-		if err := s.changing.take(ctx); err != nil {
+	return inSession(ctx, m, request.Session, 0, "", func(ctx context.Context, s *graphSession) (int64, error) {
+		if err := acquire(ctx, s.graphLock); err != nil {
 			return 0, err
 		}
-		defer s.changing.give()
+		defer s.graphLock.Release(1)
 		if request.CurrentGraphVersion != s.version {
 			return 0, status.Errorf(status.Aborted, "the graph of session %q has version %d, not %d", s.handle, s.version, request.CurrentGraphVersion)
 		}
@@ -146,7 +160,7 @@ func (m *Manager) ExtendSession(ctx context.Context, request ExtendSessionReques
 
 // RunStep implements Master.
 func (m *Manager) RunStep(ctx context.Context, request RunStepRequest) (Result, error) {
-	return m.counted(within(ctx, m, request.Session, request.RequestID, "RunStep", func(ctx context.Context, s *session) (Result, error) {
+	return m.counted(inSession(ctx, m, request.Session, request.RequestID, "RunStep", func(ctx context.Context, s *graphSession) (Result, error) {
 		if request.PartialRun != "" {
 			return s.runPart(ctx, &request)
 		}
@@ -168,7 +182,7 @@ func (m *Manager) counted(result Result, err error) (Result, error) {
 
 // MakeCallable implements Master.
 func (m *Manager) MakeCallable(ctx context.Context, request PrepareRequest) (int64, error) {
-	return within(ctx, m, request.Session, request.RequestID, "MakeCallable", func(ctx context.Context, s *session) (int64, error) {
+	return inSession(ctx, m, request.Session, request.RequestID, "MakeCallable", func(ctx context.Context, s *graphSession) (int64, error) {
 		b, err := s.bind(ctx, &request.Signature)
 		if err != nil {
 			return 0, err
@@ -194,7 +208,7 @@ func checkRoom(count int, what string) error {
 
 // RunCallable implements Master.
 func (m *Manager) RunCallable(ctx context.Context, request RunCallableRequest) (Result, error) {
-	return m.counted(within(ctx, m, request.Session, request.RequestID, "RunCallable", func(ctx context.Context, s *session) (Result, error) {
+	return m.counted(inSession(ctx, m, request.Session, request.RequestID, "RunCallable", func(ctx context.Context, s *graphSession) (Result, error) {
 		s.mu.Lock()
 		c, known := s.callables[request.Handle]
 		s.mu.Unlock()

@@ -55,7 +55,7 @@ func (g *graph) Plan(_ context.Context, signature master.Signature) (master.Plan
 	if err := b.prune(fetches, targets); err != nil {
 		return nil, err
 	}
-	b.wire(fetches)
+	b.assignSlots(fetches)
 	return b.plan, nil
 }
 
@@ -75,7 +75,7 @@ func (g *graph) lookUp(kind string, names []string) ([]*symbol, error) {
 type builder struct {
 	*plan
 	slots map[*symbol]int
-	nodes map[*node]int // the needed ones, and in the end their operations
+	nodes map[*node]int // the needed nodes; prune maps each to the index of its operation
 }
 
 func (b *builder) addSlot(s *symbol, producer int) {
@@ -120,9 +120,9 @@ func (b *builder) slotsOf(symbols []*symbol) []int {
 	return slots
 }
 
-// wire goes backwards, so that it meets the last use of each value first, and
+// assignSlots goes backwards, so that it meets the last use of each value first, and
 // every use before the node that makes the value.
-func (b *builder) wire(fetches []*symbol) {
+func (b *builder) assignSlots(fetches []*symbol) {
 	b.fetches = b.slotsOf(fetches)
 	for i := len(b.operations) - 1; i >= 0; i-- {
 		op := &b.operations[i]

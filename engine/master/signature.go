@@ -9,11 +9,12 @@ import (
 	"podlink/engine/status"
 )
 
-// binding ties names in a caller's order to the plan for the same names, sorted.
-type binding struct {
+// boundPlan is the plan for a signature, with the mapping from the caller's order of
+// the names to the sorted order that the plan uses.
+type boundPlan struct {
 	plan          Plan
 	given, sorted Signature
-	// The position in sorted of each of the caller's names; nil if they are the same.
+	// These give the position in sorted of each of the caller's names. They are nil if no name moved.
 	feedAt, fetchAt []int
 }
 
@@ -27,7 +28,7 @@ func (sig *Signature) appendKey(key []byte) []byte {
 	return key
 }
 
-func (s *session) bind(ctx context.Context, sig *Signature) (*binding, error) {
+func (s *graphSession) bind(ctx context.Context, sig *Signature) (*boundPlan, error) {
 	if b := s.latest.Load(); b != nil && slices.Equal(b.given.Feeds, sig.Feeds) &&
 		slices.Equal(b.given.Fetches, sig.Fetches) && slices.Equal(b.given.Targets, sig.Targets) {
 		return b, nil
@@ -35,7 +36,7 @@ func (s *session) bind(ctx context.Context, sig *Signature) (*binding, error) {
 	var room [256]byte
 	key := sig.appendKey(room[:0])
 	s.mu.Lock()
-	b, count := s.bindings[string(key)], len(s.bindings)
+	b, count := s.boundPlans[string(key)], len(s.boundPlans)
 	s.mu.Unlock()
 	if b != nil {
 		s.latest.Store(b)
@@ -53,15 +54,15 @@ func (s *session) bind(ctx context.Context, sig *Signature) (*binding, error) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.bindings[string(key)] = b
+	s.boundPlans[string(key)] = b
 	return b, nil
 }
 
-func (s *session) plan(ctx context.Context, sorted Signature) (Plan, error) {
-	if err := s.changing.take(ctx); err != nil {
+func (s *graphSession) plan(ctx context.Context, sorted Signature) (Plan, error) {
+	if err := acquire(ctx, s.graphLock); err != nil {
 		return nil, err
 	}
-	defer s.changing.give()
+	defer s.graphLock.Release(1)
 	key := string(sorted.appendKey(nil))
 	if plan, known := s.plans[key]; known {
 		return plan, nil
@@ -73,14 +74,14 @@ func (s *session) plan(ctx context.Context, sorted Signature) (Plan, error) {
 	return plan, err
 }
 
-func sortNames(sig Signature) (*binding, error) {
+func sortNames(sig Signature) (*boundPlan, error) {
 	switch count := len(sig.Feeds) + len(sig.Fetches) + len(sig.Targets); {
 	case count == len(sig.Feeds):
 		return nil, status.Errorf(status.InvalidArgument, "there is nothing to do; name a fetch or a target")
 	case count > MaxNames:
 		return nil, status.Errorf(status.ResourceExhausted, "%d feeds, fetches and targets are named, but the limit is %d", count, MaxNames)
 	}
-	b := &binding{given: sig}
+	b := &boundPlan{given: sig}
 	b.sorted.Feeds, b.feedAt = sortedSet(sig.Feeds)
 	b.sorted.Fetches, b.fetchAt = sortedSet(sig.Fetches)
 	b.sorted.Targets, _ = sortedSet(sig.Targets)
@@ -103,7 +104,8 @@ func cloneNames(names []string) []string {
 	return clones
 }
 
-// sortedSet also says where each name went, unless none moved.
+// sortedSet returns the names sorted and without repeats, and where each one went.
+// positions is nil if none moved.
 func sortedSet(names []string) (set []string, positions []int) {
 	set = slices.Compact(slices.Sorted(slices.Values(names)))
 	if slices.Equal(set, names) {
@@ -116,7 +118,7 @@ func sortedSet(names []string) (set []string, positions []int) {
 	return set, positions
 }
 
-func (b *binding) run(ctx context.Context, values []Value, options []byte) (Result, error) {
+func (b *boundPlan) run(ctx context.Context, values []Value, options []byte) (Result, error) {
 	if err := checkFed(values, len(b.sorted.Feeds)); err != nil {
 		return Result{}, err
 	}
