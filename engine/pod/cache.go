@@ -2,14 +2,14 @@ package pod
 
 import (
 	"container/list"
-	"sync"
 	"sync/atomic"
 
+	"podlink/engine/internal/syncx"
 	"podlink/engine/metrics"
 	"podlink/engine/status"
 )
 
-// Cache holds compiled programs within a budget. It is a Resource, and its
+// Cache keeps compiled programs within a budget. It is a Resource, and its
 // methods may be called from any goroutine.
 //
 // Eviction has two stages. The least recently used entries are marked until the
@@ -21,7 +21,7 @@ type Cache struct {
 	meters   cacheMeters
 	disabled atomic.Bool
 
-	mu          sync.Mutex
+	mu          syncx.ReleasingMutex[removedCore]
 	byName      map[string]*entry
 	byAlias     map[alias]*entry
 	byUID       map[int64]*entry // lacks the entries that are being compiled
@@ -29,7 +29,6 @@ type Cache struct {
 	bytes       int64            // of the unmarked entries
 	markedBytes int64
 	waiting     int
-	removed     []Core // unloaded by unlock
 }
 
 // entry is guarded by its cache's lock. Its uid and cores never change once set.
@@ -41,8 +40,8 @@ type entry struct {
 	uid     int64
 	cores   []Core // nil while it is being compiled
 	bytes   int64
-	refs    int           // of every kind
-	manual  int           // those of refs that Release drops
+	refs    int           // counts references of every kind
+	manual  int           // counts those among them that Cache.Release drops
 	recency *list.Element // nil while it is marked
 }
 
@@ -83,18 +82,17 @@ func checkBudget(budget int64) error {
 
 var errCacheClosed = status.Errorf(status.FailedPrecondition, "the compilation cache is closed")
 
-// unlock unloads the programs that were removed, once the lock is free.
-func (c *Cache) unlock() {
-	removed := c.removed
-	c.removed = nil
-	c.mu.Unlock()
-	releaseCores(removed)
+// releaseLater unloads programs once the lock is free.
+func (c *Cache) releaseLater(cores []Core) {
+	for _, core := range cores {
+		c.mu.ReleaseLater(removedCore(core))
+	}
 }
 
 // clear ends the cache. Entries that a Ref pins go when it does.
 func (c *Cache) clear() {
 	c.mu.Lock()
-	defer c.unlock()
+	defer c.mu.Unlock()
 	for _, e := range c.byUID {
 		e.refs, e.manual = e.refs-e.manual, 0
 		c.mark(e)
@@ -135,14 +133,14 @@ func (c *Cache) removeIfUnused(e *entry) {
 	c.forgetKey(e)
 	delete(c.byUID, e.uid)
 	c.markedBytes -= e.bytes
-	c.removed = append(c.removed, e.cores...)
+	c.releaseLater(e.cores)
 	c.meters.evictions.Add(1)
 }
 
 func (c *Cache) forgetKey(e *entry) {
 	delete(c.byName, e.name)
 	if e.hasConstants {
-		delete(c.byAlias, e.bySession())
+		delete(c.byAlias, e.bySessionHandle())
 		delete(c.byAlias, e.byFingerprint())
 	}
 }
@@ -150,7 +148,7 @@ func (c *Cache) forgetKey(e *entry) {
 // Release drops one of the references that Ref.KeepManually made.
 func (c *Cache) Release(uid int64) error {
 	c.mu.Lock()
-	defer c.unlock()
+	defer c.mu.Unlock()
 	switch e := c.byUID[uid]; {
 	case e == nil:
 		return status.Errorf(status.NotFound, "release entry %d: the compilation cache has no such uid", uid)
@@ -168,7 +166,7 @@ func (c *Cache) Release(uid int64) error {
 // unknown or already marked.
 func (c *Cache) MarkEntryForEviction(uid int64) error {
 	c.mu.Lock()
-	defer c.unlock()
+	defer c.mu.Unlock()
 	switch e := c.byUID[uid]; {
 	case e == nil:
 	case e.manual > 0:
@@ -184,7 +182,7 @@ func (c *Cache) MarkEntryForEviction(uid int64) error {
 func (c *Cache) Lookup(protoKey string) (*Ref, error) {
 	name, core, ok := splitProtoKey(protoKey)
 	c.mu.Lock()
-	defer c.unlock()
+	defer c.mu.Unlock()
 	if e := c.byName[name]; ok && e != nil && core >= 0 && core < len(e.cores) {
 		return c.pin(e, core), nil
 	}
@@ -194,7 +192,7 @@ func (c *Cache) Lookup(protoKey string) (*Ref, error) {
 // LookupUID is Lookup by an entry's uid and the index of a core.
 func (c *Cache) LookupUID(uid int64, core int) (*Ref, error) {
 	c.mu.Lock()
-	defer c.unlock()
+	defer c.mu.Unlock()
 	switch e := c.byUID[uid]; {
 	case e == nil:
 		return nil, status.Errorf(status.NotFound, "the compilation cache has no entry with uid %d", uid)
@@ -227,7 +225,7 @@ type CacheStats struct {
 // Stats returns the current figures.
 func (c *Cache) Stats() CacheStats {
 	c.mu.Lock()
-	defer c.unlock()
+	defer c.mu.Unlock()
 	return CacheStats{
 		BudgetBytes: c.budget, Entries: c.unmarked.Len(), Bytes: c.bytes,
 		MarkedEntries: len(c.byUID) - c.unmarked.Len(), MarkedBytes: c.markedBytes,

@@ -16,10 +16,11 @@ import (
 
 	"podlink/engine/status"
 	"podlink/tests/fakeclock"
+	"podlink/tests/testkit"
 )
 
 func TestTheBudgetIsZeroOrMore(t *testing.T) {
-	assertCode(t, status.InvalidArgument, errOf(NewCache(-1, nil)))
+	testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(NewCache(-1, nil)))
 	c := newCache(t, 0)
 	put(t, c, "a", "1")
 	assert.Equal(t, []string{"a"}, present(c, "a"))
@@ -28,7 +29,7 @@ func TestTheBudgetIsZeroOrMore(t *testing.T) {
 func TestAnEntryHasAProgramAndAProtoKeyForEachCore(t *testing.T) {
 	c := newCache(t, 100)
 	ref, err := c.CompileIfKeyAbsent(t.Context(), Key{Prefix: "k"}, func(k *Compilation) error {
-		return errors.Join(k.Add(Main, program("zero")), k.Add(Main, must(NewProgram([]byte("one"), []byte("hlo"), true))))
+		return errors.Join(k.Add(Main, program("zero")), k.Add(Main, testkit.Must(NewProgram([]byte("one"), []byte("hlo"), true))))
 	})
 	require.NoError(t, err)
 	defer ref.Release()
@@ -49,22 +50,22 @@ func TestLookupsMissWhatIsUnknownOrStillCompiling(t *testing.T) {
 	uid := put(t, c, "k", "x")
 	require.NoError(t, begin(t, c, "half").Add(Main, program("first core")))
 	for _, key := range []string{"other:0", "k:1", "k:-1", "k:00", "k:+0", "k:", "k", "0", "", "half:0"} {
-		assertCode(t, status.NotFound, errOf(c.Lookup(key)))
+		testkit.RequireCode(t, status.NotFound, testkit.ErrOf(c.Lookup(key)))
 	}
-	assertCode(t, status.NotFound, errOf(c.LookupUID(uid+1, 0)))
-	assertCode(t, status.NotFound, errOf(c.LookupUID(uid, 1)))
-	assertCode(t, status.NotFound, errOf(c.LookupUID(uid, -1)))
+	testkit.RequireCode(t, status.NotFound, testkit.ErrOf(c.LookupUID(uid+1, 0)))
+	testkit.RequireCode(t, status.NotFound, testkit.ErrOf(c.LookupUID(uid, 1)))
+	testkit.RequireCode(t, status.NotFound, testkit.ErrOf(c.LookupUID(uid, -1)))
 }
 
 func TestSubEntriesShareTheEntrysLifetime(t *testing.T) {
 	c := newCache(t, 100)
 	unloaded := false
 	ref, err := c.CompileIfKeyAbsent(t.Context(), Key{Prefix: "k"}, func(k *Compilation) error {
-		assertCode(t, status.InvalidArgument, k.Add(Sharding, program("before any core")))
-		assertCode(t, status.InvalidArgument, k.Add(0, program("no target")))
+		testkit.RequireCode(t, status.InvalidArgument, k.Add(Sharding, program("before any core")))
+		testkit.RequireCode(t, status.InvalidArgument, k.Add(0, program("no target")))
 		require.NoError(t, k.Add(Main, program("main")))
 		require.NoError(t, k.Add(Sharding, watchedProgram([]byte("shard"), func() { unloaded = true })))
-		assertCode(t, status.InvalidArgument, k.Add(Sharding, program("twice")))
+		testkit.RequireCode(t, status.InvalidArgument, k.Add(Sharding, program("twice")))
 		return nil
 	})
 	require.NoError(t, err)
@@ -72,9 +73,9 @@ func TestSubEntriesShareTheEntrysLifetime(t *testing.T) {
 	require.NoError(t, ref.ToSubEntryRef(Sharding))
 	assert.Equal(t, "shard", codeOf(ref.Get()))
 	require.NoError(t, ref.ToSubEntryRef(Unsharding))
-	assert.True(t, must(ref.Get()).IsEmpty())
-	assertCode(t, status.InvalidArgument, ref.ToSubEntryRef(0))
-	assertCode(t, status.InvalidArgument, ref.ToSubEntryRef(4))
+	assert.True(t, testkit.Must(ref.Get()).IsEmpty())
+	testkit.RequireCode(t, status.InvalidArgument, ref.ToSubEntryRef(0))
+	testkit.RequireCode(t, status.InvalidArgument, ref.ToSubEntryRef(4))
 	require.NoError(t, ref.ToSubEntryRef(Main))
 	assert.Equal(t, "main", codeOf(ref.Get()))
 
@@ -82,7 +83,7 @@ func TestSubEntriesShareTheEntrysLifetime(t *testing.T) {
 	assert.False(t, unloaded)
 	ref.Release()
 	assert.True(t, unloaded)
-	assertCode(t, status.FailedPrecondition, errOf(ref.Get()))
+	testkit.RequireCode(t, status.FailedPrecondition, testkit.ErrOf(ref.Get()))
 }
 
 func constKey(prefix, session, fingerprint string, computed *int) Key {
@@ -131,7 +132,7 @@ func TestBadKeysAreRefused(t *testing.T) {
 	long := strings.Repeat("k", MaxKeyBytes+1)
 	c := newCache(t, 100)
 	for _, key := range []Key{{Prefix: long}, {HasGuaranteedConst: true}, constKey("p", long, "f", new(int)), constKey("p", "s", long, new(int))} {
-		assertCode(t, status.InvalidArgument, errOf(c.CompileIfKeyAbsent(t.Context(), key, mustNotCompile)))
+		testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(c.CompileIfKeyAbsent(t.Context(), key, mustNotCompile)))
 	}
 }
 
@@ -168,7 +169,7 @@ func TestKeysMayHoldAnyBytes(t *testing.T) {
 	c := newCache(t, 1000)
 	read(c.CompileIfKeyAbsent(t.Context(), constKey("a", "b", "c", new(int)), compiler("with constants")))
 	for _, key := range []string{"a|b", "a|b|c", "\x00\xff:0", ":", ""} {
-		ref := hold(t, c, key, "for "+key)
+		ref := pin(t, c, key, "for "+key)
 		assert.Equal(t, "for "+key, read(c.Lookup(ref.ProtoKey(0))))
 		ref.Release()
 	}
@@ -189,7 +190,7 @@ func TestWaitersShareOneCompilationWhileOtherKeysProceed(t *testing.T) {
 		assert.Equal(t, 2, c.Stats().Waiting)
 
 		require.NoError(t, first.Add(Main, program("shared")))
-		must(first.Complete()).Release()
+		testkit.Must(first.Complete()).Release()
 		put(t, c, "evicts it at once", "x")
 		for _, wait := range waiters {
 			assert.Equal(t, "shared", read(wait()))
@@ -218,7 +219,7 @@ func TestAFailureReachesWaitersGivesNoReferenceAndIsNotCached(t *testing.T) {
 
 func TestACompilerThatGivesNoProgramFails(t *testing.T) {
 	c := newCache(t, 100)
-	assertCode(t, status.InvalidArgument, errOf(c.CompileIfKeyAbsent(t.Context(), Key{Prefix: "k"}, compiler())))
+	testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(c.CompileIfKeyAbsent(t.Context(), Key{Prefix: "k"}, compiler())))
 	assert.Zero(t, c.Stats().Compiling)
 }
 
@@ -231,11 +232,11 @@ func TestOneWaiterTakesOverAndTheLateResultIsDropped(t *testing.T) {
 		leaver := waitFor(ctx, c, "k", mustNotCompile)
 		heir, other := waitFor(t.Context(), c, "k", compiler("heir's")), waitFor(t.Context(), c, "k", mustNotCompile)
 		cancel()
-		assertCode(t, status.Cancelled, errOf(leaver()))
+		testkit.RequireCode(t, status.Cancelled, testkit.ErrOf(leaver()))
 
 		first.Abandon()
-		assertCode(t, status.Aborted, first.Add(Main, program("late")))
-		assertCode(t, status.Aborted, errOf(first.Complete()))
+		testkit.RequireCode(t, status.Aborted, first.Add(Main, program("late")))
+		testkit.RequireCode(t, status.Aborted, testkit.ErrOf(first.Complete()))
 		first.Fail(errors.New("late"))
 		assert.Equal(t, "heir's", read(heir()))
 		assert.Equal(t, "heir's", read(other()))
@@ -256,8 +257,8 @@ func TestAMissIsNotFoundWhileCompilationIsDisabled(t *testing.T) {
 	put(t, c, "known", "x")
 	c.SetCompilationDisabled(true)
 	assert.Equal(t, "x", read(c.CompileIfKeyAbsent(t.Context(), Key{Prefix: "known"}, mustNotCompile)))
-	err := errOf(c.CompileIfKeyAbsent(t.Context(), Key{Prefix: "new", DebugString: "step 7"}, mustNotCompile))
-	assertCode(t, status.NotFound, err)
+	err := testkit.ErrOf(c.CompileIfKeyAbsent(t.Context(), Key{Prefix: "new", DebugString: "step 7"}, mustNotCompile))
+	testkit.RequireCode(t, status.NotFound, err)
 	assert.ErrorContains(t, err, "step 7")
 	c.SetCompilationDisabled(false)
 	put(t, c, "new", "y")
@@ -265,43 +266,43 @@ func TestAMissIsNotFoundWhileCompilationIsDisabled(t *testing.T) {
 
 func TestManualReferences(t *testing.T) {
 	c := newCache(t, 0)
-	first, second := hold(t, c, "k", "x"), hold(t, c, "k")
+	first, second := pin(t, c, "k", "x"), pin(t, c, "k")
 	uid := first.UID()
 	first.KeepManually()
 	second.KeepManually()
-	assertCode(t, status.Internal, c.MarkEntryForEviction(uid))
-	assertCode(t, status.NotFound, c.Release(uid+1))
+	testkit.RequireCode(t, status.Internal, c.MarkEntryForEviction(uid))
+	testkit.RequireCode(t, status.NotFound, c.Release(uid+1))
 
-	pin := must(c.Lookup("k:0"))
+	pinned := testkit.Must(c.Lookup("k:0"))
 	put(t, c, "newer", "y")
 	require.NoError(t, c.Release(uid))
 	require.NoError(t, c.Release(uid))
-	assertCode(t, status.FailedPrecondition, c.Release(uid))
-	assert.Equal(t, "x", read(pin, nil), "a surplus release takes nobody's reference")
-	assertCode(t, status.NotFound, c.Release(uid))
+	testkit.RequireCode(t, status.FailedPrecondition, c.Release(uid))
+	assert.Equal(t, "x", read(pinned, nil), "a surplus release takes nobody's reference")
+	testkit.RequireCode(t, status.NotFound, c.Release(uid))
 }
 
 func TestAHolderKeepsItsEntriesAndItsCacheUntilItCloses(t *testing.T) {
-	c := must(NewCache(0, nil))
-	holder := must(c.MakePerStepRefHolder())
-	holder.Add(hold(t, c, "a", "1"))
-	holder.Add(hold(t, c, "b", "2"))
-	hold(t, c, "manual", "3").KeepManually()
-	pin := hold(t, c, "pinned", "4")
+	c := testkit.Must(NewCache(0, nil))
+	holder := testkit.Must(c.MakePerStepRefHolder())
+	holder.Add(pin(t, c, "a", "1"))
+	holder.Add(pin(t, c, "b", "2"))
+	pin(t, c, "manual", "3").KeepManually()
+	pinned := pin(t, c, "pinned", "4")
 	c.Unref()
 	assert.Len(t, present(c, "a", "b", "manual", "pinned"), 4)
 
 	holder.Close()
 	holder.Close()
 	assert.Equal(t, []string{"pinned"}, present(c, "a", "b", "manual", "pinned"))
-	assertCode(t, status.FailedPrecondition, errOf(c.CompileIfKeyAbsent(t.Context(), Key{}, mustNotCompile)))
-	assert.Equal(t, "4", read(pin, nil))
+	testkit.RequireCode(t, status.FailedPrecondition, testkit.ErrOf(c.CompileIfKeyAbsent(t.Context(), Key{}, mustNotCompile)))
+	assert.Equal(t, "4", read(pinned, nil))
 	assert.Zero(t, c.Stats().MarkedEntries)
 }
 
 func TestMarkingTwiceDoesNothing(t *testing.T) {
 	c := newCache(t, 100)
-	ref := hold(t, c, "k", "12345")
+	ref := pin(t, c, "k", "12345")
 	require.NoError(t, c.MarkEntryForEviction(ref.UID()))
 	marked := c.Stats()
 	assert.EqualValues(t, 5, marked.MarkedBytes)
@@ -327,13 +328,13 @@ func TestTheLeastRecentlyUsedGoAndALookupIsNotUse(t *testing.T) {
 
 func TestAMarkedEntryIsOutsideTheBudgetAndIsRevived(t *testing.T) {
 	c := newCache(t, 4)
-	pin := hold(t, c, "old", "123")
+	pinned := pin(t, c, "old", "123")
 	put(t, c, "new", "456")
 	put(t, c, "small", "7")
 	assert.Len(t, present(c, "old", "new", "small"), 3)
 
 	assert.Equal(t, "123", read(c.CompileIfKeyAbsent(t.Context(), Key{Prefix: "old"}, mustNotCompile)))
-	pin.Release()
+	pinned.Release()
 	assert.Equal(t, []string{"old", "small"}, present(c, "old", "new", "small"))
 }
 
@@ -346,7 +347,7 @@ func TestAnEvictedEntryNoLongerMatchesBySession(t *testing.T) {
 
 func TestProgramsAreUnloadedWithNoLockHeld(t *testing.T) {
 	c, entriesSeen := newCache(t, 0), -1
-	must(c.CompileIfKeyAbsent(t.Context(), Key{Prefix: "k"}, func(k *Compilation) error {
+	testkit.Must(c.CompileIfKeyAbsent(t.Context(), Key{Prefix: "k"}, func(k *Compilation) error {
 		return k.Add(Main, watchedProgram([]byte("x"), func() { entriesSeen = c.Stats().Entries }))
 	})).Release()
 	put(t, c, "newer", "y")
@@ -357,42 +358,42 @@ func TestProgramsAreUnloadedWithNoLockHeld(t *testing.T) {
 func TestEvictionAgreesWithAModel(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		budget := rapid.IntRange(0, 12).Draw(t, "budget")
-		c := must(NewCache(int64(budget), nil))
+		c := testkit.Must(NewCache(int64(budget), nil))
 		var loaded atomic.Int64
-		var unmarked, heldKeys []int // a key is also its size
-		var held []*Ref
-		isLive := func(key int) bool { return slices.Contains(unmarked, key) || slices.Contains(heldKeys, key) }
+		var unmarked, refKeys []int // a key is also its size
+		var refs []*Ref
+		isLive := func(key int) bool { return slices.Contains(unmarked, key) || slices.Contains(refKeys, key) }
 		unmark := func(key int) { unmarked = slices.DeleteFunc(unmarked, func(k int) bool { return k == key }) }
-		anyHeld := func(t *rapid.T) int {
-			if len(held) == 0 {
+		anyRef := func(t *rapid.T) int {
+			if len(refs) == 0 {
 				t.Skip()
 			}
-			return rapid.IntRange(0, len(held)-1).Draw(t, "reference")
+			return rapid.IntRange(0, len(refs)-1).Draw(t, "reference")
 		}
 		t.Repeat(map[string]func(*rapid.T){
 			"compile": func(t *rapid.T) {
 				key, compiled := rapid.IntRange(0, 6).Draw(t, "key"), false
-				ref := must(c.CompileIfKeyAbsent(t.Context(), Key{Prefix: fmt.Sprint(key)}, func(k *Compilation) error {
+				ref := testkit.Must(c.CompileIfKeyAbsent(t.Context(), Key{Prefix: fmt.Sprint(key)}, func(k *Compilation) error {
 					compiled = true
 					loaded.Add(1)
 					return k.Add(Main, watchedProgram(make([]byte, key), func() { loaded.Add(-1) }))
 				}))
 				require.Equal(t, !isLive(key), compiled)
 				unmark(key)
-				unmarked, held, heldKeys = append(unmarked, key), append(held, ref), append(heldKeys, key)
+				unmarked, refs, refKeys = append(unmarked, key), append(refs, ref), append(refKeys, key)
 				for len(unmarked) > 1 && sum(unmarked) > budget {
 					unmarked = unmarked[1:]
 				}
 			},
 			"release": func(t *rapid.T) {
-				i := anyHeld(t)
-				held[i].Release()
-				held, heldKeys = slices.Delete(held, i, i+1), slices.Delete(heldKeys, i, i+1)
+				i := anyRef(t)
+				refs[i].Release()
+				refs, refKeys = slices.Delete(refs, i, i+1), slices.Delete(refKeys, i, i+1)
 			},
 			"mark": func(t *rapid.T) {
-				i := anyHeld(t)
-				require.NoError(t, c.MarkEntryForEviction(held[i].UID()))
-				unmark(heldKeys[i])
+				i := anyRef(t)
+				require.NoError(t, c.MarkEntryForEviction(refs[i].UID()))
+				unmark(refKeys[i])
 			},
 			"": func(t *rapid.T) {
 				for key := range 7 {
@@ -404,7 +405,7 @@ func TestEvictionAgreesWithAModel(t *testing.T) {
 			},
 		})
 		c.Unref()
-		for _, ref := range held {
+		for _, ref := range refs {
 			ref.Release()
 		}
 		require.Zero(t, loaded.Load())

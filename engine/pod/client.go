@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/syncx"
+	"podlink/engine/internal/timers"
 	"podlink/engine/memory"
 	"podlink/engine/metrics"
 	"podlink/engine/rpc"
@@ -15,7 +17,7 @@ import (
 )
 
 // FetchDeadline bounds the fetch of one program.
-const FetchDeadline = 15 * time.Minute
+const FetchDeadline = timers.PodFetch
 
 // Client fetches programs from a server, and keeps the most recently used within
 // a budget. The server never invalidates them, but its restart drops them all.
@@ -27,15 +29,14 @@ type Client struct {
 	open     context.Context
 	cancel   context.CancelCauseFunc
 	fetchers sync.WaitGroup
-	release  func() // gives up what the client runs on, once
+	release  func() // detaches the client from its service, or closes its own hub
 
-	mu      sync.Mutex
-	life    uint64 // of the server that the copies came from; 0 before the first
-	copies  map[Query]*list.Element
-	recency list.List // of *localCopy, the most recently used first
-	bytes   int64
-	fetches map[Query]*fetch
-	dropped []Program // released by unlock
+	mu          syncx.ReleasingMutex[Program]
+	incarnation uint64 // of the server that the copies came from; 0 before the first
+	copies      map[Query]*list.Element
+	recency     list.List // of *localCopy, the most recently used first
+	bytes       int64
+	fetches     map[Query]*fetch
 }
 
 type localCopy struct {
@@ -60,15 +61,16 @@ type clientMeters struct {
 }
 
 // NewClient returns a client of the server at an address, which it dials on
-// first use. patience is DefaultPatience if 0, and endless if negative.
-func (s *Service) NewClient(address string, budget int64, patience time.Duration) (*Client, error) {
+// first use. timeout is how long it waits for a server that is out of reach:
+// DefaultPatience if 0, and for ever if negative.
+func (s *Service) NewClient(address string, budget int64, timeout time.Duration) (*Client, error) {
 	address, err := fabric.ParseAddress(address)
 	if err = cmp.Or(err, checkBudget(budget)); err != nil {
 		return nil, err
 	}
 	registry := s.hub.Metrics()
 	c := &Client{
-		dialer: dialer{hub: s.hub, address: address, patience: cmp.Or(patience, DefaultPatience)},
+		dialer: dialer{hub: s.hub, address: address, timeout: cmp.Or(timeout, DefaultPatience)},
 		budget: budget, copies: map[Query]*list.Element{}, fetches: map[Query]*fetch{},
 		meters: clientMeters{
 			hits:         registry.Counter("pod_client_cache_hits_total"),
@@ -94,15 +96,6 @@ func (s *Service) NewClient(address string, budget int64, patience time.Duration
 	return c, nil
 }
 
-func (c *Client) unlock() {
-	dropped := c.dropped
-	c.dropped = nil
-	c.mu.Unlock()
-	for _, p := range dropped {
-		p.Release()
-	}
-}
-
 // Lookup returns a program, which the caller releases and which outlives its
 // eviction. Callers that miss the same program share one fetch.
 func (c *Client) Lookup(ctx context.Context, q Query) (Program, error) {
@@ -115,7 +108,7 @@ func (c *Client) lookup(ctx context.Context, q Query) (Program, error) {
 		return Program{}, err
 	}
 	if s := c.current(); s != nil {
-		c.noteLife(s)
+		c.noteIncarnation(s)
 	}
 	program, f, err := c.findOrFetch(q)
 	if f == nil {
@@ -126,7 +119,7 @@ func (c *Client) lookup(ctx context.Context, q Query) (Program, error) {
 	case <-ctx.Done():
 	}
 	c.mu.Lock()
-	defer c.unlock()
+	defer c.mu.Unlock()
 	if f.finished {
 		return f.program, f.err
 	}
@@ -139,7 +132,7 @@ func (c *Client) lookup(ctx context.Context, q Query) (Program, error) {
 
 func (c *Client) findOrFetch(q Query) (Program, *fetch, error) {
 	c.mu.Lock()
-	defer c.unlock()
+	defer c.mu.Unlock()
 	if c.open.Err() != nil {
 		return Program{}, nil, context.Cause(c.open)
 	}
@@ -170,7 +163,7 @@ func (c *Client) runFetch(ctx context.Context, q Query, f *fetch) {
 		if s, err = c.session(ctx); err != nil {
 			return
 		}
-		c.noteLife(s)
+		c.noteIncarnation(s)
 		start := time.Now()
 		program, err = c.download(ctx, s, q)
 		c.meters.fetchTime.Since(start)
@@ -179,7 +172,7 @@ func (c *Client) runFetch(ctx context.Context, q Query, f *fetch) {
 
 func (c *Client) finish(q Query, f *fetch, s *rpc.Session, program Program, err error) {
 	c.mu.Lock()
-	defer c.unlock()
+	defer c.mu.Unlock()
 	f.finished, f.program, f.err = true, program, err
 	close(f.done)
 	for range f.waiters {
@@ -189,8 +182,8 @@ func (c *Client) finish(q Query, f *fetch, s *rpc.Session, program Program, err 
 	if wanted {
 		delete(c.fetches, q)
 	}
-	if err != nil || !wanted || s.Info().Life != c.life {
-		c.dropped = append(c.dropped, program)
+	if err != nil || !wanted || s.Info().Life != c.incarnation {
+		c.mu.ReleaseLater(program)
 		return
 	}
 	c.copies[q] = c.recency.PushFront(&localCopy{q, program})
@@ -204,7 +197,7 @@ func (c *Client) dropOldest() {
 	oldest := c.recency.Remove(c.recency.Back()).(*localCopy)
 	delete(c.copies, oldest.query)
 	c.bytes -= int64(oldest.program.data.Len())
-	c.dropped = append(c.dropped, oldest.program)
+	c.mu.ReleaseLater(oldest.program)
 }
 
 func (c *Client) dropAll() {
@@ -213,53 +206,45 @@ func (c *Client) dropAll() {
 	}
 }
 
-// noteLife drops the copies of a server that has restarted, since its keys may
+// noteIncarnation drops the copies of a server that has restarted, since its keys may
 // now name other programs.
-func (c *Client) noteLife(s *rpc.Session) {
+func (c *Client) noteIncarnation(s *rpc.Session) {
 	c.mu.Lock()
-	defer c.unlock()
-	life := s.Info().Life
-	if life == c.life || s.Err() != nil {
+	defer c.mu.Unlock()
+	incarnation := s.Info().Life
+	if incarnation == c.incarnation || s.Err() != nil {
 		return
 	}
-	if c.life != 0 {
+	if c.incarnation != 0 {
 		c.meters.restarts.Add(1)
 		c.hub.Log().Warn("the pod's host has restarted", "host", s.String())
 	}
-	c.life = life
+	c.incarnation = incarnation
 	c.dropAll()
 }
 
 func (c *Client) download(ctx context.Context, s *rpc.Session, q Query) (Program, error) {
-	reply, err := s.Call(ctx, rpc.Request{
-		Method: methodGet, Message: rpc.Message{Body: q.encode()},
-		LateIfSmall: true, // a program that comes in the reply has no lease
-		Late: releaseLate(s, func(body []byte) uint64 {
-			d, _ := parseDescription(body)
-			return d.lease
-		}),
+	d, err := getMethod.CallOrUndo(ctx, s, q, func(s *rpc.Session, late description) {
+		late.release()
+		remoteLease{s, late.lease}.release()
 	})
 	if err != nil {
 		return Program{}, err
 	}
-	defer reply.Release()
-	d, err := parseDescription(reply.Body)
-	if err != nil {
-		return Program{}, err
-	}
+	defer d.release()
 	lease := remoteLease{s, d.lease}
 	defer lease.release()
 
 	p := Program{MayModifyVariables: d.mayModifyVariables, present: d.present, codeBytes: int(d.codeBytes)}
 	size := int(d.codeBytes + d.metadataBytes)
-	if len(reply.Buffers) == 1 && reply.Buffers[0].Len() == size {
-		p.data = reply.Buffers[0].Retain()
+	if len(d.buffers) == 1 && d.buffers[0].Len() == size {
+		p.data = d.buffers[0].Retain()
 		if d.lease != 0 {
 			c.meters.lentBytes.Add(size)
 		}
 	} else {
 		if p.data, err = memory.Alloc(size); err == nil {
-			err = lease.movePieces(ctx, methodRead, p.data.Bytes())
+			err = lease.read(ctx, p.data.Bytes())
 		}
 		if err != nil {
 			p.Release()
@@ -282,7 +267,7 @@ type ClientStats struct {
 // Stats returns the current figures.
 func (c *Client) Stats() ClientStats {
 	c.mu.Lock()
-	defer c.unlock()
+	defer c.mu.Unlock()
 	return ClientStats{BudgetBytes: c.budget, Programs: c.recency.Len(), Bytes: c.bytes, Fetching: len(c.fetches)}
 }
 
@@ -292,11 +277,11 @@ func (c *Client) Close() {
 	c.cancel(status.Errorf(status.Cancelled, "the client was closed"))
 	release := c.release
 	c.release = func() {}
-	c.unlock()
+	c.mu.Unlock()
 	c.fetchers.Wait()
 	c.hangUp()
 	release()
 	c.mu.Lock()
-	defer c.unlock()
+	defer c.mu.Unlock()
 	c.dropAll()
 }

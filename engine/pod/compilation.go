@@ -2,14 +2,14 @@ package pod
 
 import (
 	"context"
-	"math/rand/v2"
 	"slices"
 	"time"
 
+	"podlink/engine/internal/random"
 	"podlink/engine/status"
 )
 
-// Compilation is the right, and the duty, to compile one key. It keeps its cache
+// Compilation is the exclusive right to compile one key. It keeps its cache
 // alive, and ends with the first of Complete, Fail and Abandon.
 type Compilation struct {
 	cache *Cache
@@ -45,8 +45,8 @@ func (c *Cache) CompileIfKeyAbsent(ctx context.Context, key Key, compile func(*C
 	return compilation.Complete()
 }
 
-// Begin returns either a reference to the key's entry or the duty to compile it.
-// While another caller has that duty it waits, and shares that caller's error.
+// Begin returns either a reference to the key's entry or the right to compile it.
+// While another caller is compiling it waits, and shares that caller's error.
 func (c *Cache) Begin(ctx context.Context, key Key) (*Ref, *Compilation, error) {
 	if !c.Ref() {
 		return nil, nil, errCacheClosed
@@ -74,8 +74,8 @@ func (c *Cache) enter(key Key, w *waiter) (*entry, error) {
 	}
 	id := identity{prefix: key.Prefix, hasConstants: key.HasGuaranteedConst}
 	if id.hasConstants {
-		id.session = key.SessionHandle
-		if e := c.joinSession(id, w); e != nil {
+		id.sessionHandle = key.SessionHandle
+		if e := c.joinBySessionHandle(id, w); e != nil {
 			return e, nil
 		}
 		var err error
@@ -89,7 +89,7 @@ func (c *Cache) enter(key Key, w *waiter) (*entry, error) {
 	name := id.name()
 
 	c.mu.Lock()
-	defer c.unlock()
+	defer c.mu.Unlock()
 	for _, e := range c.candidates(id, name) {
 		if e != nil {
 			c.join(e, w)
@@ -102,25 +102,25 @@ func (c *Cache) enter(key Key, w *waiter) (*entry, error) {
 	e := &entry{identity: id, name: name}
 	c.byName[name] = e
 	if id.hasConstants {
-		c.byAlias[id.bySession()], c.byAlias[id.byFingerprint()] = e, e
+		c.byAlias[id.bySessionHandle()], c.byAlias[id.byFingerprint()] = e, e
 	}
-	c.appoint(e, w)
+	c.startCompilation(e, w)
 	return e, nil
 }
 
-// candidates looks at the session again, since it may have gained an entry while
-// the fingerprint was computed.
+// candidates returns the entries that could match. It includes the one for the key's
+// session handle, which may have appeared while the fingerprint was computed.
 func (c *Cache) candidates(id identity, name string) [2]*entry {
 	if id.hasConstants {
-		return [2]*entry{c.byAlias[id.bySession()], c.byAlias[id.byFingerprint()]}
+		return [2]*entry{c.byAlias[id.bySessionHandle()], c.byAlias[id.byFingerprint()]}
 	}
 	return [2]*entry{c.byName[name]}
 }
 
-func (c *Cache) joinSession(id identity, w *waiter) *entry {
+func (c *Cache) joinBySessionHandle(id identity, w *waiter) *entry {
 	c.mu.Lock()
-	defer c.unlock()
-	e := c.byAlias[id.bySession()]
+	defer c.mu.Unlock()
+	e := c.byAlias[id.bySessionHandle()]
 	if e != nil {
 		c.join(e, w)
 	}
@@ -141,7 +141,7 @@ func (c *Cache) join(e *entry, w *waiter) {
 // leave reports false if w was settled first.
 func (c *Cache) leave(e *entry, w *waiter) bool {
 	c.mu.Lock()
-	defer c.unlock()
+	defer c.mu.Unlock()
 	i := slices.Index(e.waiters, w)
 	if i >= 0 {
 		e.waiters = slices.Delete(e.waiters, i, i+1)
@@ -158,8 +158,8 @@ func (c *Cache) takeWaiters(e *entry, n int) []*waiter {
 	return taken
 }
 
-func (c *Cache) appoint(e *entry, w *waiter) {
-	c.Ref() // cannot fail: w's call holds a reference
+func (c *Cache) startCompilation(e *entry, w *waiter) {
+	c.Ref() // cannot fail: w's call has a reference
 	c.meters.compilations.Add(1)
 	w.compilation = &Compilation{cache: c, entry: e, start: time.Now()}
 	close(w.settled)
@@ -171,7 +171,7 @@ var errEnded = status.Errorf(status.Aborted, "the compilation has already ended,
 // core, and the others belong to the latest one. Nobody sees it before Complete.
 func (k *Compilation) Add(target Target, p Program) error {
 	k.cache.mu.Lock()
-	defer k.cache.unlock()
+	defer k.cache.mu.Unlock()
 	err := target.check()
 	switch last := len(k.cores) - 1; {
 	case err != nil:
@@ -185,7 +185,7 @@ func (k *Compilation) Add(target Target, p Program) error {
 		*k.cores[last].program(target) = p
 	}
 	if err != nil {
-		k.cache.removed = append(k.cache.removed, Core{Main: p})
+		k.cache.mu.ReleaseLater(removedCore{Main: p})
 	}
 	return status.Annotate(err, "add a program to %.200q", k.entry.name)
 }
@@ -196,14 +196,15 @@ func (k *Compilation) end(settle func(c *Cache, e *entry)) {
 	c := k.cache
 	c.mu.Lock()
 	if k.ended {
-		c.unlock()
+		c.mu.Unlock()
 		return
 	}
 	defer c.Unref()
-	defer c.unlock()
+	defer c.mu.Unlock()
 	k.ended = true
 	settle(c, k.entry)
-	c.removed, k.cores = append(c.removed, k.cores...), nil
+	c.releaseLater(k.cores)
+	k.cores = nil
 }
 
 // Complete publishes the entry, whole, and returns a reference to it.
@@ -222,9 +223,9 @@ func (k *Compilation) Complete() (ref *Ref, err error) {
 }
 
 func (c *Cache) publish(e *entry, cores []Core) *Ref {
-	e.uid, e.cores = rand.Int64(), cores
+	e.uid, e.cores = random.Int64(), cores
 	for c.byUID[e.uid] != nil {
-		e.uid = rand.Int64()
+		e.uid = random.Int64()
 	}
 	c.byUID[e.uid] = e
 	for _, core := range cores {
@@ -251,7 +252,7 @@ func (c *Cache) fail(e *entry, err error) {
 	}
 }
 
-// Abandon passes the duty on to the caller that has waited longest.
+// Abandon passes the right to compile on to the caller that has waited longest.
 func (k *Compilation) Abandon() {
 	k.end(func(c *Cache, e *entry) {
 		if len(e.waiters) == 0 {
@@ -259,6 +260,6 @@ func (k *Compilation) Abandon() {
 			return
 		}
 		c.meters.takeovers.Add(1)
-		c.appoint(e, c.takeWaiters(e, 1)[0])
+		c.startCompilation(e, c.takeWaiters(e, 1)[0])
 	})
 }

@@ -5,24 +5,22 @@ import (
 	"sync/atomic"
 	"time"
 
+	"podlink/engine/internal/backoff"
+	"podlink/engine/internal/timers"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
 )
 
-const (
-	// DefaultPatience is how long a call waits for a server that is out of reach.
-	DefaultPatience = 10 * time.Second
-	// retryPause spaces the attempts on a node that is there but does not serve.
-	retryPause = 20 * time.Millisecond
-)
+// DefaultPatience is how long a call waits for a server that is out of reach.
+const DefaultPatience = timers.PodHost
 
-// dialer keeps a link to one server, through all its lives.
+// dialer keeps a link to one server, even across the server's restarts.
 type dialer struct {
-	hub      *rpc.Hub
-	address  string
-	patience time.Duration // negative for no limit
-	peer     atomic.Pointer[rpc.Peer]
-	closed   atomic.Bool
+	hub     *rpc.Hub
+	address string
+	timeout time.Duration // negative for no limit
+	peer    atomic.Pointer[rpc.Peer]
+	closed  atomic.Bool
 }
 
 // current returns nil while the server is out of reach.
@@ -33,60 +31,54 @@ func (d *dialer) current() *rpc.Session {
 	return nil
 }
 
-func (d *dialer) patiently(ctx context.Context) (context.Context, context.CancelFunc) {
-	if d.patience < 0 {
-		return context.WithCancel(ctx)
-	}
-	return context.WithTimeout(ctx, d.patience)
-}
-
 // session waits for the server, which may start late or come back.
-func (d *dialer) session(ctx context.Context) (*rpc.Session, error) {
-	if s := d.current(); s != nil {
+func (d *dialer) session(ctx context.Context) (s *rpc.Session, err error) {
+	if s = d.current(); s != nil {
 		return s, nil
 	}
-	patience, stop := d.patiently(ctx)
-	defer stop()
-	for {
-		peer, err := d.hub.Dial(patience, d.address)
-		if err == nil {
-			d.hold(peer)
-			var s *rpc.Session
-			if s, err = peer.Session(patience); err == nil {
-				return s, nil
-			}
-			if pause(patience) {
-				continue // the link was ended, so make another
-			}
+	// Dial tries until its context ends, so any earlier failure of it is final.
+	// A link that ends while it is waited for can be made again.
+	var final bool
+	timedOut, err := backoff.Retry(ctx, d.timeout, func(error) bool { return !final }, func(ctx context.Context) error {
+		peer, err := d.hub.Dial(ctx, d.address)
+		if err != nil {
+			final = ctx.Err() == nil
+			return err
 		}
-		if ctx.Err() == nil && patience.Err() != nil {
-			return nil, status.Errorf(status.Unavailable, "the pod's host %q was out of reach for %v: %w", d.address, d.patience, err)
-		}
-		return nil, err
+		d.setPeer(peer)
+		s, err = peer.Await(ctx, -1)
+		return err
+	})
+	switch {
+	case timedOut:
+		return nil, status.Errorf(status.Unavailable, "the pod's host %q was out of reach for %v: %w", d.address, d.timeout, err)
+	case err != nil && ctx.Err() != nil:
+		return nil, stoppedWaiting(ctx, err)
 	}
+	return s, err
 }
 
-// hold keeps the link coming back. peer may be nil.
-func (d *dialer) hold(peer *rpc.Peer) {
+// stoppedWaiting gives the error of the last attempt the code of ctx, which has ended.
+func stoppedWaiting(ctx context.Context, last error) error {
+	cause := status.FromContext(ctx)
+	if status.CodeOf(last) == status.CodeOf(cause) {
+		return last
+	}
+	return status.Errorf(status.CodeOf(cause), "%w; %w", cause, last)
+}
+
+// setPeer takes over a result of Dial, whose link is restored for as long as the
+// dialer keeps it. peer may be nil.
+func (d *dialer) setPeer(peer *rpc.Peer) {
 	if earlier := d.peer.Swap(peer); earlier != nil {
 		earlier.Release()
 	}
 	if peer != nil && d.closed.Load() {
-		d.hold(nil)
+		d.setPeer(nil)
 	}
 }
 
 func (d *dialer) hangUp() {
 	d.closed.Store(true)
-	d.hold(nil)
-}
-
-// pause reports false if ctx ends first.
-func pause(ctx context.Context) bool {
-	select {
-	case <-time.After(retryPause):
-		return true
-	case <-ctx.Done():
-		return false
-	}
+	d.setPeer(nil)
 }

@@ -1,71 +1,37 @@
 package pod
 
 import (
-	"math/rand/v2"
 	"testing"
-	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"go.uber.org/goleak"
 
 	"podlink/engine/memory"
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
-
-func eventually(t *testing.T, condition func() bool) {
-	t.Helper()
-	require.Eventually(t, condition, time.Minute, time.Millisecond)
-}
-
-func assertCode(t *testing.T, want status.Code, err error) {
-	t.Helper()
-	assert.Equal(t, want, status.CodeOf(err), "error: %v", err)
-}
-
-// errOf drops the value of a call that should fail.
-func errOf[T any](_ T, err error) error { return err }
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
-type result[T any] struct {
-	value T
-	err   error
-}
+func TestMain(m *testing.M) { testkit.Main(m) }
 
 // start runs a call that may block. The function that it returns waits for it.
-func start[T any](call func() (T, error)) func() (T, error) {
-	done := make(chan result[T], 1)
-	go func() {
-		value, err := call()
-		done <- result[T]{value, err}
-	}()
+func start[T any](run func() (T, error)) func() (T, error) {
+	var value T
+	done := testkit.Start(func() (err error) {
+		value, err = run()
+		return err
+	})
 	return func() (T, error) {
-		r := <-done
-		return r.value, r.err
+		err := <-done
+		return value, err
 	}
-}
-
-func randomBytes(n int) []byte {
-	data := make([]byte, n)
-	_, _ = rand.NewChaCha8([32]byte{byte(n), byte(rand.Uint32())}).Read(data)
-	return data
 }
 
 func newCache(t *testing.T, budget int64) *Cache {
-	cache := must(NewCache(budget, nil))
+	cache := testkit.Must(NewCache(budget, nil))
 	t.Cleanup(cache.Unref)
 	return cache
 }
 
-func program(code string) Program { return must(NewProgram([]byte(code), nil, false)) }
+func program(code string) Program { return testkit.Must(NewProgram([]byte(code), nil, false)) }
 
 // watchedProgram calls unloaded after its last release.
 func watchedProgram(code []byte, unloaded func()) Program {
@@ -86,18 +52,18 @@ func compiler(cores ...string) func(*Compilation) error {
 
 func mustNotCompile(*Compilation) error { return status.Errorf(status.Internal, "compiled again") }
 
-// hold compiles a key if need be, and returns a reference to it.
-func hold(t *testing.T, c *Cache, key string, cores ...string) *Ref {
+// pin compiles a key if need be, and returns a reference to it.
+func pin(t *testing.T, c *Cache, key string, cores ...string) *Ref {
 	t.Helper()
 	ref, err := c.CompileIfKeyAbsent(t.Context(), Key{Prefix: key}, compiler(cores...))
 	require.NoError(t, err)
 	return ref
 }
 
-// put is hold, but keeps no reference.
+// put is pin, but keeps no reference.
 func put(t *testing.T, c *Cache, key string, cores ...string) (uid int64) {
 	t.Helper()
-	ref := hold(t, c, key, cores...)
+	ref := pin(t, c, key, cores...)
 	defer ref.Release()
 	return ref.UID()
 }
@@ -113,13 +79,13 @@ func begin(t *testing.T, c *Cache, key string) *Compilation {
 
 // codeOf releases p.
 func codeOf(p Program, err error) string {
-	defer must(p, err).Release()
+	defer testkit.Must(p, err).Release()
 	return string(p.Code().Bytes())
 }
 
 // read releases ref.
 func read(ref *Ref, err error) string {
-	defer must(ref, err).Release()
+	defer testkit.Must(ref, err).Release()
 	return codeOf(ref.Get())
 }
 

@@ -38,13 +38,13 @@ type host struct {
 	config  HostConfig
 }
 
-func (h *host) begin(ctx context.Context, key string) (memory.Buffer, duty, error) {
+func (h *host) begin(ctx context.Context, key string) (memory.Buffer, compileLease, error) {
 	ref, compilation, err := h.server.cache.Begin(ctx, Key{Prefix: key})
 	switch {
 	case err != nil:
 		return memory.Buffer{}, nil, err
 	case compilation != nil:
-		return memory.Buffer{}, hostDuty{compilation}, nil
+		return memory.Buffer{}, hostLease{compilation}, nil
 	}
 	defer ref.Release()
 	return ref.Cores()[0].Main.Code().Retain(), nil, nil
@@ -63,21 +63,21 @@ func (h *host) close(grace context.Context) {
 	h.server.cache.Unref()
 }
 
-type hostDuty struct{ compilation *Compilation }
+type hostLease struct{ compilation *Compilation }
 
-func (d hostDuty) complete(_ context.Context, program []byte) (Outcome, error) {
+func (l hostLease) complete(_ context.Context, program []byte) (Outcome, error) {
 	copied, err := NewProgram(program, nil, false)
 	if err != nil {
-		d.compilation.Fail(err)
+		l.compilation.Fail(err)
 		return Outcome{}, err
 	}
-	err = publish(d.compilation, copied.data)
+	err = publish(l.compilation, copied.data)
 	return Outcome{Accepted: err == nil}, err
 }
 
-func (d hostDuty) fail(_ context.Context, err error) error {
-	d.compilation.Fail(err)
+func (l hostLease) fail(_ context.Context, err error) error {
+	l.compilation.Fail(err)
 	return nil
 }
 
-func (d hostDuty) abandon() { d.compilation.Abandon() }
+func (l hostLease) abandon() { l.compilation.Abandon() }

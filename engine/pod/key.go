@@ -22,7 +22,7 @@ type Key struct {
 	HasGuaranteedConst bool
 	SessionHandle      string
 	// Fingerprint is called at most once, with no lock held, and only if the
-	// session does not match.
+	// session handle does not match.
 	Fingerprint func() (string, error)
 	// DebugString, if set, stands for the key in errors.
 	DebugString string
@@ -47,33 +47,33 @@ func checkKeyPart(what, part string) error {
 
 // identity is a key whose fingerprint is known.
 type identity struct {
-	prefix, session, fingerprint string
-	hasConstants                 bool
+	prefix, sessionHandle, fingerprint string
+	hasConstants                       bool
 }
 
 // name is the key as text, and differs for any two identities. The usual forms
-// have at most two bars, so keys whose own bars would blur them start with three.
+// have at most two bars, so a key whose own bars would be ambiguous starts with three.
 func (id identity) name() string {
 	switch {
 	case !id.hasConstants && strings.Count(id.prefix, "|") < 2:
 		return id.prefix
 	case !id.hasConstants:
 		return "||||" + id.prefix
-	case !strings.Contains(id.prefix+id.session+id.fingerprint, "|"):
-		return id.prefix + "|" + id.session + "|" + id.fingerprint
+	case !strings.Contains(id.prefix+id.sessionHandle+id.fingerprint, "|"):
+		return id.prefix + "|" + id.sessionHandle + "|" + id.fingerprint
 	default:
-		return fmt.Sprintf("|||%d,%d|%s|%s|%s", len(id.prefix), len(id.session), id.prefix, id.session, id.fingerprint)
+		return fmt.Sprintf("|||%d,%d|%s|%s|%s", len(id.prefix), len(id.sessionHandle), id.prefix, id.sessionHandle, id.fingerprint)
 	}
 }
 
-// alias is a prefix with either a session or a fingerprint.
+// alias is a prefix with either a session handle or a fingerprint.
 type alias struct {
 	prefix, value string
 	isFingerprint bool
 }
 
-func (id identity) bySession() alias     { return alias{id.prefix, id.session, false} }
-func (id identity) byFingerprint() alias { return alias{id.prefix, id.fingerprint, true} }
+func (id identity) bySessionHandle() alias { return alias{id.prefix, id.sessionHandle, false} }
+func (id identity) byFingerprint() alias   { return alias{id.prefix, id.fingerprint, true} }
 
 func protoKey(name string, core int) string { return name + ":" + strconv.Itoa(core) }
 

@@ -2,11 +2,11 @@ package pod
 
 import (
 	"context"
-	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/random"
 	"podlink/engine/memory"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
@@ -76,8 +76,7 @@ func newLeases() *leases {
 	return &leases{bySession: map[*rpc.Session]map[uint64]*lease{}, idle: make(chan struct{})}
 }
 
-// enter counts a call until leave. While draining, only peers that are in the
-// middle of something get in.
+// enter counts a call until leave. While draining, it admits only peers that have a lease.
 func (t *leases) enter(s *rpc.Session) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -111,9 +110,9 @@ func (t *leases) add(s *rpc.Session, l *lease) (id uint64, err error) {
 	case len(t.bySession[s]) >= MaxLeases:
 		err = status.Errorf(status.ResourceExhausted, "peer %s has %d compilations and transfers open, which is the limit", s, MaxLeases)
 	default:
-		// Random, so that a lease of an earlier pod on the same node matches none.
+		// The ID is random, so that a lease of an earlier pod on the same node matches none.
 		for id == 0 || t.bySession[s][id] != nil {
-			id = rand.Uint64()
+			id = random.Uint64()
 		}
 		if t.bySession[s] == nil {
 			t.bySession[s] = map[uint64]*lease{}
@@ -166,8 +165,8 @@ func (t *leases) advance(next phase) {
 	var ended []*lease
 	t.mu.Lock()
 	t.phase = max(t.phase, next)
-	for s, held := range t.bySession {
-		for id, l := range held {
+	for s, byID := range t.bySession {
+		for id, l := range byID {
 			if t.phase == stopped || l.compilation != nil {
 				ended = append(ended, t.remove(s, id))
 			}
@@ -183,8 +182,8 @@ func (t *leases) advance(next phase) {
 func (t *leases) count() (n int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for _, held := range t.bySession {
-		n += len(held)
+	for _, byID := range t.bySession {
+		n += len(byID)
 	}
 	return n
 }

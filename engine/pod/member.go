@@ -5,6 +5,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"podlink/engine/internal/backoff"
+	"podlink/engine/internal/call"
+	"podlink/engine/internal/syncx"
 	"podlink/engine/memory"
 	"podlink/engine/metrics"
 	"podlink/engine/rpc"
@@ -15,11 +18,11 @@ import (
 const DefaultCopyBytes = 1 << 30
 
 // Join makes the node a member of the pod that is hosted at an address. It keeps
-// copyBytes of programs, to save fetching them again. patience is how long it
+// copyBytes of programs, to save fetching them again. timeout is how long it
 // waits for the host, now and whenever that is lost; see NewClient.
-func (s *Service) Join(ctx context.Context, address string, copyBytes int64, patience time.Duration) (_ *Pod, err error) {
+func (s *Service) Join(ctx context.Context, address string, copyBytes int64, timeout time.Duration) (_ *Pod, err error) {
 	defer func() { err = status.Annotate(err, "join the pod at %q", address) }()
-	client, err := s.NewClient(address, copyBytes, patience)
+	client, err := s.NewClient(address, copyBytes, timeout)
 	if err != nil {
 		return nil, err
 	}
@@ -28,7 +31,7 @@ func (s *Service) Join(ctx context.Context, address string, copyBytes int64, pat
 		uploadedBytes: s.hub.Metrics().Counter("pod_uploaded_bytes_total"),
 		lateResults:   s.hub.Metrics().Counter("pod_late_results_total"),
 	}
-	ctx, stop := until(ctx, client.open)
+	ctx, stop := syncx.Join(ctx, client.open)
 	defer stop()
 	if err := m.withHost(ctx, func(*rpc.Session) error { return nil }); err != nil {
 		client.Close()
@@ -37,8 +40,8 @@ func (s *Service) Join(ctx context.Context, address string, copyBytes int64, pat
 	return s.newPod(m)
 }
 
-// member asks the host about every key, and keeps its copies by uid. So a copy
-// can save a transfer, but can never differ from what the host has now.
+// member asks the host about every key, and keeps its copies by uid. A copy
+// can thus save a transfer, but can never differ from what the host has now.
 type member struct {
 	client                     *Client
 	joined                     atomic.Pointer[membership]
@@ -50,10 +53,11 @@ type membership struct {
 	config  HostConfig
 }
 
-// withHost runs attempt until it ends for another reason than the loss of the
-// host, or the host has been away for longer than the client's patience.
+// withHost repeats attempt while it fails because the host is lost or serves no pod.
+// It gives up once either has lasted for longer than the client's time-out.
 func (m *member) withHost(ctx context.Context, attempt func(*rpc.Session) error) error {
 	var refusedSince time.Time
+	var pause backoff.Backoff
 	for rejoin := false; ; rejoin = true {
 		s, err := m.client.session(ctx)
 		if err != nil {
@@ -65,73 +69,63 @@ func (m *member) withHost(ctx context.Context, attempt func(*rpc.Session) error)
 		if err == nil {
 			err = attempt(s)
 		}
-		switch patience := m.client.patience; {
+		switch timeout := m.client.timeout; {
 		case err == nil || ctx.Err() != nil:
 			return err
 		case s.Err() != nil:
 			refusedSince = time.Time{}
+			pause.Reset()
 		case status.CodeOf(err) != status.Unavailable:
 			return err
 		case refusedSince.IsZero():
 			refusedSince = time.Now()
-		case patience > 0 && time.Since(refusedSince) > patience:
-			return status.Annotate(err, "peer %s, for %v", s, patience)
+		case timeout > 0 && time.Since(refusedSince) > timeout:
+			return status.Annotate(err, "peer %s, for %v", s, timeout)
 		}
-		if !pause(ctx) {
-			cause := status.FromContext(ctx)
-			return status.Errorf(status.CodeOf(cause), "%w; peer %s: %w", cause, s, err)
+		if !pause.Wait(ctx) {
+			return stoppedWaiting(ctx, status.Annotate(err, "peer %s", s))
 		}
 	}
 }
 
 func (m *member) join(ctx context.Context, s *rpc.Session) error {
-	body, err := call(ctx, s, rpc.Request{Method: methodJoin})
+	body, err := joinMethod.Call(ctx, s, call.None{})
 	if err != nil {
 		return err
 	}
 	config, err := ParseHostConfig(body)
 	if err == nil {
-		m.client.noteLife(s)
+		m.client.noteIncarnation(s)
 		m.joined.Store(&membership{s, config})
 	}
 	return err
 }
 
-// answer is a verdict whose program has been fetched. One field is set.
+// answer is the host's reply about a key, with its program fetched. One field is set.
 type answer struct {
 	program    memory.Buffer
-	duty       remoteLease
+	lease      remoteLease // a compile lease
 	compileErr error
 }
 
 func (m *member) ask(ctx context.Context, s *rpc.Session, key string) (answer, error) {
-	body, err := call(ctx, s, rpc.Request{
-		Method: methodBegin, Message: rpc.Message{Body: []byte(key)},
-		Late: releaseLate(s, func(body []byte) uint64 {
-			v, _ := parseVerdict(body)
-			return v.lease
-		}),
-	})
-	if err != nil {
-		return answer{}, err
-	}
-	v, err := parseVerdict(body)
-	lease := remoteLease{s, v.lease}
+	reply, err := beginMethod.CallOrUndo(ctx, s, key, func(s *rpc.Session, late beginReply) { remoteLease{s, late.lease}.release() })
+	lease := remoteLease{s, reply.lease}
 	switch {
-	case err != nil || v.err != nil:
-		return answer{compileErr: v.err}, err
-	case v.mustCompile:
-		return answer{duty: lease}, nil
+	case err != nil || reply.err != nil:
+		return answer{compileErr: reply.err}, err
+	case reply.mustCompile:
+		return answer{lease: lease}, nil
 	}
 	defer lease.release()
-	program, err := m.client.lookup(ctx, Query{ByUID: true, UID: v.uid, Target: Main})
+	program, err := m.client.lookup(ctx, Query{ByUID: true, UID: reply.uid, Target: Main})
 	if code := status.CodeOf(err); code == status.NotFound || code == status.Aborted {
-		err = errNoLease // the lease pinned it, so the pod has ended since
+		err = errNoLease // the lease pinned the entry, so only the end of the pod can have removed it
 	}
 	return answer{program: program.Code()}, err
 }
 
-func (m *member) begin(ctx context.Context, key string) (memory.Buffer, duty, error) {
+func (m *member) begin(ctx context.Context, key string) (memory.Buffer, compileLease, error) {
 	var a answer
 	err := m.withHost(ctx, func(s *rpc.Session) (err error) {
 		a, err = m.ask(ctx, s, key)
@@ -140,8 +134,8 @@ func (m *member) begin(ctx context.Context, key string) (memory.Buffer, duty, er
 	switch {
 	case err != nil:
 		return memory.Buffer{}, nil, status.Annotate(err, "get the program of %s", Key{Prefix: key})
-	case a.duty.session != nil:
-		return memory.Buffer{}, &memberDuty{m, key, a.duty}, nil
+	case a.lease.session != nil:
+		return memory.Buffer{}, &memberLease{m, key, a.lease}, nil
 	}
 	return a.program, nil, a.compileErr
 }
@@ -153,32 +147,32 @@ func (m *member) stats() PodStats {
 
 func (m *member) close(context.Context) { m.client.Close() }
 
-type memberDuty struct {
+type memberLease struct {
 	member *member
 	key    string
-	lease  remoteLease
+	remote remoteLease
 }
 
 // complete asks for the key again if the host has given up on this process. The
-// work is not lost: it is published if the duty comes back here, and otherwise
-// gives way to the program that the others have.
-func (d *memberDuty) complete(ctx context.Context, program []byte) (outcome Outcome, err error) {
-	m := d.member
-	defer func() { d.lease.release() }()
+// program is published if the member gets a new compile lease. Otherwise the outcome
+// has the program that another process published.
+func (l *memberLease) complete(ctx context.Context, program []byte) (outcome Outcome, err error) {
+	m := l.member
+	defer func() { l.remote.release() }()
 	err = m.withHost(ctx, func(s *rpc.Session) error {
-		for d.lease.session != s {
-			a, err := m.ask(ctx, s, d.key)
+		for l.remote.session != s {
+			a, err := m.ask(ctx, s, l.key)
 			if err != nil {
 				return err
 			}
-			if d.lease = a.duty; a.duty.session == nil && a.compileErr == nil {
+			if l.remote = a.lease; a.lease.session == nil && a.compileErr == nil {
 				m.lateResults.Add(1)
 				outcome.Program = a.program
 				return nil
 			}
 		}
-		lease := d.lease
-		d.lease = remoteLease{}
+		lease := l.remote
+		l.remote = remoteLease{}
 		err := upload(ctx, lease, program)
 		if outcome.Accepted = err == nil; outcome.Accepted {
 			m.uploadedBytes.Add(len(program))
@@ -188,26 +182,19 @@ func (d *memberDuty) complete(ctx context.Context, program []byte) (outcome Outc
 	return outcome, err
 }
 
-// upload sends program straight from the caller's memory, and ends the duty.
-func upload(ctx context.Context, duty remoteLease, program []byte) error {
-	s := duty.session
-	reserve := duty.request(methodReserve, len(program), nil)
-	reserve.Late = releaseLate(s, func(body []byte) uint64 {
-		record, _ := parseLeaseRecord(body)
-		return record.lease
+// upload sends program straight from the caller's memory, and ends the compile lease.
+func upload(ctx context.Context, lease remoteLease, program []byte) error {
+	s := lease.session
+	reply, err := reserveMethod.CallOrUndo(ctx, s, lease.record(len(program)), func(s *rpc.Session, late leaseRecord) {
+		remoteLease{s, late.lease}.release()
 	})
-	body, err := call(ctx, s, reserve)
 	if err != nil {
-		duty.release() // in case the call never left
+		lease.release() // in case the call never left
 		return err
 	}
-	record, err := parseLeaseRecord(body)
-	room := remoteLease{s, record.lease}
-	if err == nil {
-		err = room.movePieces(ctx, methodWrite, program)
-	}
-	if err == nil {
-		_, err = call(ctx, s, room.request(methodCommit, 0, nil))
+	room := remoteLease{s, reply.lease}
+	if err = room.write(ctx, program); err == nil {
+		_, err = commitMethod.Call(ctx, s, room.record(0))
 	}
 	if err != nil {
 		room.release()
@@ -215,12 +202,12 @@ func upload(ctx context.Context, duty remoteLease, program []byte) error {
 	return err
 }
 
-func (d *memberDuty) fail(ctx context.Context, compileErr error) error {
-	_, err := call(ctx, d.lease.session, d.lease.request(methodFail, 0, compileErr))
+func (l *memberLease) fail(ctx context.Context, compileErr error) error {
+	_, err := failMethod.Call(ctx, l.remote.session, leaseRecord{lease: l.remote.id, err: compileErr})
 	if err != nil {
-		d.lease.release()
+		l.remote.release()
 	}
 	return err
 }
 
-func (d *memberDuty) abandon() { d.lease.release() }
+func (l *memberLease) abandon() { l.remote.release() }

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"podlink/engine/internal/syncx"
 	"podlink/engine/memory"
 	"podlink/engine/metrics"
 	"podlink/engine/status"
@@ -24,13 +25,14 @@ type Pod struct {
 
 // role is how a pod reaches the host's cache: directly, or over a link.
 type role interface {
-	begin(ctx context.Context, key string) (memory.Buffer, duty, error)
+	begin(ctx context.Context, key string) (memory.Buffer, compileLease, error)
 	stats() PodStats
 	close(grace context.Context)
 }
 
-// duty is a Compilation in the host's cache. Exactly one of its methods is called.
-type duty interface {
+// compileLease stands for a Compilation in the host's cache. Exactly one of its
+// methods is called.
+type compileLease interface {
 	complete(ctx context.Context, program []byte) (Outcome, error)
 	fail(ctx context.Context, err error) error
 	abandon()
@@ -77,27 +79,27 @@ func (p *Pod) Begin(ctx context.Context, key string) (memory.Buffer, *Turn, erro
 		return memory.Buffer{}, nil, status.Annotate(context.Cause(p.open), "compile %s", name)
 	}
 	defer p.waitTime.Since(time.Now())
-	ctx, stop := until(ctx, p.open)
+	ctx, stop := syncx.Join(ctx, p.open)
 	defer stop()
-	program, duty, err := p.role.begin(ctx, key)
-	if duty == nil {
+	program, lease, err := p.role.begin(ctx, key)
+	if lease == nil {
 		return program, nil, err
 	}
-	// Closing a host ends its members' duties, which may then come here.
+	// Closing a host ends its members' leases, and one of them may have passed to this call.
 	if p.open.Err() != nil {
-		duty.abandon()
+		lease.abandon()
 		return memory.Buffer{}, nil, status.Annotate(context.Cause(p.open), "compile %s", name)
 	}
-	return memory.Buffer{}, &Turn{pod: p, key: name, duty: duty, unwatch: context.AfterFunc(p.open, duty.abandon)}, nil
+	return memory.Buffer{}, &Turn{pod: p, key: name, lease: lease, unwatch: context.AfterFunc(p.open, lease.abandon)}, nil
 }
 
-// Turn is the duty to compile a key for the pod. It ends with the first of
+// Turn is the right to compile a key for the pod. It ends with the first of
 // Complete, Fail and Abandon.
 type Turn struct {
-	pod  *Pod
-	key  Key
-	duty duty
-	// unwatch is true at most once, and not after closing the pod abandoned the duty.
+	pod   *Pod
+	key   Key
+	lease compileLease
+	// unwatch returns true at most once, and never if closing the pod has abandoned the lease.
 	unwatch func() bool
 }
 
@@ -109,7 +111,7 @@ type Outcome struct {
 	Program  memory.Buffer
 }
 
-// end gives the duty to the caller, or says why it is gone.
+// end gives the lease to the caller, or says why it is gone.
 func (t *Turn) end() error {
 	if t.unwatch() {
 		return nil
@@ -131,9 +133,9 @@ func (t *Turn) Complete(ctx context.Context, program []byte) (outcome Outcome, e
 	if err := t.end(); err != nil {
 		return Outcome{}, err
 	}
-	ctx, stop := until(ctx, t.pod.open)
+	ctx, stop := syncx.Join(ctx, t.pod.open)
 	defer stop()
-	return t.duty.complete(ctx, program)
+	return t.lease.complete(ctx, program)
 }
 
 // Fail gives the compiler's error to every waiter, and caches nothing. Its own
@@ -141,9 +143,9 @@ func (t *Turn) Complete(ctx context.Context, program []byte) (outcome Outcome, e
 func (t *Turn) Fail(ctx context.Context, compileErr error) error {
 	err := t.end()
 	if err == nil {
-		ctx, stop := until(ctx, t.pod.open)
+		ctx, stop := syncx.Join(ctx, t.pod.open)
 		defer stop()
-		err = t.duty.fail(ctx, compileErr)
+		err = t.lease.fail(ctx, compileErr)
 	}
 	return status.Annotate(err, "report the failure of %s", t.key)
 }
@@ -151,7 +153,7 @@ func (t *Turn) Fail(ctx context.Context, compileErr error) error {
 // Abandon lets a waiter take over. It does not wait.
 func (t *Turn) Abandon() {
 	if t.end() == nil {
-		t.duty.abandon()
+		t.lease.abandon()
 	}
 }
 

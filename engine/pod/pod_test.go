@@ -18,6 +18,7 @@ import (
 	"podlink/engine/rpc"
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
 type testPod struct {
@@ -27,13 +28,13 @@ type testPod struct {
 }
 
 func hostPod(t *testing.T, fabricName string, budget int64) testPod {
-	return testPod{must(newNode(t, fabricName).Host([]int32{8, 8}, budget)), t, fabricName}
+	return testPod{testkit.Must(newNode(t, fabricName).Host([]int32{8, 8}, budget)), t, fabricName}
 }
 
 func (p testPod) address() string { return p.service.hub.Address() }
 
 func (p testPod) join() testPod {
-	p.Pod = must(newNode(p.t, p.fabricName).Join(p.t.Context(), p.address(), 1<<30, time.Minute))
+	p.Pod = testkit.Must(newNode(p.t, p.fabricName).Join(p.t.Context(), p.address(), 1<<30, time.Minute))
 	return p
 }
 
@@ -55,12 +56,12 @@ func (p testPod) turn(key string) *Turn {
 func (p testPod) queue(asker testPod, key, code string) func() (string, error) {
 	before := p.Stats().Cache.Waiting
 	wait := start(func() (string, error) { return asker.ask(key, []byte(code)) })
-	eventually(p.t, func() bool { return p.Stats().Cache.Waiting > before })
+	testkit.Eventually(p.t, func() bool { return p.Stats().Cache.Waiting > before })
 	return wait
 }
 
 func (p testPod) awaitIdle() {
-	eventually(p.t, func() bool {
+	testkit.Eventually(p.t, func() bool {
 		stats := p.Stats()
 		return stats.Leases+stats.Cache.Compiling+stats.Cache.MarkedEntries == 0
 	})
@@ -81,17 +82,17 @@ func TestEightCallersCauseOneCompilationWhereverItRuns(t *testing.T) {
 		pods := []testPod{host, host.join(), host.join(), host.join()}
 		assert.Equal(t, HostConfig{host.address(), []int32{8, 8}}, pods[1].Stats().HostConfig)
 		for i, size := range []int{shareableBytes + 1, shareableBytes + pieceBytes/2, 0, 100} {
-			key, code := fmt.Sprint(i), randomBytes(size)
+			key, code := fmt.Sprint(i), testkit.RandomBytes(size)
 			turn := pods[i].turn(key)
 			var waiters []func() (string, error)
 			for j := range 7 {
 				waiters = append(waiters, host.queue(pods[j%4], key, "a second compilation"))
 			}
-			assert.True(t, must(turn.Complete(t.Context(), code)).Accepted)
+			assert.True(t, testkit.Must(turn.Complete(t.Context(), code)).Accepted)
 			want := string(code)
 			clear(code) // the pod has its own copy
 			for _, wait := range waiters {
-				assert.True(t, want == must(wait()), "%d bytes", size)
+				assert.True(t, want == testkit.Must(wait()), "%d bytes", size)
 			}
 		}
 		assert.EqualValues(t, 4, host.Stats().Cache.Compilations)
@@ -110,12 +111,12 @@ func TestACompileErrorReachesEveryWaiterAndIsNotCached(t *testing.T) {
 		waiters := []func() (string, error){host.queue(host, "k", "x"), host.queue(pods[2], "k", "x")}
 		require.NoError(t, turn.Fail(t.Context(), failure))
 		for _, wait := range waiters {
-			got := status.From(errOf(wait()))
+			got := status.From(testkit.ErrOf(wait()))
 			assert.Equal(t, []any{failure.Code, failure.Message, failure.Type}, []any{got.Code, got.Message, got.Type})
 		}
-		assertCode(t, status.Aborted, errOf(turn.Complete(t.Context(), nil)))
+		testkit.RequireCode(t, status.Aborted, testkit.ErrOf(turn.Complete(t.Context(), nil)))
 	}
-	assert.Equal(t, "fixed", must(pods[2].ask("k", []byte("fixed"))))
+	assert.Equal(t, "fixed", testkit.Must(pods[2].ask("k", []byte("fixed"))))
 }
 
 func TestOneWaiterTakesOver(t *testing.T) {
@@ -126,7 +127,7 @@ func TestOneWaiterTakesOver(t *testing.T) {
 		"when handing in is cancelled": func(_ testPod, turn *Turn) {
 			ctx, cancel := context.WithCancel(t.Context())
 			cancel()
-			assertCode(t, status.Cancelled, errOf(turn.Complete(ctx, []byte("lost"))))
+			testkit.RequireCode(t, status.Cancelled, testkit.ErrOf(turn.Complete(ctx, []byte("lost"))))
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -135,8 +136,8 @@ func TestOneWaiterTakesOver(t *testing.T) {
 			turn := first.turn("k")
 			heir, other := host.queue(host.join(), "k", "heir's"), host.queue(host, "k", "other's")
 			giveUp(first, turn)
-			assert.Equal(t, "heir's", must(heir()))
-			assert.Equal(t, "heir's", must(other()))
+			assert.Equal(t, "heir's", testkit.Must(heir()))
+			assert.Equal(t, "heir's", testkit.Must(other()))
 			assert.EqualValues(t, 1, host.service.counter("pod_takeovers_total"))
 			host.awaitIdle()
 		})
@@ -149,13 +150,13 @@ func TestALateResultGivesWayToThePublishedOne(t *testing.T) {
 	turn := slow.turn("k")
 	heir := host.queue(host, "k", "heir's")
 	slow.loseSession()
-	assert.Equal(t, "heir's", must(heir()))
+	assert.Equal(t, "heir's", testkit.Must(heir()))
 
-	outcome := must(turn.Complete(t.Context(), []byte("late")))
+	outcome := testkit.Must(turn.Complete(t.Context(), []byte("late")))
 	defer outcome.Program.Release()
 	assert.False(t, outcome.Accepted)
 	assert.Equal(t, "heir's", string(outcome.Program.Bytes()))
-	assert.Equal(t, "heir's", must(host.join().ask("k", nil)))
+	assert.Equal(t, "heir's", testkit.Must(host.join().ask("k", nil)))
 	assert.EqualValues(t, 1, slow.service.counter("pod_late_results_total"))
 }
 
@@ -166,10 +167,10 @@ func TestALateResultIsPublishedIfNoOtherWas(t *testing.T) {
 	slow.loseSession()
 	heir := host.turn("k")
 	late := start(func() (Outcome, error) { return turn.Complete(t.Context(), []byte("late")) })
-	eventually(t, func() bool { return host.Stats().Cache.Waiting == 1 })
+	testkit.Eventually(t, func() bool { return host.Stats().Cache.Waiting == 1 })
 	require.NoError(t, heir.Fail(t.Context(), status.Errorf(status.Unknown, "out of disk")))
-	assert.True(t, must(late()).Accepted)
-	assert.Equal(t, "late", must(host.ask("k", nil)))
+	assert.True(t, testkit.Must(late()).Accepted)
+	assert.Equal(t, "late", testkit.Must(host.ask("k", nil)))
 }
 
 func TestAWaiterThatGivesUpIsNeverLeftWithTheTurn(t *testing.T) {
@@ -180,60 +181,60 @@ func TestAWaiterThatGivesUpIsNeverLeftWithTheTurn(t *testing.T) {
 		if _, turn, err := member.Begin(ctx, "k"); err == nil {
 			turn.Abandon()
 		} else {
-			assertCode(t, status.DeadlineExceeded, err)
+			testkit.RequireCode(t, status.DeadlineExceeded, err)
 		}
 		stop()
 	}
-	assert.Equal(t, "x", must(host.ask("k", []byte("x"))))
+	assert.Equal(t, "x", testkit.Must(host.ask("k", []byte("x"))))
 	host.awaitIdle()
 }
 
 func TestAnUnfinishedUploadIsNeverSeen(t *testing.T) {
 	host := hostPod(t, "tcp", 1<<30)
-	duty := host.join().turn("k").duty.(*memberDuty).lease
-	s := duty.session
-	room := remoteLease{s, must(parseLeaseRecord(must(call(t.Context(), s, duty.request(methodReserve, 2*pieceBytes, nil))))).lease}
+	lease := host.join().turn("k").lease.(*memberLease).remote
+	s := lease.session
+	room := remoteLease{s, testkit.Must(reserveMethod.Call(t.Context(), s, lease.record(2*pieceBytes))).lease}
 	write := func(index, size int) error {
-		request := room.request(methodWrite, index, nil)
-		request.Scatter = fabric.Scatter{Pieces: [][]byte{make([]byte, size)}}
-		return errOf(call(t.Context(), s, request))
+		piece := fabric.Scatter{Pieces: [][]byte{make([]byte, size)}}
+		return testkit.ErrOf(writeMethod.Call(t.Context(), s, writeRequest{room.record(index), piece}))
 	}
 	require.NoError(t, write(0, pieceBytes))
-	assertCode(t, status.InvalidArgument, write(1, 10))
-	assertCode(t, status.OutOfRange, write(2, pieceBytes))
-	assertCode(t, status.Unavailable, errOf(call(t.Context(), s, room.request(methodRead, 0, nil))))
+	testkit.RequireCode(t, status.InvalidArgument, write(1, 10))
+	testkit.RequireCode(t, status.OutOfRange, write(2, pieceBytes))
+	testkit.RequireCode(t, status.Unavailable, testkit.ErrOf(readMethod.Call(t.Context(), s, room.record(0))))
 	assert.Empty(t, present(host.service.server.Load().cache, "k"))
 
 	heir := host.queue(host, "k", "heir's")
-	assertCode(t, status.DataLoss, errOf(call(t.Context(), s, room.request(methodCommit, 0, nil))))
-	assertCode(t, status.Unavailable, write(1, pieceBytes))
-	assert.Equal(t, "heir's", must(heir()))
+	testkit.RequireCode(t, status.DataLoss, testkit.ErrOf(commitMethod.Call(t.Context(), s, room.record(0))))
+	testkit.RequireCode(t, status.Unavailable, write(1, pieceBytes))
+	assert.Equal(t, "heir's", testkit.Must(heir()))
 }
 
 func TestCutConnectionsDoNotRestartATransfer(t *testing.T) {
 	const size = 96 * pieceBytes
 	host := hostPod(t, "tcp", 1<<30)
-	code := randomBytes(size)
+	code := testkit.RandomBytes(size)
 	for _, member := range []testPod{host.join(), host.join()} { // one sends, and then one fetches
 		s := member.session()
 		moved := func() int64 { return s.Stats().SentBytes + s.Stats().ReceivedBytes }
 		// The cut comes from inside the transfer, so it cannot miss it.
 		var calls atomic.Int64
-		cutHalfWay := func(method func(*server, *rpc.Incoming) (rpc.Message, error)) func(*rpc.Incoming) {
-			return host.service.route(func(server *server, r *rpc.Incoming) (rpc.Message, error) {
+		cutHalfWay := func(work func()) {
+			onOwnGoroutine(func() {
 				if calls.Add(1) == size/pieceBytes/2 {
 					s.Peer().Link().Reconnect()
 					for member.service.counter("rpc_calls_resent_total") == 0 {
 						time.Sleep(time.Millisecond)
 					}
 				}
-				return method(server, r)
-			}, true)
+				work()
+			})
 		}
-		host.service.hub.Handle(methodRead, rpc.Handler{Serve: cutHalfWay((*server).read), Repeatable: true})
-		host.service.hub.Handle(methodWrite, rpc.Handler{Serve: cutHalfWay((*server).write), Place: host.service.place, Repeatable: true})
+		node := host.service
+		readMethod.Serve(node.hub, route(node, &readMethod, (*server).read, cutHalfWay))
+		writeMethod.ServePlaced(node.hub, node.place, route(node, &writeMethod, (*server).write, cutHalfWay))
 
-		assert.True(t, string(code) == must(member.ask("k", code)))
+		assert.True(t, string(code) == testkit.Must(member.ask("k", code)))
 		assert.Positive(t, member.service.counter("rpc_calls_resent_total"))
 		assert.Less(t, moved(), int64(size+(piecesInFlight+1)*pieceBytes))
 	}
@@ -243,81 +244,81 @@ func TestCutConnectionsDoNotRestartATransfer(t *testing.T) {
 func TestAMembersCopyNeverDiffersFromTheHostsProgram(t *testing.T) {
 	host := hostPod(t, "tcp", 0)
 	member := host.join()
-	must(host.ask("k", []byte("first")))
-	assert.Equal(t, "first", must(member.ask("k", nil)))
-	assert.Equal(t, "first", must(member.ask("k", nil)))
+	testkit.Must(host.ask("k", []byte("first")))
+	assert.Equal(t, "first", testkit.Must(member.ask("k", nil)))
+	assert.Equal(t, "first", testkit.Must(member.ask("k", nil)))
 	assert.EqualValues(t, 1, member.service.counter("pod_fetches_total"))
 
-	must(host.ask("evicts it", []byte("x")))
+	testkit.Must(host.ask("evicts it", []byte("x")))
 	host.awaitIdle()
-	must(host.ask("k", []byte("second")))
-	assert.Equal(t, "second", must(member.ask("k", nil)))
+	testkit.Must(host.ask("k", []byte("second")))
+	assert.Equal(t, "second", testkit.Must(member.ask("k", nil)))
 }
 
 func TestMembersCarryOnWithARestartedHost(t *testing.T) {
 	host := hostPod(t, "tcp", 100)
 	address, compiling, waiting := host.address(), host.join(), host.join()
-	must(host.ask("old", []byte("first life")))
-	must(waiting.ask("old", nil))
+	testkit.Must(host.ask("old", []byte("first incarnation")))
+	testkit.Must(waiting.ask("old", nil))
 	turn := compiling.turn("k")
 	wait := host.queue(waiting, "k", "waiter's")
 	host.service.Close()
 	host.service.hub.Close()
 
-	reborn := testPod{must(newNodeWith(t, "tcp", rpctest.Options{Listen: address}).Host([]int32{4}, 100)), t, "tcp"}
-	assert.Equal(t, "waiter's", must(wait()))
-	outcome := must(turn.Complete(t.Context(), []byte("from the first life")))
+	reborn := testPod{testkit.Must(newNodeWith(t, "tcp", rpctest.Options{Listen: address}).Host([]int32{4}, 100)), t, "tcp"}
+	assert.Equal(t, "waiter's", testkit.Must(wait()))
+	outcome := testkit.Must(turn.Complete(t.Context(), []byte("from the first incarnation")))
 	defer outcome.Program.Release()
 	assert.Equal(t, "waiter's", string(outcome.Program.Bytes()))
-	must(reborn.ask("old", []byte("second life")))
-	assert.Equal(t, "second life", must(waiting.ask("old", nil)))
+	testkit.Must(reborn.ask("old", []byte("second incarnation")))
+	assert.Equal(t, "second incarnation", testkit.Must(waiting.ask("old", nil)))
 	assert.Equal(t, []int32{4}, waiting.Stats().DevicesPerHost)
 	assert.EqualValues(t, 1, waiting.service.counter("pod_host_restarts_total"))
 }
 
-func TestAMemberWaitsForAPodOnlyAsLongAsItsPatience(t *testing.T) {
+func TestAMemberWaitsForAPodOnlyAsLongAsItsTimeout(t *testing.T) {
 	node, other := newNode(t, "tcp"), newNode(t, "tcp")
-	err := errOf(other.Join(t.Context(), node.hub.Address(), 0, 50*time.Millisecond))
-	assertCode(t, status.Unavailable, err)
+	err := testkit.ErrOf(other.Join(t.Context(), node.hub.Address(), 0, 50*time.Millisecond))
+	testkit.RequireCode(t, status.Unavailable, err)
 	assert.ErrorContains(t, err, node.hub.Address())
 
 	joining := start(func() (*Pod, error) { return other.Join(t.Context(), node.hub.Address(), 0, -1) })
 	refusals := other.counter("rpc_calls_failed_total")
-	eventually(t, func() bool { return other.counter("rpc_calls_failed_total") > refusals })
-	must(node.Host([]int32{1}, 0))
-	assert.Equal(t, "member", must(joining()).Stats().Role)
+	testkit.Eventually(t, func() bool { return other.counter("rpc_calls_failed_total") > refusals })
+	testkit.Must(node.Host([]int32{1}, 0))
+	assert.Equal(t, "member", testkit.Must(joining()).Stats().Role)
 }
 
 func TestANodeHostsOnePodAtATime(t *testing.T) {
 	host := hostPod(t, "tcp", 100)
 	member := host.join()
-	assertCode(t, status.AlreadyExists, errOf(host.service.Host([]int32{1}, 0)))
+	testkit.RequireCode(t, status.AlreadyExists, testkit.ErrOf(host.service.Host([]int32{1}, 0)))
 	turn := member.turn("k")
 	local := host.queue(host, "k", "x")
 	own := host.turn("other")
 	host.Close()
-	assertCode(t, status.Cancelled, errOf(local()))
-	assertCode(t, status.Cancelled, errOf(own.Complete(t.Context(), nil)))
+	testkit.RequireCode(t, status.Cancelled, testkit.ErrOf(local()))
+	testkit.RequireCode(t, status.Cancelled, testkit.ErrOf(own.Complete(t.Context(), nil)))
 	assert.Empty(t, host.service.Stats().Pods)
 
-	host.Pod = must(host.service.Host([]int32{2}, 100))
-	assert.True(t, must(turn.Complete(t.Context(), []byte("kept"))).Accepted)
-	assert.Equal(t, "kept", must(host.ask("k", nil)))
+	host.Pod = testkit.Must(host.service.Host([]int32{2}, 100))
+	assert.True(t, testkit.Must(turn.Complete(t.Context(), []byte("kept"))).Accepted)
+	assert.Equal(t, "kept", testkit.Must(host.ask("k", nil)))
 	assert.Equal(t, []int32{2}, member.Stats().DevicesPerHost)
 
 	host.service.Close()
-	assertCode(t, status.FailedPrecondition, errOf(host.service.Host([]int32{1}, 0)))
+	testkit.RequireCode(t, status.FailedPrecondition, testkit.ErrOf(host.service.Host([]int32{1}, 0)))
 }
 
 func TestWaitersStillGetAProgramWhoseHostClosesAtOnce(t *testing.T) {
 	rpctest.OnEveryFabric(t, func(t *testing.T, fabricName string) {
-		host, code := hostPod(t, fabricName, 0), randomBytes(3*pieceBytes)
+		host, code := hostPod(t, fabricName, 0), testkit.RandomBytes(3*pieceBytes)
 		turn := host.turn("k")
 		first, second := host.queue(host.join(), "k", "x"), host.queue(host.join(), "k", "x")
-		must(turn.Complete(t.Context(), code))
+		testkit.Must(turn.Complete(t.Context(), code))
 		host.Close()
 		host.service.hub.Close()
-		assert.True(t, string(code) == must(first()) && string(code) == must(second()))
+		assert.True(t, string(code) == testkit.Must(first()) && string(code) == testkit.Must(second()))
 	})
 }
 
@@ -325,10 +326,10 @@ func TestAProgramThatIsTooLargeFailsForEveryone(t *testing.T) {
 	host := hostPod(t, "tcp", 0)
 	turn := host.join().turn("k")
 	wait := host.queue(host, "k", "x")
-	untouched := must(memory.Alloc(MaxProgramBytes + 1))
+	untouched := testkit.Must(memory.Alloc(MaxProgramBytes + 1))
 	defer untouched.Release()
-	assertCode(t, status.ResourceExhausted, errOf(turn.Complete(t.Context(), untouched.Bytes())))
-	assertCode(t, status.ResourceExhausted, errOf(wait()))
+	testkit.RequireCode(t, status.ResourceExhausted, testkit.ErrOf(turn.Complete(t.Context(), untouched.Bytes())))
+	testkit.RequireCode(t, status.ResourceExhausted, testkit.ErrOf(wait()))
 }
 
 // Every compilation gives other bytes, so two results for one key would show.
@@ -351,7 +352,7 @@ func TestAllAgreeUnderCutsLostSessionsAndInterruptions(t *testing.T) {
 						case fault == 2 && p != host:
 							p.session().Peer().Link().Reconnect()
 						}
-						code := randomBytes(rand.N(2 * pieceBytes))
+						code := testkit.RandomBytes(rand.N(2 * pieceBytes))
 						var outcome Outcome
 						outcome, err = turn.Complete(t.Context(), code)
 						if program = outcome.Program; outcome.Accepted {

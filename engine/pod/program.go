@@ -88,10 +88,12 @@ func (c *Core) bytes() int64 {
 	return int64(c.Main.data.Len() + c.Sharding.data.Len() + c.Unsharding.data.Len())
 }
 
-func releaseCores(cores []Core) {
-	for _, c := range cores {
-		c.Main.Release()
-		c.Sharding.Release()
-		c.Unsharding.Release()
-	}
+// removedCore is a Core that has left its cache. Core itself has no Release, because
+// the users of a Ref only borrow it.
+type removedCore Core
+
+func (c removedCore) Release() {
+	c.Main.Release()
+	c.Sharding.Release()
+	c.Unsharding.Release()
 }

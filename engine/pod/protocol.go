@@ -3,25 +3,38 @@ package pod
 import (
 	"fmt"
 
+	"podlink/engine/fabric"
+	"podlink/engine/internal/call"
+	"podlink/engine/memory"
 	"podlink/engine/status"
-	"podlink/engine/wire"
 )
 
-// The calls that a server answers. A lease is something that the server keeps
-// for the caller until it is released or their session ends: a pinned entry, a
-// program that is being read, the duty to compile, or room for an upload.
-const (
-	methodGet     = "pod.get"     // Query → description, and the program if it is small or can be lent
-	methodRead    = "pod.read"    // piece → its bytes
-	methodRelease = "pod.release" // lease
+// The calls that a server answers. A lease is something that the server keeps for
+// the caller until it is released or their session ends: a pinned entry, a program
+// that is being read, the right to compile a key, or room for an upload.
+var (
+	// A program that is small, or can be lent, comes with the reply.
+	getMethod = call.Method[Query, description]{
+		Name: "pod.get", Request: codeQuery, Reply: codeDescription, ReleaseReply: description.release,
+		LateIfSmall: true, // a reply that carries its program has no lease to release
+	}
+	readMethod    = call.Method[leaseRecord, fabric.Scatter]{Name: "pod.read", Request: codeLeaseRecord, Reply: codePiece, Repeatable: true}
+	releaseMethod = call.Method[leaseRecord, call.None]{Name: "pod.release", Request: codeLeaseRecord, Repeatable: true}
+)
 
-	// A server that is only for look-ups refuses the rest.
-	methodJoin    = "pod.join"    // → the host configuration
-	methodBegin   = "pod.begin"   // key → verdict
-	methodFail    = "pod.fail"    // the duty's lease, status
-	methodReserve = "pod.reserve" // the duty's lease, size → an upload's lease, which replaces it
-	methodWrite   = "pod.write"   // piece and its bytes
-	methodCommit  = "pod.commit"  // the upload's lease, which ends
+// The calls of a pod's members, which a server that is only for look-ups refuses.
+var (
+	// The reply is the encoded host configuration.
+	joinMethod = call.Method[call.None, []byte]{Name: "pod.join", Reply: call.Rest[[]byte], Repeatable: true}
+	// The request is a key.
+	beginMethod = call.Method[string, beginReply]{Name: "pod.begin", Request: call.Rest[string], Reply: codeBeginReply}
+	// This ends a compile lease with the compiler's error.
+	failMethod = call.Method[leaseRecord, call.None]{Name: "pod.fail", Request: codeLeaseRecord}
+	// This trades a compile lease for the lease of an upload.
+	reserveMethod = call.Method[leaseRecord, leaseRecord]{Name: "pod.reserve", Request: codeLeaseRecord, Reply: codeLeaseRecord}
+	writeMethod   = call.Method[writeRequest, call.None]{Name: "pod.write", Request: codeWriteRequest, Repeatable: true}
+	// This publishes an upload, and ends its lease.
+	commitMethod = call.Method[leaseRecord, call.None]{Name: "pod.commit", Request: codeLeaseRecord}
 )
 
 // Query names a program: by ProtoKey or, if ByUID is set, by UID and Core.
@@ -53,90 +66,81 @@ func (q Query) check() error {
 	return q.Target.check()
 }
 
-func (q Query) encode() (w wire.Writer) {
-	w.Text(q.ProtoKey)
-	w.Bool(q.ByUID)
-	w.I64(q.UID)
-	w.U32(uint32(q.Core))
-	w.U32(uint32(q.Target))
-	return w
+func codeQuery(c *call.Coder, q *Query) {
+	call.Text(c, &q.ProtoKey)
+	call.Bool(c, &q.ByUID)
+	call.U64(c, &q.UID)
+	call.U32(c, &q.Core)
+	call.U32(c, &q.Target)
 }
 
-func parseQuery(body []byte) (Query, error) {
-	r := wire.NewReader(body)
-	q := Query{ProtoKey: r.Text(), ByUID: r.Bool(), UID: r.I64(), Core: int32(r.U32()), Target: Target(r.U32())}
-	if err := r.Finish(); err != nil {
-		return q, err
-	}
-	return q, q.check()
-}
-
-// description is a Program without its bytes.
+// description tells a client about a Program.
 type description struct {
 	present, mayModifyVariables bool
 	codeBytes, metadataBytes    uint64
-	// lease is 0 if the program is small, and so came with the reply.
+	// lease is 0 if the program is small.
 	lease uint64
-}
-
-func (d description) encode() (w wire.Writer) {
-	w.Bool(d.present)
-	w.Bool(d.mayModifyVariables)
-	w.U64(d.codeBytes)
-	w.U64(d.metadataBytes)
-	w.U64(d.lease)
-	return w
+	// buffers has the program. A large one arrives only if the link can lend it.
+	buffers []memory.Buffer
 }
 
 func (d description) fits() bool { return max(d.codeBytes, d.metadataBytes) <= MaxProgramBytes }
 
-func parseDescription(body []byte) (description, error) {
-	r := wire.NewReader(body)
-	d := description{present: r.Bool(), mayModifyVariables: r.Bool(), codeBytes: r.U64(), metadataBytes: r.U64(), lease: r.U64()}
+func (d description) release() { memory.ReleaseAll(d.buffers) }
+
+func codeDescription(c *call.Coder, d *description) {
+	call.Bool(c, &d.present)
+	call.Bool(c, &d.mayModifyVariables)
+	call.U64(c, &d.codeBytes)
+	call.U64(c, &d.metadataBytes)
+	call.U64(c, &d.lease)
+	call.Buffers(c, &d.buffers)
+	c.Message().LendOnly = d.lease != 0
 	if !d.fits() {
-		r.Failf("a program has %d bytes and %d of metadata", d.codeBytes, d.metadataBytes)
+		c.Failf("a program has %d bytes and %d of metadata", d.codeBytes, d.metadataBytes)
 	}
-	return d, r.Finish()
 }
 
-// verdict answers methodBegin. A compiler's error travels inside it, where its
-// code cannot be taken for a fault of the link.
-type verdict struct {
+// beginReply says who compiles a key. A compiler's error travels inside it, where
+// its code cannot be taken for a fault of the link.
+type beginReply struct {
 	err error
-	// lease is the duty to compile, or else pins the entry uid.
+	// lease is a compile lease if mustCompile is set. Otherwise it pins the entry uid.
 	lease       uint64
 	mustCompile bool
 	uid         int64
 }
 
-func (v verdict) encode() (w wire.Writer) {
-	w.Status(v.err)
-	w.U64(v.lease)
-	w.Bool(v.mustCompile)
-	w.I64(v.uid)
-	return w
-}
-
-func parseVerdict(body []byte) (verdict, error) {
-	r := wire.NewReader(body)
-	return verdict{err: r.Status(), lease: r.U64(), mustCompile: r.Bool(), uid: r.I64()}, r.Finish()
+func codeBeginReply(c *call.Coder, r *beginReply) {
+	call.Status(c, &r.err)
+	call.U64(c, &r.lease)
+	call.Bool(c, &r.mustCompile)
+	call.U64(c, &r.uid)
 }
 
 // leaseRecord is the body of every call about a lease. number is the index of a
-// piece or the size of an upload, and err is for methodFail.
+// piece or the size of an upload, and err is for failMethod.
 type leaseRecord struct {
 	lease, number uint64
 	err           error
 }
 
-func (l leaseRecord) encode() (w wire.Writer) {
-	w.U64(l.lease)
-	w.U64(l.number)
-	w.Status(l.err)
-	return w
+func codeLeaseRecord(c *call.Coder, l *leaseRecord) {
+	call.U64(c, &l.lease)
+	call.U64(c, &l.number)
+	call.Status(c, &l.err)
 }
 
-func parseLeaseRecord(body []byte) (leaseRecord, error) {
-	r := wire.NewReader(body)
-	return leaseRecord{lease: r.U64(), number: r.U64(), err: r.Status()}, r.Finish()
+// codePiece sends a piece as the message's scatter. The receiver has said beforehand
+// where the bytes go, so it has nothing to decode.
+func codePiece(c *call.Coder, piece *fabric.Scatter) { c.Message().Scatter = *piece }
+
+type writeRequest struct {
+	leaseRecord
+	piece fabric.Scatter
+}
+
+func codeWriteRequest(c *call.Coder, w *writeRequest) {
+	codeLeaseRecord(c, &w.leaseRecord)
+	codePiece(c, &w.piece)
 }

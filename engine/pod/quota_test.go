@@ -8,15 +8,16 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
 func TestLaterTransfersDoNotOvertakeALargeOne(t *testing.T) {
 	for name, key := range map[string]string{"that fit": "other", "that would share": "small"} {
 		t.Run(name, func(t *testing.T) {
 			q := newQuota(10)
-			releaseSmall := must(q.acquire(t.Context(), "small", 1))
+			releaseSmall := testkit.Must(q.acquire(t.Context(), "small", 1))
 			large := start(func() (func(), error) { return q.acquire(t.Context(), "large", 10) })
-			eventually(t, func() bool {
+			testkit.Eventually(t, func() bool {
 				ctx, stop := context.WithTimeout(t.Context(), 20*time.Millisecond)
 				defer stop()
 				release, err := q.acquire(ctx, key, 1)
@@ -27,8 +28,8 @@ func TestLaterTransfersDoNotOvertakeALargeOne(t *testing.T) {
 			})
 			later := start(func() (func(), error) { return q.acquire(t.Context(), key, 1) })
 			releaseSmall()
-			must(large())()
-			must(later())()
+			testkit.Must(large())()
+			testkit.Must(later())()
 			require.Zero(t, q.used)
 		})
 	}
@@ -36,9 +37,9 @@ func TestLaterTransfersDoNotOvertakeALargeOne(t *testing.T) {
 
 func TestATransferThatGivesUpLetsTheNextIn(t *testing.T) {
 	q := newQuota(10)
-	defer must(q.acquire(t.Context(), "first", 1))()
+	defer testkit.Must(q.acquire(t.Context(), "first", 1))()
 	ctx, stop := context.WithTimeout(t.Context(), 20*time.Millisecond)
 	defer stop()
-	assertCode(t, status.DeadlineExceeded, errOf(q.acquire(ctx, "large", 10)))
-	must(q.acquire(t.Context(), "next", 1))()
+	testkit.RequireCode(t, status.DeadlineExceeded, testkit.ErrOf(q.acquire(ctx, "large", 10)))
+	testkit.Must(q.acquire(t.Context(), "next", 1))()
 }

@@ -37,7 +37,7 @@ var errRefReleased = status.Errorf(status.FailedPrecondition, "the reference to 
 // Get returns the program, which the caller releases.
 func (r *Ref) Get() (Program, error) {
 	r.cache.mu.Lock()
-	defer r.cache.unlock()
+	defer r.cache.mu.Unlock()
 	if r.released {
 		return Program{}, errRefReleased
 	}
@@ -47,7 +47,7 @@ func (r *Ref) Get() (Program, error) {
 // Clone returns another reference to the same core's main program.
 func (r *Ref) Clone() (*Ref, error) {
 	r.cache.mu.Lock()
-	defer r.cache.unlock()
+	defer r.cache.mu.Unlock()
 	if r.released {
 		return nil, errRefReleased
 	}
@@ -60,7 +60,7 @@ func (r *Ref) ToSubEntryRef(target Target) error {
 		return err
 	}
 	r.cache.mu.Lock()
-	defer r.cache.unlock()
+	defer r.cache.mu.Unlock()
 	r.target = target
 	return nil
 }
@@ -71,7 +71,7 @@ func (r *Ref) Release() { r.end(func(e *entry) { e.refs-- }) }
 // KeepManually turns r into a manual reference, which Cache.Release drops.
 func (r *Ref) KeepManually() {
 	if !r.cache.Ref() {
-		r.Release() // nobody is left who could
+		r.Release() // the cache has ended, so nobody could call its Release
 		return
 	}
 	defer r.cache.Unref()
@@ -80,7 +80,7 @@ func (r *Ref) KeepManually() {
 
 func (r *Ref) end(account func(*entry)) {
 	r.cache.mu.Lock()
-	defer r.cache.unlock()
+	defer r.cache.mu.Unlock()
 	if !r.released {
 		r.released = true
 		account(r.entry)

@@ -49,7 +49,7 @@ func (n ResourceName) errorf(code status.Code, operation, problem string) error 
 	return status.Errorf(code, "%s resource %q of type %q in container %q: %s", operation, n.Name, n.Type, n.Container, problem)
 }
 
-// ResourceMgr holds one reference to each of its resources. It drops references
+// ResourceMgr keeps one reference to each of its resources. It drops references
 // with no lock held, so a resource may use the manager as it ends.
 type ResourceMgr struct {
 	defaultContainer string

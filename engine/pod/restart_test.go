@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"podlink/engine/rpc/rpctest"
+	"podlink/tests/testkit"
 )
 
 func TestALookupDuringARestartAsksTheNewHost(t *testing.T) {
@@ -16,10 +17,10 @@ func TestALookupDuringARestartAsksTheNewHost(t *testing.T) {
 	session := l.current()
 	address := rpctest.Crash(t, l.host.hub, session)
 	lookup := start(func() (Program, error) { return l.get("b") })
-	eventually(t, func() bool { return session.Stats().CallsInFlight > 0 })
+	testkit.Eventually(t, func() bool { return session.Stats().CallsInFlight > 0 })
 
 	reborn := newNode(t, "tcp")
-	must(reborn.Host([]int32{1}, 1<<40))
+	testkit.Must(reborn.Host([]int32{1}, 1<<40))
 	put(t, reborn.server.Load().cache, "b", "new")
 	require.NoError(t, reborn.hub.StopListening())
 	require.NoError(t, reborn.hub.Listen(address))

@@ -2,8 +2,10 @@ package pod
 
 import (
 	"context"
-	"time"
 
+	"podlink/engine/fabric"
+	"podlink/engine/internal/call"
+	"podlink/engine/internal/timers"
 	"podlink/engine/memory"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
@@ -14,7 +16,7 @@ const (
 	// receiving at one time, which the cache's budget does not cover.
 	DefaultMemoryQuota = 2 << 30
 	// ShutdownGrace is how long peers get to finish reading when a pod ends.
-	ShutdownGrace = 20 * time.Second
+	ShutdownGrace = timers.PodShutdown
 )
 
 // server answers peers from one cache.
@@ -52,10 +54,9 @@ func (s *server) shutdown(ctx context.Context) bool {
 	}
 }
 
-func (s *server) get(r *rpc.Incoming) (rpc.Message, error) {
-	q, err := parseQuery(r.Body)
-	if err != nil {
-		return rpc.Message{}, err
+func (s *server) get(in *rpc.Incoming, q Query) (d description, err error) {
+	if err := q.check(); err != nil {
+		return d, err
 	}
 	var ref *Ref
 	if q.ByUID {
@@ -64,51 +65,43 @@ func (s *server) get(r *rpc.Incoming) (rpc.Message, error) {
 		ref, err = s.cache.Lookup(q.ProtoKey)
 	}
 	if err != nil {
-		return rpc.Message{}, err
+		return d, err
 	}
 	defer ref.Release()
 
 	p := ref.Cores()[ref.core].program(q.Target)
-	d := description{
+	d = description{
 		present: p.present, mayModifyVariables: p.MayModifyVariables,
 		codeBytes: uint64(p.Code().Len()), metadataBytes: uint64(p.Metadata().Len()),
 	}
 	if !d.fits() {
-		return rpc.Message{}, status.Errorf(status.Internal,
+		return d, status.Errorf(status.Internal,
 			"it has %d bytes and %d of metadata, but at most %d of each can be fetched", d.codeBytes, d.metadataBytes, MaxProgramBytes)
 	}
-	// A large one gets a lease even where it can be lent, since the reply may
+	// A large program gets a lease even where it can be lent, since the reply may
 	// have to be sent again over a fabric that cannot lend.
-	large := p.data.Len() > pieceBytes
-	if large {
-		releaseQuota, err := s.quota.acquire(r.Context(), &p.data.Bytes()[0], p.data.Len())
+	if p.data.Len() > pieceBytes {
+		releaseQuota, err := s.quota.acquire(in.Context(), &p.data.Bytes()[0], p.data.Len())
 		if err == nil {
-			d.lease, err = s.leases.add(r.Session, &lease{data: p.data.Retain(), releaseQuota: releaseQuota})
+			d.lease, err = s.leases.add(in.Session, &lease{data: p.data.Retain(), releaseQuota: releaseQuota})
 		}
 		if err != nil {
-			return rpc.Message{}, err
+			return d, err
 		}
 	}
-	return rpc.Message{Body: d.encode(), Buffers: []memory.Buffer{p.data.Retain()}, LendOnly: large}, nil
+	d.buffers = []memory.Buffer{p.data.Retain()}
+	return d, nil
 }
 
-func (s *server) read(r *rpc.Incoming) (rpc.Message, error) {
-	record, err := parseLeaseRecord(r.Body)
-	if err != nil {
-		return rpc.Message{}, err
-	}
-	l := s.leases.find(r.Session, record.lease)
+func (s *server) read(in *rpc.Incoming, record leaseRecord) (fabric.Scatter, error) {
+	l := s.leases.find(in.Session, record.lease)
 	if l == nil || l.compilation != nil {
-		return rpc.Message{}, errNoLease
+		return fabric.Scatter{}, errNoLease
 	}
-	scatter, err := l.piece(record.number)
-	return rpc.Message{Scatter: scatter}, err
+	return l.piece(record.number)
 }
 
-func (s *server) release(r *rpc.Incoming) (rpc.Message, error) {
-	record, err := parseLeaseRecord(r.Body)
-	if err == nil {
-		s.leases.release(r.Session, record.lease)
-	}
-	return rpc.Message{}, err
+func (s *server) release(in *rpc.Incoming, record leaseRecord) (call.None, error) {
+	s.leases.release(in.Session, record.lease)
+	return call.None{}, nil
 }

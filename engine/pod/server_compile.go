@@ -4,101 +4,102 @@ import (
 	"sync/atomic"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/call"
+	"podlink/engine/internal/syncx"
 	"podlink/engine/memory"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
 )
 
-// The calls in this file let a member of the pod compile into the host's cache.
-// Its duty is a lease, so the end of its session passes the duty on, and what it
-// sends after that finds no lease.
+// The calls in this file let a member of the pod compile into the host's cache. The
+// member needs a compile lease for that. If its session ends, the lease passes to a
+// waiter, and whatever the member sends afterwards is refused.
 
-func (s *server) join(*rpc.Incoming) (rpc.Message, error) {
+func (s *server) checkTakesMembers() error {
 	if s.hostConfig == nil {
-		return rpc.Message{}, status.Errorf(status.FailedPrecondition, "that server only answers look-ups; join a node that hosts a pod")
+		return status.Errorf(status.FailedPrecondition, "that server only answers look-ups; join a node that hosts a pod")
 	}
 	if s.open.Err() != nil {
-		return rpc.Message{}, errNotServing
+		return errNotServing
 	}
-	return rpc.Message{Body: s.hostConfig}, nil
+	return nil
 }
 
-func (s *server) begin(r *rpc.Incoming) (rpc.Message, error) {
-	if _, err := s.join(r); err != nil {
-		return rpc.Message{}, err
+func (s *server) join(*rpc.Incoming, call.None) ([]byte, error) {
+	return s.hostConfig, s.checkTakesMembers()
+}
+
+func (s *server) begin(in *rpc.Incoming, key string) (reply beginReply, err error) {
+	if err := s.checkTakesMembers(); err != nil {
+		return reply, err
 	}
-	ctx, stop := until(r.Context(), s.open)
+	ctx, stop := syncx.Join(in.Context(), s.open)
 	defer stop()
-	ref, compilation, err := s.cache.Begin(ctx, Key{Prefix: string(r.Body)})
+	ref, compilation, err := s.cache.Begin(ctx, Key{Prefix: key})
 	switch {
 	case err != nil && ctx.Err() != nil:
-		return rpc.Message{}, err
+		return reply, err
 	case err != nil:
-		return rpc.Message{Body: verdict{err: err}.encode()}, nil
+		return beginReply{err: err}, nil
+	case ref != nil:
+		reply.uid = ref.UID()
 	}
-	v := verdict{mustCompile: compilation != nil}
-	if ref != nil {
-		v.uid = ref.UID()
-	}
-	v.lease, err = s.leases.add(r.Session, &lease{ref: ref, compilation: compilation})
-	return rpc.Message{Body: v.encode()}, err
+	reply.mustCompile = compilation != nil
+	reply.lease, err = s.leases.add(in.Session, &lease{ref: ref, compilation: compilation})
+	return reply, err
 }
 
-// takeDuty returns the lease of a compilation, which the caller must end.
-func (s *server) takeDuty(r *rpc.Incoming) (*lease, leaseRecord, error) {
-	record, err := parseLeaseRecord(r.Body)
-	if err != nil {
-		return nil, record, err
+// takeCompileLease removes a lease that has a compilation. The caller must end it.
+func (s *server) takeCompileLease(from *rpc.Session, id uint64) (*lease, error) {
+	if l := s.leases.find(from, id); l != nil && l.compilation != nil && s.leases.take(from, id) == l {
+		return l, nil
 	}
-	if l := s.leases.find(r.Session, record.lease); l != nil && l.compilation != nil && s.leases.take(r.Session, record.lease) == l {
-		return l, record, nil
-	}
-	return nil, record, errNoLease
+	return nil, errNoLease
 }
 
-func (s *server) fail(r *rpc.Incoming) (rpc.Message, error) {
-	duty, record, err := s.takeDuty(r)
+func (s *server) fail(in *rpc.Incoming, record leaseRecord) (call.None, error) {
+	l, err := s.takeCompileLease(in.Session, record.lease)
 	if err != nil {
-		return rpc.Message{}, err
+		return call.None{}, err
 	}
-	defer duty.end()
+	defer l.end()
 	if record.err != nil {
-		duty.compilation.Fail(record.err)
+		l.compilation.Fail(record.err)
 	}
-	return rpc.Message{}, nil
+	return call.None{}, nil
 }
 
-func (s *server) reserve(r *rpc.Incoming) (rpc.Message, error) {
-	duty, record, err := s.takeDuty(r)
+func (s *server) reserve(in *rpc.Incoming, record leaseRecord) (reply leaseRecord, err error) {
+	l, err := s.takeCompileLease(in.Session, record.lease)
 	if err != nil {
-		return rpc.Message{}, err
+		return reply, err
 	}
-	if len(duty.arrived) > 0 {
-		duty.end()
-		return rpc.Message{}, status.Errorf(status.FailedPrecondition, "the compilation already has room for its program")
+	if len(l.arrived) > 0 {
+		l.end()
+		return reply, status.Errorf(status.FailedPrecondition, "the compilation already has room for its program")
 	}
-	upload := &lease{compilation: duty.compilation}
-	if err := s.makeRoom(r, upload, record.number); err != nil {
+	upload := &lease{compilation: l.compilation}
+	if err := s.makeRoom(in, upload, record.number); err != nil {
 		upload.end()
-		return rpc.Message{}, err
+		return reply, err
 	}
-	id, err := s.leases.add(r.Session, upload)
-	return rpc.Message{Body: leaseRecord{lease: id}.encode()}, err
+	reply.lease, err = s.leases.add(in.Session, upload)
+	return reply, err
 }
 
-func (s *server) makeRoom(r *rpc.Incoming, upload *lease, size uint64) (err error) {
+func (s *server) makeRoom(in *rpc.Incoming, upload *lease, size uint64) (err error) {
 	if err = checkProgramSize(size); err != nil {
 		return err
 	}
 	if size > pieceBytes {
-		ctx, stop := until(r.Context(), s.open)
+		ctx, stop := syncx.Join(in.Context(), s.open)
 		defer stop()
 		if upload.releaseQuota, err = s.quota.acquire(ctx, upload, int(size)); err != nil {
 			return err
 		}
 	}
 	if upload.data, err = allocProgram(int(size)); err != nil {
-		upload.compilation.Fail(err) // every waiter's result would fare the same
+		upload.compilation.Fail(err) // a waiter's program would not fit either
 		return err
 	}
 	upload.arrived = make([]atomic.Bool, pieceCount(int(size)))
@@ -113,11 +114,7 @@ func checkProgramSize(size uint64) error {
 }
 
 // uploadPiece returns where a piece goes, and the flag that says it is there.
-func (s *server) uploadPiece(session *rpc.Session, body []byte) (fabric.Scatter, *atomic.Bool, error) {
-	record, err := parseLeaseRecord(body)
-	if err != nil {
-		return fabric.Scatter{}, nil, err
-	}
+func (s *server) uploadPiece(session *rpc.Session, record leaseRecord) (fabric.Scatter, *atomic.Bool, error) {
 	l := s.leases.find(session, record.lease)
 	if l == nil || l.compilation == nil {
 		return fabric.Scatter{}, nil, errNoLease
@@ -129,35 +126,35 @@ func (s *server) uploadPiece(session *rpc.Session, body []byte) (fabric.Scatter,
 	return scatter, &l.arrived[record.number], nil
 }
 
-func (s *server) place(session *rpc.Session, body []byte) (fabric.Scatter, error) {
-	scatter, arrived, err := s.uploadPiece(session, body)
+func (s *server) place(session *rpc.Session, record leaseRecord) (fabric.Scatter, error) {
+	scatter, arrived, err := s.uploadPiece(session, record)
 	if err == nil {
 		arrived.Store(false) // a piece that comes again may be cut short
 	}
 	return scatter, err
 }
 
-func (s *server) write(r *rpc.Incoming) (rpc.Message, error) {
-	_, arrived, err := s.uploadPiece(r.Session, r.Body)
+func (s *server) write(in *rpc.Incoming, request writeRequest) (call.None, error) {
+	_, arrived, err := s.uploadPiece(in.Session, request.leaseRecord)
 	if err == nil {
 		arrived.Store(true)
 	}
-	return rpc.Message{}, err
+	return call.None{}, err
 }
 
-func (s *server) commit(r *rpc.Incoming) (rpc.Message, error) {
-	upload, _, err := s.takeDuty(r)
+func (s *server) commit(in *rpc.Incoming, record leaseRecord) (call.None, error) {
+	upload, err := s.takeCompileLease(in.Session, record.lease)
 	if err != nil {
-		return rpc.Message{}, err
+		return call.None{}, err
 	}
 	defer upload.end()
 	upload.gate.Close() // readers must never see a write
 	for i := range upload.arrived {
 		if !upload.arrived[i].Load() {
-			return rpc.Message{}, status.Errorf(status.DataLoss, "piece %d of the program's %d has not arrived", i, len(upload.arrived))
+			return call.None{}, status.Errorf(status.DataLoss, "piece %d of the program's %d has not arrived", i, len(upload.arrived))
 		}
 	}
-	return rpc.Message{}, publish(upload.compilation, upload.data.Retain())
+	return call.None{}, publish(upload.compilation, upload.data.Retain())
 }
 
 // publish takes over a pod's program, which is an entry with one core.

@@ -1,6 +1,6 @@
 // Package pod compiles a program once for all the hosts of a pod.
 //
-// A Cache decides who compiles a key, holds the programs and evicts them. A
+// A Cache decides who compiles a key, keeps the programs and evicts them. A
 // server answers peers from a cache, and a Client fetches from a server. On a
 // node, Service.Host and Service.Join put these together so that any member may
 // be the one that compiles. With no node, Standalone offers them as TensorFlow's
@@ -13,15 +13,13 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/call"
+	"podlink/engine/internal/timers"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
 )
-
-// closeGrace is ShutdownGrace for a node that is closing, which must be prompt.
-const closeGrace = 2 * time.Second
 
 // Service is a node's part in this package.
 type Service struct {
@@ -36,55 +34,54 @@ type Service struct {
 // NewService registers the package's methods with a hub.
 func NewService(hub *rpc.Hub) *Service {
 	s := &Service{hub: hub, clients: map[*Client]struct{}{}}
-	hub.Handle(methodGet, rpc.Handler{Serve: s.route((*server).get, true)})
-	hub.Handle(methodRead, rpc.Handler{Serve: s.route((*server).read, false), Repeatable: true})
-	hub.Handle(methodRelease, rpc.Handler{Serve: s.route((*server).release, true), Repeatable: true})
-	hub.Handle(methodJoin, rpc.Handler{Serve: s.route((*server).join, false), Repeatable: true})
-	hub.Handle(methodBegin, rpc.Handler{Serve: s.route((*server).begin, true)})
-	hub.Handle(methodFail, rpc.Handler{Serve: s.route((*server).fail, false)})
-	hub.Handle(methodReserve, rpc.Handler{Serve: s.route((*server).reserve, true)})
-	hub.Handle(methodWrite, rpc.Handler{Serve: s.route((*server).write, false), Place: s.place, Repeatable: true})
-	hub.Handle(methodCommit, rpc.Handler{Serve: s.route((*server).commit, true)})
+	getMethod.Serve(hub, route(s, &getMethod, (*server).get, onOwnGoroutine))
+	readMethod.Serve(hub, route(s, &readMethod, (*server).read, onReader))
+	releaseMethod.Serve(hub, route(s, &releaseMethod, (*server).release, onOwnGoroutine))
+	joinMethod.Serve(hub, route(s, &joinMethod, (*server).join, onReader))
+	beginMethod.Serve(hub, route(s, &beginMethod, (*server).begin, onOwnGoroutine))
+	failMethod.Serve(hub, route(s, &failMethod, (*server).fail, onReader))
+	reserveMethod.Serve(hub, route(s, &reserveMethod, (*server).reserve, onOwnGoroutine))
+	writeMethod.ServePlaced(hub, s.place, route(s, &writeMethod, (*server).write, onReader))
+	commitMethod.Serve(hub, route(s, &commitMethod, (*server).commit, onOwnGoroutine))
 	return s
 }
 
-// route passes a call to the present server. A slow one may wait, or unmap a
-// large program, and so leaves the connection's reader.
-func (s *Service) route(method func(*server, *rpc.Incoming) (rpc.Message, error), slow bool) func(*rpc.Incoming) {
-	return func(r *rpc.Incoming) {
-		r.Release() // no call carries buffers
+// A handler that may wait, or unmap a large program, must not run on the connection's reader.
+func onReader(work func())       { work() }
+func onOwnGoroutine(work func()) { go work() }
+
+// route passes a method's calls to the node's present server. A call counts as work
+// in flight from its arrival until it is answered, so a shutdown waits for it.
+func route[Q, R any](s *Service, m *call.Method[Q, R], handler func(*server, *rpc.Incoming, Q) (R, error), run func(func()),
+) func(*rpc.Incoming, Q) error {
+	return func(in *rpc.Incoming, request Q) error {
 		server := s.server.Load()
-		if server == nil || !server.leases.enter(r.Session) {
-			r.Fail(errNotServing)
-			return
+		if server == nil || !server.leases.enter(in.Session) {
+			return errNotServing
 		}
-		answer := func() {
+		run(func() {
 			defer server.leases.leave()
-			defer status.Recover(r.Fail)
-			if reply, err := method(server, r); err != nil {
-				r.Fail(err)
+			defer status.Recover(in.Fail)
+			if reply, err := handler(server, in, request); err != nil {
+				in.Fail(err)
 			} else {
-				r.Reply(reply)
+				m.Answer(in, reply)
 			}
-		}
-		if slow {
-			go answer()
-		} else {
-			answer()
-		}
+		})
+		return nil
 	}
 }
 
-func (s *Service) place(session *rpc.Session, body []byte, _ int) (fabric.Scatter, error) {
+func (s *Service) place(from *rpc.Session, request writeRequest, _ int) (fabric.Scatter, error) {
 	if server := s.server.Load(); server != nil {
-		return server.place(session, body)
+		return server.place(from, request.leaseRecord)
 	}
 	return fabric.Scatter{}, errNotServing
 }
 
 var errNodeClosed = status.Errorf(status.FailedPrecondition, "the node is closed")
 
-// track has the node close p, which it does at once if it is too late.
+// track has p closed with the node. If the node is already closed, it closes p at once.
 func (s *Service) track(p *Pod) error {
 	s.mu.Lock()
 	open := s.clients != nil
@@ -128,7 +125,7 @@ func (s *Service) Close() {
 	pods, clients := slices.Clone(s.pods), slices.Collect(maps.Keys(s.clients))
 	s.clients = nil
 	s.mu.Unlock()
-	grace, stop := context.WithTimeout(context.Background(), closeGrace)
+	grace, stop := context.WithTimeout(context.Background(), timers.PodNodeClose)
 	defer stop()
 	for _, p := range pods {
 		p.Shutdown(grace)

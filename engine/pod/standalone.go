@@ -108,7 +108,7 @@ func (a *Standalone) giveBack(port int) {
 }
 
 // NewClient is Service.NewClient for a client with a hub of its own.
-func (a *Standalone) NewClient(address string, budget int64, patience time.Duration) (*Client, error) {
+func (a *Standalone) NewClient(address string, budget int64, timeout time.Duration) (*Client, error) {
 	a.mu.Lock()
 	newHub := a.network.NewHub
 	a.mu.Unlock()
@@ -116,7 +116,7 @@ func (a *Standalone) NewClient(address string, budget int64, patience time.Durat
 	if err != nil {
 		return nil, err
 	}
-	client, err := NewService(hub).NewClient(address, budget, patience)
+	client, err := NewService(hub).NewClient(address, budget, timeout)
 	if err != nil {
 		hub.Close()
 		return nil, err
@@ -136,7 +136,7 @@ type CacheService struct {
 	drained  bool
 }
 
-// NewCacheService returns a service that holds a reference to cache until Shutdown.
+// NewCacheService returns a service that keeps a reference to cache until Shutdown.
 func (a *Standalone) NewCacheService(cache *Cache) (*CacheService, error) {
 	if !cache.Ref() {
 		return nil, errCacheClosed

@@ -26,7 +26,7 @@ var errNoManager = status.Errorf(status.Internal, "there is no resource manager"
 
 // ConstructTpuPodState serves cache, makes that the manager's pod state in one
 // step, and returns the host configuration. A failure leaves the earlier state in
-// place, and no port bound. Holders of the earlier state keep its service running.
+// place, and no port bound. References to the earlier state keep its service running.
 func (a *Standalone) ConstructTpuPodState(m *ResourceMgr, devicesPerHost []int32, cache *Cache) (hostConfig []byte, err error) {
 	defer func() { err = status.Annotate(err, "construct the pod state") }()
 	service, err := a.NewCacheService(cache)

@@ -16,6 +16,7 @@ import (
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
 	"podlink/tests/fakeclock"
+	"podlink/tests/testkit"
 )
 
 func testNetwork(t *testing.T, address string) Network {
@@ -35,7 +36,7 @@ func newManager(t *testing.T) *ResourceMgr {
 
 func construct(t *testing.T, a *Standalone, m *ResourceMgr, cache *Cache) (address string) {
 	t.Helper()
-	return must(ParseHostConfig(must(a.ConstructTpuPodState(m, []int32{8, 4}, cache)))).ServerAddress
+	return testkit.Must(ParseHostConfig(testkit.Must(a.ConstructTpuPodState(m, []int32{8, 4}, cache)))).ServerAddress
 }
 
 func isBound(address string) bool {
@@ -47,7 +48,7 @@ func isBound(address string) bool {
 }
 
 func fetchFrom(t *testing.T, a *Standalone, address, protoKey string) string {
-	client := must(a.NewClient(address, 0, time.Minute))
+	client := testkit.Must(a.NewClient(address, 0, time.Minute))
 	defer client.Close()
 	return codeOf(client.Lookup(t.Context(), Query{ProtoKey: protoKey, Target: Main}))
 }
@@ -59,43 +60,43 @@ func TestAManagerCountsReferences(t *testing.T) {
 
 	first := resource("first")
 	require.NoError(t, m.Create(name, first))
-	assertCode(t, status.AlreadyExists, m.Create(ResourceName{"home", "T", "n"}, resource("duplicate")))
+	testkit.RequireCode(t, status.AlreadyExists, m.Create(ResourceName{"home", "T", "n"}, resource("duplicate")))
 	require.NoError(t, m.Create(ResourceName{"away", "T", "n"}, resource("elsewhere")))
-	assertCode(t, status.NotFound, errOf(m.Lookup(ResourceName{Type: "other", Name: "n"})))
+	testkit.RequireCode(t, status.NotFound, testkit.ErrOf(m.Lookup(ResourceName{Type: "other", Name: "n"})))
 
-	found := must(m.Lookup(name))
+	found := testkit.Must(m.Lookup(name))
 	assert.Same(t, first, found)
 	require.NoError(t, m.Delete(name))
-	assertCode(t, status.NotFound, m.Delete(name))
+	testkit.RequireCode(t, status.NotFound, m.Delete(name))
 	assert.Equal(t, []string{"duplicate"}, ended)
 	found.Unref()
 	assert.False(t, found.Ref())
 
 	m.Close()
-	assertCode(t, status.FailedPrecondition, m.Create(name, resource("late")))
+	testkit.RequireCode(t, status.FailedPrecondition, m.Create(name, resource("late")))
 	assert.Equal(t, []string{"duplicate", "first", "elsewhere", "late"}, ended)
 }
 
 func TestAResourceMayUseItsManagerAsItEnds(t *testing.T) {
 	m, name := newManager(t), ResourceName{Name: "n"}
 	var seen error
-	require.NoError(t, m.Create(name, NewResource(func() { seen = errOf(m.Lookup(name)) })))
+	require.NoError(t, m.Create(name, NewResource(func() { seen = testkit.ErrOf(m.Lookup(name)) })))
 	require.NoError(t, m.Delete(name))
-	assertCode(t, status.NotFound, seen)
+	testkit.RequireCode(t, status.NotFound, seen)
 }
 
 func TestThereIsNoPodStateInANilOrEmptyManager(t *testing.T) {
-	assertCode(t, status.Internal, errOf(GetTPUPodState(nil)))
+	testkit.RequireCode(t, status.Internal, testkit.ErrOf(GetTPUPodState(nil)))
 	assert.False(t, HasTPUPodState(nil))
 	m := newManager(t)
-	assertCode(t, status.FailedPrecondition, errOf(GetTPUPodState(m)))
+	testkit.RequireCode(t, status.FailedPrecondition, testkit.ErrOf(GetTPUPodState(m)))
 	assert.False(t, HasTPUPodState(m))
 	require.NoError(t, m.Create(StateName, NewResource(func() {})))
 	assert.False(t, HasTPUPodState(m), "something else under its name")
 }
 
 func TestConstructionServesOnTheBoundLoopbackPortUntilTheLastReference(t *testing.T) {
-	a, m, cache := newStandalone(t), newManager(t), must(NewCache(100, nil))
+	a, m, cache := newStandalone(t), newManager(t), testkit.Must(NewCache(100, nil))
 	put(t, cache, "k", "program")
 	address, port, err := a.GetServerAddressAndPort()
 	require.NoError(t, err)
@@ -104,11 +105,11 @@ func TestConstructionServesOnTheBoundLoopbackPortUntilTheLastReference(t *testin
 	again, _, _ := a.GetServerAddressAndPort()
 	assert.Equal(t, address, again)
 
-	config := must(ParseHostConfig(must(a.ConstructTpuPodState(m, []int32{8, 4}, cache))))
+	config := testkit.Must(ParseHostConfig(testkit.Must(a.ConstructTpuPodState(m, []int32{8, 4}, cache))))
 	cache.Unref() // the service has a reference of its own
 	assert.Equal(t, HostConfig{address, []int32{8, 4}}, config)
 	assert.True(t, HasTPUPodState(m))
-	state := must(GetTPUPodState(m))
+	state := testkit.Must(GetTPUPodState(m))
 	assert.NotEmpty(t, state.DebugString())
 
 	require.NoError(t, m.Delete(ResourceName{DefaultContainer, "TpuPodState", "tpu_pod_state"}))
@@ -118,16 +119,16 @@ func TestConstructionServesOnTheBoundLoopbackPortUntilTheLastReference(t *testin
 	assert.Empty(t, present(cache, "k"))
 }
 
-func TestHoldersOfAReplacedStateKeepItsServerRunning(t *testing.T) {
+func TestReferencesToAReplacedStateKeepItsServerRunning(t *testing.T) {
 	a, m, earlier, later := newStandalone(t), newManager(t), newCache(t, 100), newCache(t, 100)
 	put(t, earlier, "k", "earlier")
 	put(t, later, "k", "later")
 	first := construct(t, a, m, earlier)
-	held := must(GetTPUPodState(m))
+	retained := testkit.Must(GetTPUPodState(m))
 	second := construct(t, a, m, later)
 	assert.Equal(t, "earlier", fetchFrom(t, a, first, "k:0"))
 	assert.Equal(t, "later", fetchFrom(t, a, second, "k:0"))
-	held.Unref()
+	retained.Unref()
 	assert.False(t, isBound(first))
 	assert.True(t, isBound(second))
 }
@@ -148,20 +149,20 @@ func TestAReaderAlwaysFindsAStateThatIsBeingReplaced(t *testing.T) {
 		construct(t, a, m, cache)
 	}
 	done.Store(true)
-	assert.Zero(t, must(misses()))
+	assert.Zero(t, testkit.Must(misses()))
 }
 
 func TestAFailureToListenIsReportedAndKeepsTheEarlierState(t *testing.T) {
 	a, m, cache := newStandalone(t), newManager(t), newCache(t, 0)
 	taken := construct(t, a, m, cache)
-	earlier := must(GetTPUPodState(m))
+	earlier := testkit.Must(GetTPUPodState(m))
 	defer earlier.Unref()
 
 	require.NoError(t, a.Configure(testNetwork(t, taken)))
 	config, err := a.ConstructTpuPodState(m, []int32{1}, cache)
 	assert.ErrorContains(t, err, taken)
 	assert.Nil(t, config)
-	current := must(GetTPUPodState(m))
+	current := testkit.Must(GetTPUPodState(m))
 	defer current.Unref()
 	assert.Same(t, earlier, current)
 }
@@ -173,7 +174,7 @@ func TestAConfiguredAddressIsUsed(t *testing.T) {
 
 func TestEveryInterfaceIsReportedAsTheHostsName(t *testing.T) {
 	address, port := dialable("0.0.0.0:7000")
-	assert.Equal(t, must(os.Hostname())+":7000", address)
+	assert.Equal(t, testkit.Must(os.Hostname())+":7000", address)
 	assert.Equal(t, 7000, port)
 }
 
@@ -182,16 +183,16 @@ func TestThePortIsAlwaysGivenBack(t *testing.T) {
 	for name, end := range map[string]func(a *Standalone, port int){
 		"with no service": func(a *Standalone, port int) { a.NewState(port, nil).Unref() },
 		"with a service that never started": func(a *Standalone, port int) {
-			a.NewState(port, must(a.NewCacheService(cache))).Unref()
+			a.NewState(port, testkit.Must(a.NewCacheService(cache))).Unref()
 		},
 		"after bad device counts": func(a *Standalone, _ int) {
-			assertCode(t, status.InvalidArgument, errOf(a.ConstructTpuPodState(newManager(t), []int32{-1}, cache)))
+			testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(a.ConstructTpuPodState(newManager(t), []int32{-1}, cache)))
 		},
 		"after no device counts": func(a *Standalone, _ int) {
-			assertCode(t, status.InvalidArgument, errOf(a.ConstructTpuPodState(newManager(t), nil, cache)))
+			testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(a.ConstructTpuPodState(newManager(t), nil, cache)))
 		},
 		"with no manager": func(a *Standalone, _ int) {
-			assertCode(t, status.Internal, errOf(a.ConstructTpuPodState(nil, []int32{1}, cache)))
+			testkit.RequireCode(t, status.Internal, testkit.ErrOf(a.ConstructTpuPodState(nil, []int32{1}, cache)))
 		},
 	} {
 		a := newStandalone(t)
@@ -205,41 +206,42 @@ func TestThePortIsAlwaysGivenBack(t *testing.T) {
 }
 
 func TestShutdownIsFalseForAServiceThatNeverStarted(t *testing.T) {
-	service := must(newStandalone(t).NewCacheService(newCache(t, 0)))
+	service := testkit.Must(newStandalone(t).NewCacheService(newCache(t, 0)))
 	assert.False(t, service.Shutdown(t.Context()))
-	assertCode(t, status.FailedPrecondition, errOf(service.Start()))
+	testkit.RequireCode(t, status.FailedPrecondition, testkit.ErrOf(service.Start()))
 }
 
 // halfRead starts a service, and a fetch from it that has read nothing yet.
 func halfRead(t *testing.T, code []byte) (*CacheService, remoteLease) {
 	cache := newCache(t, 0)
 	put(t, cache, "k", string(code))
-	service := must(newStandalone(t).NewCacheService(cache))
-	peer := must(rpctest.NewHub(t, "tcp", rpctest.Options{}).Dial(t.Context(), must(service.Start())))
-	return service, openFetch(t, must(peer.Session(t.Context())), "k:0")
+	service := testkit.Must(newStandalone(t).NewCacheService(cache))
+	peer := testkit.Must(rpctest.NewHub(t, "tcp", rpctest.Options{}).Dial(t.Context(), testkit.Must(service.Start())))
+	return service, openFetch(t, testkit.Must(peer.Session(t.Context())), "k:0")
 }
 
 func openFetch(t *testing.T, s *rpc.Session, protoKey string) remoteLease {
-	request := rpc.Request{Method: methodGet, Message: rpc.Message{Body: Query{ProtoKey: protoKey, Target: Main}.encode()}}
-	return remoteLease{s, must(parseDescription(must(call(t.Context(), s, request)))).lease}
+	d := testkit.Must(getMethod.Call(t.Context(), s, Query{ProtoKey: protoKey, Target: Main}))
+	d.release()
+	return remoteLease{s, d.lease}
 }
 
 func TestShutdownLetsAFetchFinish(t *testing.T) {
-	code := randomBytes(2 * pieceBytes)
+	code := testkit.RandomBytes(2 * pieceBytes)
 	service, lease := halfRead(t, code)
 	drained := start(func() (bool, error) { return service.Shutdown(t.Context()), nil })
 	<-service.server.open.Done()
 
 	got := make([]byte, len(code))
-	require.NoError(t, lease.movePieces(t.Context(), methodRead, got))
+	require.NoError(t, lease.read(t.Context(), got))
 	assert.Equal(t, code, got)
 	lease.release()
-	assert.True(t, must(drained()))
+	assert.True(t, testkit.Must(drained()))
 }
 
 func TestAShutdownThatTimesOutClosesConnectionsAndThePort(t *testing.T) {
-	service, lease := halfRead(t, randomBytes(2*pieceBytes))
-	address := must(service.Start())
+	service, lease := halfRead(t, testkit.RandomBytes(2*pieceBytes))
+	address := testkit.Must(service.Start())
 	grace, stop := context.WithTimeout(t.Context(), time.Millisecond)
 	defer stop()
 	assert.False(t, service.Shutdown(grace))
@@ -250,7 +252,7 @@ func TestAShutdownThatTimesOutClosesConnectionsAndThePort(t *testing.T) {
 func TestAStateGivesItsServiceTwentySeconds(t *testing.T) {
 	fakeclock.Run(t, func(t *testing.T) {
 		a := NewStandalone(Network{})
-		service := must(a.NewCacheService(newCache(t, 0)))
+		service := testkit.Must(a.NewCacheService(newCache(t, 0)))
 		require.True(t, service.server.leases.enter(nil), "a call that never ends")
 		start := time.Now()
 		a.NewState(-1, service).Unref()
@@ -260,5 +262,5 @@ func TestAStateGivesItsServiceTwentySeconds(t *testing.T) {
 
 func TestAStandaloneServerCannotBeJoined(t *testing.T) {
 	address := construct(t, newStandalone(t), newManager(t), newCache(t, 0))
-	assertCode(t, status.FailedPrecondition, errOf(newNode(t, "tcp").Join(t.Context(), address, 0, time.Minute)))
+	testkit.RequireCode(t, status.FailedPrecondition, testkit.ErrOf(newNode(t, "tcp").Join(t.Context(), address, 0, time.Minute)))
 }
