@@ -80,7 +80,9 @@ def test_a_missing_zone_is_named(host, address):
 
 def exchange(_host):
     os.environ["MASTER_ADDR"] = "fe80::6%near"
-    return addresses.resolve([addresses.card(own, "") for own in ("[::]:1", "[fe80::5%near]:2")])
+    return addresses.resolve(
+        [addresses.make_record(own, "") for own in ("[::]:1", "[fe80::5%near]:2")]
+    )
 
 
 def test_exchanged_addresses_keep_their_zones(host):

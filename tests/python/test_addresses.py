@@ -15,11 +15,11 @@ from podlink._training import addresses
 def exchange(monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
 
-    def card(machine, address, host=""):
+    def make_record(machine, address, host=""):
         monkeypatch.setattr(socket, "gethostname", lambda: machine)
-        return addresses.card(address, host)
+        return addresses.make_record(address, host)
 
-    return lambda *ranks: addresses.resolve([card(*rank) for rank in ranks])
+    return lambda *ranks: addresses.resolve([make_record(*rank) for rank in ranks])
 
 
 def test_on_one_host_a_wildcard_becomes_loopback(exchange):
@@ -40,7 +40,8 @@ def test_across_hosts_loopback_is_refused(exchange):
 
 
 def test_the_route_to_the_master_is_the_kernels():
-    script = "from podlink._training.addresses import *; print(*resolve([card('0.0.0.0:7', '')]))"
+    script = "from podlink._training.addresses import *\n"
+    script += "print(*resolve([make_record('0.0.0.0:7', '')]))"
     setup = 'ip link set lo up && ip address add 192.0.2.1 dev lo && MASTER_ADDR=192.0.2.1 "$@"'
     command = [*own_network(), "sh", "-c", setup, "sh", sys.executable, "-c", script]
     assert subprocess.check_output(command) == b"192.0.2.1:7\n"

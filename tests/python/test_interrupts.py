@@ -121,7 +121,7 @@ def test_every_outcome_reaches_its_own_call_and_no_thread_is_left_over(storm, no
 
 def test_an_interrupt_as_a_thread_starts_is_not_taken_for_a_limit(storm, nodes, monkeypatch):
     for _ in storm.lasting(20):
-        monkeypatch.setattr(blocking._deputies, "idle", [])
+        monkeypatch.setattr(blocking._proxies, "idle", [])
         storm.call(nodes[2].check, TIMEOUT, within=3e-4)
     nodes[2].check(TIMEOUT)
 

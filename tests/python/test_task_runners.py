@@ -33,7 +33,7 @@ def gate():
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
     def pumps():
-        return {t for t in threading.enumerate() if t.name in ("podlink-source", "podlink-sweep")}
+        return {t for t in threading.enumerate() if t.name in ("podlink-source", "podlink-flush")}
 
     before = pumps()
     yield
@@ -263,3 +263,36 @@ stuck = podlink.FirstComeFirstServedTaskRunner(iter(threading.Event().wait, True
 print(busy.get_next().element)
 """
     assert run_script(program) == "0\n"
+
+
+def test_exit_stops_podlinks_threads_whatever_their_names_and_no_others():
+    program = """
+import atexit, threading, time
+stopped, source_stopped, running = [], threading.Event(), threading.Barrier(3)
+
+@atexit.register  # before podlink's, so that it runs after them
+def report():
+    source_stopped.wait(30)
+    print(stopped)
+
+import podlink
+
+def work(who):
+    try:
+        running.wait()
+        while True:
+            time.sleep(0.001)
+    except SystemExit:
+        stopped.append(who)
+
+def source():
+    threading.current_thread().name = "loader"
+    work("source")
+    source_stopped.set()
+    yield
+
+runner = podlink.FirstComeFirstServedTaskRunner(source())
+threading.Thread(target=work, args=("user",), name="podlink-mine", daemon=True).start()
+running.wait()
+"""
+    assert run_script(program) == "['source']\n"

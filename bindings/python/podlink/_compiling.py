@@ -19,12 +19,12 @@ from podlink.errors import Code, Error
 _T = TypeVar("_T")
 
 
-class Duty:
-    """Receives the handle of a duty to compile. End with `duty.over = True; duty.give_up()`.
+class CompileLease:
+    """The right to compile a key, for which every other caller waits.
 
-    Leaving that to the collector will not do: after Ctrl-C a traceback can keep the handle for as
-    long as a notebook is open, while the whole pod waits. Nor will __exit__, which an interrupt
-    can skip.
+    End it with `lease.over = True; lease.give_up()` in a `finally`. The collector would be too
+    late: after Ctrl-C, a notebook keeps the traceback and with it the handle, while the whole pod
+    waits. A `with` block is not safe either, because an interrupt can skip __exit__.
     """
 
     def __init__(self) -> None:
@@ -33,7 +33,11 @@ class Duty:
         self.give_up = functools.partial(release.bound, self.handle, None)
 
     def received(self) -> bool:
-        """Follows the call that fills `handle`, which another thread may finish after the end."""
+        """Whether the call that fills `handle` got the lease.
+
+        That call may return on another thread after its caller was interrupted. Nobody will
+        compile then, so the lease is given up.
+        """
         if self.over:
             self.give_up()
         return bool(self.handle)
@@ -75,8 +79,8 @@ def address_of(view: memoryview) -> int:
     return int(np.frombuffer(view, np.uint8).ctypes.data)
 
 
-def own_views(owner: int, *spans: tuple[int | None, int]) -> list[memoryview]:
-    """Views the library's memory, as addresses and sizes, and takes over its owner."""
+def adopt_views(owner: int, *spans: tuple[int | None, int]) -> list[memoryview]:
+    """Views spans of the library's memory, each an address and a size, and adopts their owner."""
     uint8 = dtypes.code_of(np.dtype(np.uint8))
     tensors = [
         CTensor(data, size, ctypes.pointer(ctypes.c_int64(size)), 1, uint8) for data, size in spans
@@ -102,9 +106,9 @@ def check_not_nested(scope: object, compile_fn: object) -> None:
 def run_compiler(work: Callable[[], _T], scope: object, fail: Callable[[CError], object]) -> _T:
     """Runs the user's compiler.
 
-    Its exception goes to `fail`, and is raised as the Error that the waiters get, since a caller
-    cannot know which of the two it will be. An interrupt says nothing about the program, and just
-    passes.
+    Its exception goes to `fail`, and is raised as the same Error that the waiters get, because a
+    caller cannot know whether it will compile or wait. An interrupt is no failure of the compiler,
+    so it passes unchanged.
     """
     mark = (threading.get_ident(), scope)
     try:
@@ -116,7 +120,7 @@ def run_compiler(work: Callable[[], _T], scope: object, fail: Callable[[CError],
         status = CError.describing(exception)
         try:
             fail(status)
-        except Error as error:  # then a waiter takes over
+        except Error as error:  # the failure was not delivered, so a waiter will compile
             if is_interrupt(error):
                 raise
         if isinstance(exception, Error):

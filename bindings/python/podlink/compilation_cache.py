@@ -7,12 +7,12 @@ from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void
 from typing import Any, NamedTuple
 
 from podlink._compiling import (
-    Duty,
+    CompileLease,
     address_of,
+    adopt_views,
     check_not_nested,
     flat_bytes,
     key_bytes,
-    own_views,
     run_compiler,
 )
 from podlink._ffi.blocking import interruptible, micros
@@ -99,7 +99,7 @@ class _CProgram(Sized):
 
     def take(self) -> Program | None:
         spans = (self.data, self.size), (self.metadata, self.metadata_bytes)
-        data, metadata = own_views(self.owner, *spans)
+        data, metadata = adopt_views(self.owner, *spans)
         return None if self.is_empty else Program(data, metadata, self.may_modify_variables)
 
 
@@ -269,23 +269,23 @@ class CompilationCache(Resource):
         check_not_nested(scope, compile_fn)
 
         def begin(cancel: int) -> Handle | None:
-            _begin(self._handle, c_key, timeout_us, cancel, entry := HANDLE(), duty.handle)
-            return None if duty.received() else Handle(entry.value)
+            _begin(self._handle, c_key, timeout_us, cancel, entry := HANDLE(), lease.handle)
+            return None if lease.received() else Handle(entry.value)
 
         def build() -> None:
             result = compile_fn()
             for core in result if type(result) in (list, tuple) else [result]:
-                _add_core(duty.handle, core)
+                _add_core(lease.handle, core)
 
-        duty = Duty()
+        lease = CompileLease()
         try:
             if entry := interruptible(begin):
                 return entry
-            run_compiler(build, scope, lambda status: _fail(duty.handle, status))
-            return Handle.create(_complete, duty.handle)
+            run_compiler(build, scope, lambda status: _fail(lease.handle, status))
+            return Handle.create(_complete, lease.handle)
         finally:
-            duty.over = True
-            duty.give_up()
+            lease.over = True
+            lease.give_up()
 
     def make_per_step_ref_holder(self) -> RefHolder:
         return RefHolder(Handle.create(_make_holder, self._handle))

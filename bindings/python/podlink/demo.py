@@ -26,7 +26,7 @@ _WORKERS = _TRAINERS = 2
 _LARGE_BATCHES = 250  # from each worker
 _LARGE_WORDS = (4 << 20) // 8
 _WORDS_IN_A_CACHE_LINE = 8
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 
 _SPAWN = multiprocessing.get_context("spawn")
 
@@ -85,9 +85,9 @@ def _train(
     """A trainer. Whichever takes the count of samples past the half cuts one of its connections."""
     result = _Training(model)
     with Node(listen=None, fabric=fabric) as node:
-        peers = [node.link(address, _PATIENCE) for address in addresses]
+        peers = [node.link(address, _TIMEOUT) for address in addresses]
         together.wait()
-        for batch in node.read("train", addresses, connect_timeout=_PATIENCE):
+        for batch in node.read("train", addresses, connect_timeout=_TIMEOUT):
             learnable = ~batch["held_out"]
             model.learn(batch["sample"][learnable], batch["class"][learnable])
             result.arrivals += zip(
@@ -99,7 +99,7 @@ def _train(
             if before < total / 2 <= after:
                 peers[0].reconnect()
                 result.cut_at = after
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while result.cut_at and not result.reconnections and time.monotonic() < deadline:
             result.reconnections = node.stats()["link_handler"]["reconnections"]
             time.sleep(0.001)
@@ -108,7 +108,7 @@ def _train(
 
         together.wait()
         start = time.monotonic()
-        large = node.read("large", addresses, connect_timeout=_PATIENCE)
+        large = node.read("large", addresses, connect_timeout=_TIMEOUT)
         arrivals = [(number, _read_through(batch)) for number, batch in large]
         yield _Transfer(start, time.monotonic(), arrivals)
 
@@ -227,7 +227,7 @@ def _run(data: Dataset, fabric: str) -> None:
         _report_training(data, held_out, _gather(trainers))
         _report_speed(_gather(trainers))
         for child in trainers + workers:
-            child.process.join(_PATIENCE)
+            child.process.join(_TIMEOUT)
             if child.process.exitcode != 0:
                 raise Error(Code.INTERNAL, f"process {child.process.pid} did not exit cleanly")
 

@@ -70,7 +70,7 @@ def _take() -> Any:
     return ctypes.PyDLL("", handle=library()._handle).PodlinkReaderTake
 
 
-def _patiently(call: Callable[[int, int], _T], timeout: float | None) -> _T:
+def _wait_for_result(call: Callable[[int, int], _T], timeout: float | None) -> _T:
     """Runs call(timeout_us, cancellation), which loses nothing if it is interrupted."""
     results: list[_T] = []
     expiry = ""
@@ -96,21 +96,21 @@ def _seconds_to(deadline: float | None) -> float | None:
     return min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)
 
 
-def _show(reader: Handle, timeout_us: int, cancellation: int) -> tuple[list[Any], int]:
+def _peek_batches(reader: Handle, timeout_us: int, cancellation: int) -> tuple[list[Any], int]:
     """The next batches, which are not yet taken, and how often a worker has been lost."""
     batches, losses = CBatchList(), c_int64()
     _peek(reader, timeout_us, cancellation, batches, losses)
     return decode_list(batches) if batches.count else [], losses.value
 
 
-def _taking(reader: Handle, shown: list[Any]) -> Iterator[Any]:
+def _taking(reader: Handle, peeked: list[Any]) -> Iterator[Any]:
     """Takes each batch as it is asked for, and stops at one that has gone to another reader.
 
-    No bytecode runs in a step, so no other thread and no signal comes between the two halves.
+    No bytecode runs between taking a batch and yielding it, so no thread or signal comes between.
     """
     arguments = (HANDLE.from_param(reader.value), None)
-    codes = itertools.starmap(_take(), itertools.repeat(arguments, len(shown)))
-    return map(shown.pop, itertools.takewhile(operator.not_, codes))  # OK is 0, the first index
+    codes = itertools.starmap(_take(), itertools.repeat(arguments, len(peeked)))
+    return map(peeked.pop, itertools.takewhile(operator.not_, codes))  # OK is 0, the first index
 
 
 class WorkerLostWarning(RuntimeWarning):
@@ -125,7 +125,7 @@ def _warn_of_reread(message: str) -> None:
     warnings.warn(message, FinishedFeedWarning, stacklevel=6)
 
 
-class _Counted(Draining):
+class _WithStats(Draining):
     """An object whose statistics can still be read once it is closed."""
 
     _fetch_stats: Callable[..., None]
@@ -141,7 +141,7 @@ class _Counted(Draining):
         super().close()
 
 
-class Feed(_Counted):
+class Feed(_WithStats):
     """A feed that a node serves, from Node.serve. It lasts until it or its node is closed.
 
     Closing it stops its iterator. Readers that have not seen the end count the worker as lost.
@@ -167,7 +167,7 @@ class Feed(_Counted):
         """
         count = integer(readers, "readers", 0, 2**31 - 1)
         try:
-            _patiently(functools.partial(_wait, self._handle, count), timeout)
+            _wait_for_result(functools.partial(_wait, self._handle, count), timeout)
         except Error as error:
             if error.code in (Code.DEADLINE_EXCEEDED, Code.CANCELLED) or is_interrupt(error):
                 raise
@@ -177,7 +177,7 @@ class Feed(_Counted):
         return f"<podlink.Feed {self.name!r}{', closed' * self.closed}>"
 
 
-class Reader(_Counted):
+class Reader(_WithStats):
     """An iterator over a feed, from Node.read. Several threads may share it.
 
     Closing it, or dropping it as `break` does in `for batch in node.read(...)`, gives back the
@@ -195,17 +195,17 @@ class Reader(_Counted):
         self._refills = 0
         self._ready: Iterator[Any] = iter(())
         self._losses = 0
-        self._ended_on: int | None = None  # the thread that had the end first
-        self._in_pieces = False
+        self._ended_on: int | None = None  # the thread that saw the end first
+        self._resumed = False  # iter() was called again in mid-stream, as islice() does
         # For adapters. A batch is converted before it is taken, so that an exception loses none.
         self._convert: Callable[[Any], Any] | None = None
         self._on_reread: Callable[[str], None] = _warn_of_reread
 
     def __iter__(self) -> "Reader":
         if self._ended_on != threading.get_ident():
-            self._in_pieces = self._refills > 0
-        elif self._in_pieces:
-            self._in_pieces = False  # a loop over islice() stops at its first empty piece
+            self._resumed = self._refills > 0
+        elif self._resumed:
+            self._resumed = False  # a loop over islice() stops at its first empty piece
         else:
             message = f"read feed {self._name!r}: this reader has ended, and has no more batches"
             warnings.warn(message, FinishedFeedWarning, stacklevel=2)
@@ -223,7 +223,7 @@ class Reader(_Counted):
                 return batch
 
     def _refill(self, deadline: float | None) -> None:
-        """Has new batches shown, unless another thread does so first."""
+        """Peeks at new batches, unless another thread does so first."""
         refills = self._refills
         try:
             left = _seconds_to(deadline)
@@ -233,7 +233,7 @@ class Reader(_Counted):
                     f"wait for a batch of feed {self._name!r}: the deadline passed",
                 )
             if self._refills == refills:
-                self._show_next(_seconds_to(deadline))
+                self._peek_next(_seconds_to(deadline))
         finally:
             # Only the lock knows whether it was taken before a handler's exception.
             try:  # noqa: SIM105 (suppress() would run handlers before the release)
@@ -241,11 +241,13 @@ class Reader(_Counted):
             except RuntimeError:
                 pass
 
-    def _show_next(self, timeout: float | None) -> None:
+    def _peek_next(self, timeout: float | None) -> None:
         refills, self._ready = self._refills, iter(())
-        shown, losses = _patiently(functools.partial(_show, self._handle), timeout)
-        ended = not shown
-        taking = _taking(self._handle, list(map(self._convert, shown)) if self._convert else shown)
+        peeked, losses = _wait_for_result(functools.partial(_peek_batches, self._handle), timeout)
+        ended = not peeked
+        taking = _taking(
+            self._handle, list(map(self._convert, peeked)) if self._convert else peeked
+        )
         if self._refills == refills:  # or a signal handler has read from this reader meanwhile
             self._ready, self._refills = taking, refills + 1
         if losses > self._losses:
@@ -308,7 +310,7 @@ class NodeFeeds(Resource):
 
     @functools.cached_property
     def _served(self) -> dict[str, Callable[[], object]]:
-        """For each name, how to let go of its latest feed."""
+        """For each name, a function after which the node does not keep its latest feed open."""
         return {}
 
     def serve(
@@ -351,11 +353,11 @@ class NodeFeeds(Resource):
         try:
             handle.on_close(functools.partial(_stop, handle.value, pump))
             # The node keeps the feed going, whether or not the caller keeps the result.
-            let_go = self._handle.on_close(handle.close)
-            handle.on_close(let_go)
+            detach = self._handle.on_close(handle.close)
+            handle.on_close(detach)
             if earlier := self._served.get(name):
                 earlier()
-            self._served[name] = let_go
+            self._served[name] = detach
             pump.start()
         except BaseException:
             handle.close()  # or its readers would wait for ever

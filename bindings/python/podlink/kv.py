@@ -11,18 +11,18 @@ from podlink._batch.encoding import CTensor
 from podlink._dlpack import dtypes
 from podlink._ffi.blocking import interruptible, micros, timed_out, watch
 from podlink._ffi.handle import Handle, Resource, owning
-from podlink._ffi.interrupts import draining
+from podlink._ffi.interrupts import pop_each
 from podlink._ffi.native import HANDLE, Sized, function, integer, invalid, text
 from podlink._kv.arguments import (
     Blocks,
     CTransferOptions,
     block_list,
     block_lists,
+    cached_options,
     nonempty,
     transfer_options,
-    usual_options,
 )
-from podlink._kv.own_tensors import OwnTensors
+from podlink._kv.registered import RegisteredTensors
 from podlink.errors import Error
 from podlink.kv_cache import Cache, CacheEvent, CacheInfo, CCacheEvent
 from podlink.kv_transfer import Transfer, start
@@ -77,8 +77,8 @@ def _handle_of(cache: Cache, layers: range | None = None) -> int:
     """Checks a `cache` argument, and that the layers still lie where they were registered."""
     if not isinstance(cache, Cache):
         raise invalid(f"cache must be a podlink.Cache, not a {type(cache).__name__}")
-    if (own := cache._own) is not None and own.movable:
-        own.check(cache.name, layers)
+    if (registered := cache._registered) is not None and registered.movable:
+        registered.check(cache.name, layers)
     return cache._handle.value  # ctypes takes a number several times faster than a Handle
 
 
@@ -117,9 +117,11 @@ class NodeCaches(Resource):
         If one of them cannot be written to, the cache is only a source. Until it is closed, they
         refuse to be resized or moved to shared memory.
         """
-        own = OwnTensors(arrays)
-        access = (_READ_ONLY if read_only else _READ_WRITE) if own.writable else _IMMUTABLE
-        return self._add_cache(_register, name, (own.described, len(own.described)), access, own)
+        registered = RegisteredTensors(arrays)
+        access = (_READ_ONLY if read_only else _READ_WRITE) if registered.writable else _IMMUTABLE
+        return self._add_cache(
+            _register, name, (registered.described, len(registered.described)), access, registered
+        )
 
     def _add_cache(
         self,
@@ -127,7 +129,7 @@ class NodeCaches(Resource):
         name: str | None,
         arguments: tuple[object, ...],
         access: int,
-        own: OwnTensors | None,
+        registered: RegisteredTensors | None,
     ) -> Cache:
         encoded = None if name is None else text(name, "name")
         options = _CacheOptions(access=access)
@@ -135,9 +137,10 @@ class NodeCaches(Resource):
         def make(_cancellation: int = 0) -> Handle:
             return Handle.create(create, self._handle, encoded, *arguments, options)
 
-        handle = make() if own else interruptible(make)  # zeroing a large cache takes seconds
+        # Zeroing a large allocated cache takes seconds.
+        handle = make() if registered else interruptible(make)
         try:
-            cache = Cache(self, handle, name, own)
+            cache = Cache(self, handle, name, registered)
             # The node keeps the cache open. What its handles refer to must not keep the node alive.
             handle.on_close(functools.partial(_forget_cache, weakref.ref(self), handle.value))
             closing = functools.partial(_close_cache, weakref.ref(cache))
@@ -173,8 +176,8 @@ class NodeCaches(Resource):
         if lease_us <= 0:
             raise invalid(f"lease must be finite and above 0, not {lease!r}")
         options = _HoldOptions(peer=0 if peer is None else peer._handle.value)
-        held = (_handle_of(cache), *block_list(blocks, "blocks"))
-        _publish(self._handle, nonempty(key, "key"), *held, lease_us, options)
+        arguments = (_handle_of(cache), *block_list(blocks, "blocks"))
+        _publish(self._handle, nonempty(key, "key"), *arguments, lease_us, options)
 
     def withdraw(self, key: str) -> bool:
         """Ends a hold of this node early, and returns whether it still stood."""
@@ -190,7 +193,7 @@ class NodeCaches(Resource):
         event = CCacheEvent()
         fresh = taken = (event, owning(event))
         try:
-            for taken in draining(unclaimed):
+            for taken in pop_each(unclaimed):
                 kept: CCacheEvent = taken[0]
                 if kept.owner:
                     return kept.read()
@@ -203,7 +206,7 @@ class NodeCaches(Resource):
     def _take_event(self, event: CCacheEvent, timeout: float | None) -> bool:
         def attempt(timeout_us: int, cancel: int) -> bool:
             try:
-                if cancel:  # on a thread whose caller may be gone by the time it returns
+                if cancel:  # a proxy thread must take no event, as its caller may be gone
                     _wait_for_event(self._handle, timeout_us, cancel)
                 else:
                     _next_event(self._handle, timeout_us, 0, event)
@@ -288,7 +291,7 @@ class PeerCaches(Resource):
                 their number of tensors.
             tag: Reaches the peer as one event once all bytes have arrived.
         """
-        options = usual_options(timeout, layers, remote_layers, tag)
+        options = cached_options(timeout, layers, remote_layers, tag)
         remote, local, count = block_lists(remote_blocks, local_blocks)
         source = self._remote(name).value
         return start(_pull, source, remote, _handle_of(cache, layers), local, count, options)
@@ -306,7 +309,7 @@ class PeerCaches(Resource):
         tag: str | None = None,
     ) -> Transfer:
         """pull() the other way. The local blocks must not change until the transfer has ended."""
-        options = usual_options(timeout, layers, remote_layers, tag)
+        options = cached_options(timeout, layers, remote_layers, tag)
         remote, local, count = block_lists(remote_blocks, local_blocks)
         source = _handle_of(cache, layers)
         return start(_push, source, local, self._remote(name).value, remote, count, options)

@@ -1,4 +1,4 @@
-"""Paged KV caches: their memory, and the news about them."""
+"""Paged KV caches: their memory, and their events."""
 
 import dataclasses
 import threading
@@ -10,7 +10,7 @@ from podlink._batch.encoding import CBatch, CTensor
 from podlink._ffi.blocking import interruptible
 from podlink._ffi.handle import Handle, Resource, fetch_into
 from podlink._ffi.native import HANDLE, Sized, function
-from podlink._kv.own_tensors import OwnTensors
+from podlink._kv.registered import RegisteredTensors
 from podlink.errors import Code, Error
 
 _tensors = function("PodlinkCacheTensors", HANDLE, POINTER(CBatch))
@@ -76,13 +76,13 @@ class Cache(Resource):
     """
 
     def __init__(
-        self, node: object, handle: Handle, name: str | None, own: OwnTensors | None
+        self, node: object, handle: Handle, name: str | None, own: RegisteredTensors | None
     ) -> None:
         self._node = node
         self._handle = handle
         self._name = name
         self._closing = threading.RLock()
-        self._own = handle.kept = own
+        self._registered = handle.kept = own
         self._tensors = own.arrays if own else _view_tensors(handle)
         self._shape: tuple[int, ...] = self._tensors[0].shape
         self._dtype = str(self._tensors[0].dtype)
@@ -110,12 +110,12 @@ class Cache(Resource):
     def close(self) -> None:
         """Fences the cache off, and lets go of its memory. Closing again does nothing."""
         if not self._handle.inherited:
-            interruptible(lambda _: self._close())  # a push may wait for its peer's word
+            interruptible(lambda _: self._close())  # a push may wait for its peer's answer
 
     def _close(self) -> None:
         with self._closing:  # a second caller must not free the memory before the fence stands
             self._handle.close()
-            self._tensors, self._own = [], None
+            self._tensors, self._registered = [], None
 
     def __repr__(self) -> str:
         state = ", closed" * self.closed

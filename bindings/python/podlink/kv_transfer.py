@@ -40,8 +40,8 @@ _UNREAD_STATE = c_int32()
 class Transfer:
     """A pull or a push. It goes on even if this object is dropped, and can be awaited.
 
-    To asyncio it is a coroutine. Around anything else a task would put one of its own, and would
-    not tell it of a cancellation that comes before the task's first step.
+    It has the methods of a coroutine. asyncio would wrap any other awaitable, and would not tell it
+    of a cancellation that comes before the task's first step.
     """
 
     __slots__ = ("_finalizer", "_handle", "_state")
@@ -76,7 +76,7 @@ class Transfer:
                 late = False
         except BaseException:
             self._cancel_when_dropped()
-            del self  # the traceback must not count as keeping it
+            del self  # or the traceback would keep the transfer going
             raise
         try:
             if self._state != _SUCCEEDED:
@@ -89,7 +89,7 @@ class Transfer:
 
     def _cancel_when_dropped(self) -> None:
         state: Any = c_int32()
-        state.kept = self._finalizer  # so that the release comes second
+        state.kept = self._finalizer  # the handle is released only after the cancellation
         self._finalizer = Finalizer(_abandon.bound, self._handle, _FENCE_MICROS, 0, state, None)
 
     def cancel(self) -> bool:

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_int64
 from typing import Any, ClassVar
 
-from podlink._ffi.handle import Handle, Resource, fetch_into
+from podlink._ffi.handle import Handle, Resource, fetch_into, release
 from podlink._ffi.interrupts import is_interrupt
 from podlink._ffi.native import HANDLE, function, integer, invalid, text
 from podlink._master import structs as c
 from podlink._master.base import MasterBase
 from podlink._master.callee import INTERRUPTED
-from podlink._master.cancellation import Cancellation, block, limit_of
+from podlink._master.cancellation import Cancellation, micros_or_default, run_cancellable
 from podlink._master.values import Copy, Loan, take
 from podlink.errors import Code, Error
 from podlink.executor import Device, Devices
@@ -35,7 +35,6 @@ _register = function("LocalMasterRegister", c_char_p, HANDLE, c_int64)
 _unregister = function("LocalMasterUnregister", c_char_p)
 _lookup = function("LocalMasterLookup", c_char_p, POINTER(HANDLE))
 _is_local = function("PodlinkLocalMasterIsLocal", HANDLE, POINTER(c_bool))
-_release = function("PodlinkRelease", HANDLE)
 
 
 class Fetched(dict[str, Any]):
@@ -50,21 +49,21 @@ class FetchedList(list[Any]):
     metadata = b""
 
 
-def _options(limit: int, cancel: int) -> c.CCallOptions:
-    return c.CCallOptions(timeout_us=limit, cancellation=cancel, interrupted=INTERRUPTED)
+def _options(timeout_us: int, cancel: int) -> c.CCallOptions:
+    return c.CCallOptions(timeout_us=timeout_us, cancellation=cancel, interrupted=INTERRUPTED)
 
 
 def _result(result: c.CStepResult) -> FetchedList:
     metadata = result.metadata.copy()
     if not result.values.count and result.owner:
-        _release(result.owner)
+        release.bound(result.owner, None)
     fetched = FetchedList(take(result.values))
     fetched.metadata = metadata
     return fetched
 
 
 def _owned_text(value: bytes, owner: int) -> str:
-    _release(owner)
+    release.bound(owner, None)
     return c.decoded(value)
 
 
@@ -76,7 +75,7 @@ def _devices(listed: c.CDevices) -> Devices:
 
     local = copy(listed.local_devices, listed.local_count)
     remote = copy(listed.remote_devices, listed.remote_count)
-    _release(listed.owner)
+    release.bound(listed.owner, None)
     return Devices(local, remote)
 
 
@@ -104,9 +103,9 @@ class LocalMaster(Resource):
         cls, target: str, master: MasterBase, default_timeout: float | None = None
     ) -> bool:
         """Names a master for the whole process. Returns False if the target has one already."""
-        limit = limit_of(default_timeout, "default_timeout")
+        timeout_us = micros_or_default(default_timeout, "default_timeout")
         try:
-            _register(text(target, "target"), master_handle(master), limit)
+            _register(text(target, "target"), master_handle(master), timeout_us)
         except Error as error:
             if error.code != Code.ALREADY_EXISTS or is_interrupt(error):
                 raise
@@ -150,14 +149,14 @@ class LocalMaster(Resource):
         shared: Cancellation | None,
         read: Callable[[Any], Any] = lambda response: None,
     ) -> Any:
-        limit = limit_of(timeout)
+        timeout_us = micros_or_default(timeout)
 
         def call(cancel: int) -> Any:
-            method(self._handle, _options(limit, cancel), *arguments)
+            method(self._handle, _options(timeout_us, cancel), *arguments)
             return read(arguments[-1])
 
         waits_for_steps = method is _close_session or method is _reset
-        return block(call, shared, direct=self._local and not waits_for_steps)
+        return run_cancellable(call, shared, direct=self._local and not waits_for_steps)
 
     def _step(
         self,
@@ -167,16 +166,16 @@ class LocalMaster(Resource):
         timeout: float | None,
         shared: Cancellation | None,
     ) -> FetchedList:
-        limit = limit_of(timeout)
+        timeout_us = micros_or_default(timeout)
         packer = Loan(values) if self._local else Copy(values)
 
         def call(cancel: int) -> FetchedList:
             result = c.CStepResult()
             with packer as request.values:
-                fetch_into(result, method, self._handle, _options(limit, cancel), request)
+                fetch_into(result, method, self._handle, _options(timeout_us, cancel), request)
             return _result(result)
 
-        return block(call, shared, direct=self._local)
+        return run_cancellable(call, shared, direct=self._local)
 
     def create_session(
         self,

@@ -11,7 +11,7 @@ from podlink._ffi.handle import CBytes, Handle, Resource, fetch_json
 from podlink._ffi.native import HANDLE, function, invalid, text
 from podlink._master.base import MasterBase, Serving
 from podlink._master.callee import Callees
-from podlink._master.cancellation import Cancellation, block, limit_of
+from podlink._master.cancellation import Cancellation, micros_or_default, run_cancellable
 from podlink._master.executor_table import table_of
 from podlink._master.structs import CFunction, CMasterOptions
 from podlink._master.values import Copy, take
@@ -71,7 +71,7 @@ class Exposure(Serving):
 
     def __init__(self, handle: Handle, node: Handle) -> None:
         self._handle = handle
-        handle.on_close(node.on_close(handle.close))
+        handle.close_with(node)
 
 
 class NodeMaster(Resource):
@@ -83,7 +83,7 @@ class NodeMaster(Resource):
         While it is served, it is also registered under the node's address.
         """
         handle = 0 if master is None else master_handle(master)
-        _serve(self._handle, handle, limit_of(default_timeout, "default_timeout"))
+        _serve(self._handle, handle, micros_or_default(default_timeout, "default_timeout"))
         self._served_master = master  # or it would be collected
 
     def connect_master(self, target: str, timeout: float | None = 3.0) -> LocalMaster:
@@ -124,6 +124,6 @@ class PeerFunctions(Resource):
             _call(*request, cancel, outputs := CBatchList())
             return take(outputs)
 
-        outputs = block(call, cancellation)
+        outputs = run_cancellable(call, cancellation)
         # Only a function in C gives none, or several.
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None

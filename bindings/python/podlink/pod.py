@@ -5,13 +5,13 @@ from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void
 from typing import Any
 
 from podlink._compiling import (
-    Duty,
+    CompileLease,
     address_of,
+    adopt_views,
     check_not_nested,
     device_counts,
     flat_bytes,
     key_bytes,
-    own_views,
     run_compiler,
 )
 from podlink._ffi.blocking import FOREVER, Draining, interruptible, micros
@@ -44,7 +44,7 @@ def _budget(cache_bytes: int) -> int:
 
 
 def _view(program: CBytes) -> memoryview:
-    return own_views(program.owner, (program.data, program.size))[0]
+    return adopt_views(program.owner, (program.data, program.size))[0]
 
 
 class NodePod(Resource):
@@ -63,7 +63,7 @@ class NodePod(Resource):
         handle = Handle.create(_host, self._handle, counts, len(counts), options)
         try:
             # The members need it even if this process drops its own reference.
-            handle.on_close(self._handle.on_close(handle.close))
+            handle.close_with(self._handle)
             return Pod(self, handle)
         except BaseException:
             handle.close()
@@ -138,29 +138,29 @@ class Pod(Draining):
 
         def begin(cancel: int) -> memoryview | None:
             program = CBytes()
-            _begin(self._handle, name, len(name), timeout_us, cancel, program, duty.handle)
-            return None if duty.received() else _view(program)
+            _begin(self._handle, name, len(name), timeout_us, cancel, program, lease.handle)
+            return None if lease.received() else _view(program)
 
         def build() -> memoryview:
             return flat_bytes(compile_fn(), "the result of compile_fn")
 
         def fail(status: CError) -> None:
-            interruptible(lambda cancel: _fail(duty.handle, status, timeout_us, cancel))
+            interruptible(lambda cancel: _fail(lease.handle, status, timeout_us, cancel))
 
         def complete(cancel: int) -> memoryview:
             accepted, winner, data = c_bool(), CBytes(), address_of(ours)
-            _complete(duty.handle, data, len(ours), timeout_us, cancel, accepted, winner)
+            _complete(lease.handle, data, len(ours), timeout_us, cancel, accepted, winner)
             return ours if accepted else _view(winner)
 
-        duty = Duty()
+        lease = CompileLease()
         try:
             if (program := interruptible(begin)) is not None:
                 return program
             ours = run_compiler(build, scope, fail)
             return interruptible(complete)
         finally:
-            duty.over = True
-            duty.give_up()
+            lease.over = True
+            lease.give_up()
 
     def stats(self) -> dict[str, Any]:
         """The role, the host configuration, and the figures of the cache or a member's copies."""

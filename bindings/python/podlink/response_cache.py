@@ -52,7 +52,7 @@ _finish = function("PodlinkFinishRequest", HANDLE, _ID, _TOKEN, _TENSOR, ctypes.
 _erase = function("EraseRequestId", HANDLE, _ID)
 _clean = function("CleanEntriesForStep", HANDLE, _ID)
 _stats = function("PodlinkResponseCacheGetStats", HANDLE, ctypes.POINTER(_Stats))
-_hold = function("PodlinkTensorHold", _TENSOR, _TENSOR)
+_retain = function("PodlinkTensorHold", _TENSOR, _TENSOR)
 _create_recent = function(
     "PodlinkRecentRequestIdsCreate", ctypes.c_int64, ctypes.c_int32, ctypes.POINTER(HANDLE)
 )
@@ -75,37 +75,37 @@ class _Call(threading.local):
 _call = _Call()
 
 
-def _keep(shown: Any) -> Any:
-    fetch_into(held := CTensor(), _hold, shown)
-    (array,) = decode_tensors([held], held.owner)
+def _retained_array(borrowed: Any) -> Any:
+    fetch_into(retained := CTensor(), _retain, borrowed)
+    (array,) = decode_tensors([retained], retained.owner)
     if isinstance(array, np.ndarray):
         array.flags.writeable = False
     return array
 
 
-def _note(tensor: Any, is_dead: bool, status: Any, key: int) -> None:
+def _record_answer(tensor: Any, is_dead: bool, status: Any, key: int) -> None:
     error = status.contents.exception() if status.contents.code else None
-    answer = (_keep(tensor) if tensor else None, is_dead, error)
+    answer = (_retained_array(tensor) if tensor else None, is_dead, error)
     if _call.answers is None:  # the cache is being collected
         _callbacks.pop(key)(*answer)
     else:
         _call.answers[key] = answer
 
 
-_NOTE = _CCallback(_note)
+_RECORD_ANSWER = _CCallback(_record_answer)
 
 
-def _note_again(failures: list[BaseException], hook: Any, unraisable: Any) -> None:
-    """An interrupt can end _note as it begins, before any `try`. ctypes then comes here."""
+def _record_after_interrupt(failures: list[BaseException], hook: Any, unraisable: Any) -> None:
+    """Runs _record_answer again if an interrupt ended it. ctypes reports that to this hook."""
     frame = unraisable.exc_traceback and unraisable.exc_traceback.tb_frame
-    if frame and frame.f_code is _note.__code__ and on_main_thread():
+    if frame and frame.f_code is _record_answer.__code__ and on_main_thread():
         failures.append(unraisable.exc_value)
-        _note(*map(frame.f_locals.get, ("tensor", "is_dead", "status", "key")))
+        _record_answer(*map(frame.f_locals.get, ("tensor", "is_dead", "status", "key")))
     else:
         hook(unraisable)
 
 
-def _answering(call: Callable[[], object]) -> None:
+def _call_and_answer(call: Callable[[], object]) -> None:
     """Makes a call, runs all the callbacks that it triggers, and raises the first exception."""
     answers: _Answers = {}
     failures: list[BaseException] = []
@@ -114,7 +114,7 @@ def _answering(call: Callable[[], object]) -> None:
         try:
             _call.answers = answers
             if main:
-                sys.unraisablehook = functools.partial(_note_again, failures, hook)
+                sys.unraisablehook = functools.partial(_record_after_interrupt, failures, hook)
             call()
         finally:
             _call.answers = outer
@@ -172,9 +172,9 @@ class ResponseCache(Resource):
         key = next(_keys)
         _callbacks[key] = callback
         tokens: list[int] = []
-        calls = itertools.starmap(_queue.bound, [(self._handle, *ids, _NOTE, key)])
+        calls = itertools.starmap(_queue.bound, [(self._handle, *ids, _RECORD_ANSWER, key)])
         try:
-            _answering(lambda: tokens.extend(calls))  # stores the token before any interrupt
+            _call_and_answer(lambda: tokens.extend(calls))  # stores the token before any interrupt
             return tokens[0] or None
         except BaseException:
             if not tokens:
@@ -203,17 +203,19 @@ class ResponseCache(Resource):
         except Error as refusal:
             if not is_interrupt(refusal):
                 status = CError.describing(refusal)
-                _answering(lambda: _finish(self._handle, *request, None, False, status))
+                _call_and_answer(lambda: _finish(self._handle, *request, None, False, status))
             raise
-        _answering(lambda: _finish(self._handle, *request, described[0], is_dead, described[1]))
+        _call_and_answer(
+            lambda: _finish(self._handle, *request, described[0], is_dead, described[1])
+        )
 
     def erase_request_id(self, request_id: int) -> None:
         """Forgets a request. If it has not finished, its callbacks get ABORTED."""
-        _answering(lambda: _erase(self._handle, integer(request_id, "request_id")))
+        _call_and_answer(lambda: _erase(self._handle, integer(request_id, "request_id")))
 
     def clean_entries_for_step(self, step_id: int) -> None:
         """Erases every request that was first queued with the step."""
-        _answering(lambda: _clean(self._handle, integer(step_id, "step_id")))
+        _call_and_answer(lambda: _clean(self._handle, integer(step_id, "step_id")))
 
     def size(self) -> int:
         """The number of entries, active or finished."""
@@ -227,7 +229,7 @@ class ResponseCache(Resource):
 
     def close(self) -> None:
         """Erases every request. Closing again does nothing."""
-        _answering(super().close)
+        _call_and_answer(super().close)
 
 
 def _describe(tensor: Any, error: BaseException | None) -> tuple[CTensor | None, CError | None]:

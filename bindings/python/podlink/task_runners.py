@@ -14,7 +14,7 @@ from podlink._batch.encoding import CBatch
 from podlink._dlpack import Tensor
 from podlink._ffi.blocking import interruptible, micros, wait
 from podlink._ffi.handle import CBytes, Handle, Resource, fetch_json, owning
-from podlink._ffi.interrupts import draining, is_interrupt
+from podlink._ffi.interrupts import is_interrupt, pop_each
 from podlink._ffi.native import (
     HANDLE,
     CError,
@@ -95,7 +95,7 @@ class GetElementResult:
 
 
 class _Answer:
-    """Where the library leaves an element or an error, so that no interrupt can come between."""
+    """Receives an element or an error from the library, and keeps it through an interrupt."""
 
     __slots__ = ("error", "owner", "result")
 
@@ -219,7 +219,7 @@ class TaskRunner(Resource):
         )
         unclaimed, answer = self._unclaimed_by(request), _Answer()
         try:
-            for answer in draining(unclaimed) if unclaimed else ():
+            for answer in pop_each(unclaimed) if unclaimed else ():
                 if self._is_used_up(answer):
                     break
             else:
@@ -237,7 +237,7 @@ class TaskRunner(Resource):
             del outcome  # the traceback refers to this frame
 
     def _unclaimed_by(self, request: _Request) -> deque[_Answer]:
-        """What interrupted calls took for the same reader."""
+        """The answers that interrupted calls of the same reader took, and did not return."""
         if self._cancelled or self.closed:
             self._unclaimed.clear()
         return self._unclaimed[request.trainer_id if isinstance(self, CachingTaskRunner) else b""]

@@ -9,7 +9,7 @@ import torch
 
 from podlink._dlpack import Tensor, dtypes, view
 from podlink._ffi.native import integer, invalid
-from podlink._training.addresses import card, resolve
+from podlink._training.addresses import make_record, resolve
 from podlink._training.epochs import epoch_name, serve_in_turn, set_epoch
 from podlink.errors import Code, Error
 from podlink.feeds import Feed
@@ -180,10 +180,10 @@ def exchange_addresses(
         raise invalid("exchange addresses: this rank is not in the group")
     # Such as "cpu:gloo,cuda:nccl". Tensors are gathered, since objects would be pickled.
     devices = [pair.partition(":")[0] for pair in distributed.get_backend_config(group).split(",")]
-    own_card = card("" if node is None else node.address, host)
+    record = make_record("" if node is None else node.address, host)
     own = torch.tensor(
-        list(own_card), dtype=torch.uint8, device="cpu" if "cpu" in devices else devices[0]
+        list(record), dtype=torch.uint8, device="cpu" if "cpu" in devices else devices[0]
     )
-    cards = [torch.empty_like(own) for _ in range(distributed.get_world_size(group))]
-    distributed.all_gather(cards, own, group)
-    return resolve([bytes(tensor.tolist()) for tensor in cards])
+    records = [torch.empty_like(own) for _ in range(distributed.get_world_size(group))]
+    distributed.all_gather(records, own, group)
+    return resolve([bytes(tensor.tolist()) for tensor in records])

@@ -1,19 +1,7 @@
 """Carries many plain Python values in a few tensors, with no Python work for each value.
 
-A column is a sequence of values. Its description is part of a structure, and each form stands for
-the next tensors, all of one axis:
-
-    "number" | "scalar"                 the values
-    null                                a byte for each None
-    "str"                               UTF-8, whose last character ends each string
-    "bytes" | "bigint"                  the lengths, then the bytes
-    ["list" or "tuple", column]         the lengths; the column has the items of them all
-    ["dict", [key...], column]          the lengths; the keys and values of them all
-    ["records", head, column...]        containers of one form, with a column for each position.
-                                        head is ["list"], ["tuple"] or ["dict", [key...]]
-    ["mixed", column...]                for each value, the number of the column that has it
-
-engine/tensor/columns.go spells columns out for the peers that do not take them.
+A column is a sequence of values, and docs/batches.md specifies its forms. engine/tensor/columns.go
+expands columns for the peers that do not take them.
 """
 
 import array
@@ -44,7 +32,7 @@ _LEAVES = {bool, int, float, complex, str, bytes, type(None), *_SCALARS}
 _CONTAINERS = {list, tuple, dict}
 
 
-class Unfit(Exception):
+class Unsupported(Exception):
     """A value of this type cannot be in a column."""
 
     def __init__(self, kind: type) -> None:
@@ -80,7 +68,7 @@ class Columns:
 
     def _column(self, values: list[Any]) -> Any:
         kind = type(values[0]) if values else type(None)
-        if len(set(map(type, values[:: len(values) // 16 + 1]))) > 1:  # a sample can tell at once
+        if len(set(map(type, values[:: len(values) // 16 + 1]))) > 1:  # a sample is quicker
             return self._mixed(values)
         if (numbers := _small_numbers(kind, values)) is not None:
             return self._leaf("number", numbers)
@@ -124,7 +112,7 @@ class Columns:
             return self._bytes("bytes", values)
         if kind is type(None):
             return self._leaf(None, np.zeros(len(values), np.uint8))
-        raise Unfit(kind)
+        raise Unsupported(kind)
 
     def _leaf(self, tag: str | None, *arrays: NDArray) -> str | None:
         self.arrays += arrays
@@ -152,10 +140,10 @@ class Columns:
     def _dicts(self, rows: list[dict[Any, Any]]) -> Any:
         first, keys = list(rows[0]), _joined(rows)
         alike = 0 < len(first) <= _MAX_KEYS and keys == first * len(rows)
-        # Only a string equals a string, but 1 equals True and 1.0.
+        # Equal string keys have one type. Others must each be checked, since 1 equals True and 1.0.
         if not (alike and set(map(type, first)) == {str}):
             for kind in set(map(type, keys)) - {str, int}:
-                raise Unfit(kind)
+                raise Unsupported(kind)
         if alike and operator.countOf(map(len, rows), len(first)) == len(rows):
             return self._records(("dict", tuple(first)), rows, first)
         return ("dict", tuple(keys), self._items(rows, map(dict.values, rows)))
@@ -168,11 +156,12 @@ class Columns:
         self.arrays.append(lengths := _lengths(rows))
         if len(rows) == 1 and type(rows[0]) is list:
             return self._column(rows[0])
-        # Containers that hold themselves would multiply at each level, long before the deepest.
+        # A container that contains itself multiplies at each level, and would use up memory before
+        # the limit on depth stopped it.
         if lengths.sum() > _MANY_ITEMS:
             outer = set(map(id, chain.from_iterable(self._outer[:-1])))
             if not outer.isdisjoint(map(id, filter(None, rows))):
-                raise Unfit(type(rows[0]))
+                raise Unsupported(type(rows[0]))
         return self._column(_joined(contents))
 
 
@@ -223,7 +212,7 @@ def _terminated(strings: list[str]) -> NDArray:
     used = set(whole) if "\0" in whole else ()
     end = next(character for character in map(chr, count()) if character not in used)
     if end >= "\ud800":
-        raise Unfit(str)
+        raise Unsupported(str)
     return np.frombuffer((end.join(strings) + end).encode(errors="surrogatepass"), np.uint8)
 
 

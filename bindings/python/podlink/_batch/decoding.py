@@ -32,7 +32,8 @@ class _Owner(_AddressSpace):  # type: ignore[misc]
     at exit, when other threads may still be reading them.
     """
 
-    __slots__ = ("__del__", "kept")  # it is its own Finalizer, since one is made for each array
+    # It sets __del__ as a Finalizer does, which saves a second object for each array.
+    __slots__ = ("__del__", "kept")
 
 
 def _own(handle: int) -> _Owner:
@@ -54,8 +55,8 @@ def _read(address: int, nbytes: int) -> memoryview:
 _split_owner = function(
     "PodlinkTensorsSplitOwner", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
 )
-# Arrays of this size together are not worth an owner each.
-_TOGETHER_BYTES = 4 << 10
+# Arrays that add up to no more than this share one owner, which is cheaper than one for each.
+_SHARED_OWNER_BYTES = 4 << 10
 
 
 def _owners(whole: _Owner, start: int, count: int) -> list[_Owner]:
@@ -63,7 +64,7 @@ def _owners(whole: _Owner, start: int, count: int) -> list[_Owner]:
     if count < 2:
         return [whole] * count
     described = _read(start, 8 * TENSOR_WORDS * count)
-    spare = _TOGETHER_BYTES - len(described)
+    spare = _SHARED_OWNER_BYTES - len(described)
     if spare > 0 and sum(described.cast("Q")[1::TENSOR_WORDS]) <= spare:
         return [whole] * count
     handles = Words("Q", bytes(8 * count))
@@ -136,7 +137,7 @@ _cached_viewers = functools.lru_cache(maxsize=256)(_viewers)
 
 
 def _decode_run(owners: list[_Owner], first: list[int], n: int) -> list[Any]:
-    """Decodes n batches with the layout of the first, given as its words."""
+    """Decodes n batches of one layout. `first` has the first four fields of the first CBatch."""
     start, count, structure_at, structure_bytes = first
     tensors = _read(start, 8 * TENSOR_WORDS * count * n).cast("Q")
     layout = tensors[: TENSOR_WORDS * count]
@@ -168,7 +169,7 @@ _REPEATS_OFFSET = CBatch.repeats_layout.offset
 
 
 def decode_list(batches: CBatchList) -> list[Any]:
-    """decode for a whole list."""
+    """Like decode, for a whole list."""
     whole, count = _own(batches.owner), batches.count
     described = _read(batches.batches or 0, 8 * BATCH_WORDS * count)
     words = described.cast("Q")
@@ -211,5 +212,5 @@ def allocate(nbytes: int, *, shared: bool = False) -> tuple[_dlpack.NDArray, CTe
     """Returns bytes of the library's memory and their description. The array keeps them."""
     memory = CTensor()
     (_allocate_shared if shared else _allocate)(_BYTE, ctypes.c_int64(nbytes), 1, memory)
-    (room,) = decode_tensors([memory], memory.owner)
-    return room, memory
+    (array,) = decode_tensors([memory], memory.owner)
+    return array, memory

@@ -66,7 +66,7 @@ def _address_of(array: _dlpack.NDArray) -> int:
 
 
 class _Layout:
-    """The descriptions of a batch, but for the addresses of its tensors and their data."""
+    """A batch's CBatch and CTensors, in which the addresses of tensors and data are still 0."""
 
     def __init__(self, tree: Any, specs: tuple[structure.Spec, ...]) -> None:
         self._structure = structure.dump(tree)

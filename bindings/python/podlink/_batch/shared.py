@@ -14,9 +14,9 @@ from podlink.errors import Code, Error
 class _Memory:
     """The base of shared arrays. It is no buffer, so NumPy lets nobody make them writable."""
 
-    def __init__(self, room: NDArray, owner: int) -> None:
-        self._room, self.owner = room, owner
-        self.__array_interface__ = room.__array_interface__ | {"data": (room.ctypes.data, True)}
+    def __init__(self, buffer: NDArray, owner: int) -> None:
+        self._buffer, self.owner = buffer, owner
+        self.__array_interface__ = buffer.__array_interface__ | {"data": (buffer.ctypes.data, True)}
 
 
 def share(array: Any) -> NDArray:
@@ -30,7 +30,7 @@ def share(array: Any) -> NDArray:
     if array.dtype.hasobject:
         raise invalid(f"an array of dtype {array.dtype} holds objects, which cannot be shared")
     try:
-        room, memory = allocate(max(array.nbytes, 1), shared=True)
+        buffer, memory = allocate(max(array.nbytes, 1), shared=True)
     except Error as error:
         if error.code != Code.UNAVAILABLE:
             raise
@@ -38,8 +38,8 @@ def share(array: Any) -> NDArray:
         copy = np.array(array, order="C")
         copy.flags.writeable = False
         return copy
-    np.ndarray(array.shape, array.dtype, room)[...] = array
-    return np.ndarray(array.shape, array.dtype, np.asarray(_Memory(room, memory.owner)))
+    np.ndarray(array.shape, array.dtype, buffer)[...] = array
+    return np.ndarray(array.shape, array.dtype, np.asarray(_Memory(buffer, memory.owner)))
 
 
 def owner_of(array: NDArray) -> int:

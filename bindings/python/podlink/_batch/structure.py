@@ -1,13 +1,6 @@
 """Takes a nested value apart into arrays and a structure, and puts it together again.
 
-A structure is JSON. Each leaf but null stands for the next tensor:
-
-    null | "array" | "scalar" | "number" | "bigint" | "bytes" | "str"
-    ["array" or "scalar", dtype]      opaque bytes, with the item as an extra last axis
-    ["tuple" or "list", child...]
-    ["dict", [key...], child...]
-    ["namedtuple", name, [field...], child...]
-    [columns.NODE, column]           many plain values: the one value of that column
+docs/batches.md specifies the structure.
 """
 
 import collections
@@ -69,16 +62,16 @@ class Flattened:
             return self._other_leaf(value)
         if depth == MAX_DEPTH:
             raise invalid(f"a batch nests more than {MAX_DEPTH} deep, or contains itself")
-        unfit = None
+        unsupported = None
         if columns.is_worthwhile(value):
             try:
                 return self._in_columns(value, depth)
-            except columns.Unfit as reason:
-                unfit = reason.kind
+            except columns.Unsupported as reason:
+                unsupported = reason.kind
         before = len(self.arrays)
         tree = self._container(value, depth)
         if (tensors := len(self.arrays) - before) > MAX_TENSORS:
-            raise _too_many(value, tensors, unfit)
+            raise _too_many(value, tensors, unsupported)
         return tree
 
     def _in_columns(self, value: Any, depth: int) -> Any:
@@ -143,9 +136,9 @@ def _key(key: object) -> str | int:
     )
 
 
-def _too_many(container: Any, tensors: int, unfit: type | None) -> Error:
+def _too_many(container: Any, tensors: int, unsupported: type | None) -> Error:
     items = container.values() if isinstance(container, Mapping) else container
-    kind = unfit or collections.Counter(map(type, items)).most_common(1)[0][0]
+    kind = unsupported or collections.Counter(map(type, items)).most_common(1)[0][0]
     return invalid(
         f"a {_dlpack.type_name(type(container))} with items of type {_dlpack.type_name(kind)} needs"
         f" {tensors} tensors, but the limit is {MAX_TENSORS}; stack arrays into one, and keep plain"

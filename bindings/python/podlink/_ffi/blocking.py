@@ -1,7 +1,7 @@
-"""Blocking in the library without making the program deaf to Ctrl-C.
+"""Blocks in the library in such a way that Ctrl-C still works.
 
 Python runs signal handlers on the main thread, between calls. So that thread never stays in the
-library for longer than a slice. Other threads simply block.
+library for longer than a slice of 50 ms. Other threads simply block.
 """
 
 import ctypes
@@ -32,7 +32,7 @@ create_cancellation = function("PodlinkCancellationCreate", ctypes.POINTER(HANDL
 
 
 def micros(seconds: float | None, name: str = "timeout") -> int:
-    """Checks a time in seconds and converts it to a timeout_us. None and infinity never pass."""
+    """Checks a time in seconds and converts it to a timeout_us. None and infinity give FOREVER."""
     if seconds is None:
         return FOREVER
     if not isinstance(seconds, (float, int, numbers.Real)) or not seconds >= 0:
@@ -51,7 +51,7 @@ def timed_out(error: Error) -> bool:
 
 
 def wait(attempt: Callable[[int], _T], timeout: float | None = None) -> _T:
-    """Runs a wait that can be taken up again after a time-out, as attempt(timeout_us)."""
+    """Calls attempt(timeout_us) in slices. It must be safe to call again after a time-out."""
     left = micros(timeout)
     if not on_main_thread():
         return attempt(left)
@@ -62,7 +62,7 @@ def wait(attempt: Callable[[int], _T], timeout: float | None = None) -> _T:
             return attempt(left if last else _SLICE_MICROS)
         except Error as error:
             spent = (time.monotonic_ns() - start) // 1000
-            # A deadline that came early is the result of the work itself.
+            # If the slice was not used up, the error is the work's own, and is final.
             if last or spent < _SLICE_MICROS or not timed_out(error):
                 raise
         if left != FOREVER:
@@ -73,7 +73,8 @@ def watch(attempt: Callable[[int, int], bool], timeout: float | None) -> bool:
     """Waits until attempt(timeout_us, cancellation) returns True, and returns False on time-out.
 
     It is for waits that may be long and lose nothing if they are interrupted. Each slice of wait()
-    wakes the Go runtime, which adds up to about 1% of a core; this sleeps through.
+    wakes the Go runtime, which adds up to about 1% of a core. After the first slice, this blocks on
+    another thread instead.
     """
     left = micros(timeout)
     if 0 <= left <= _SLICE_MICROS or not on_main_thread():
@@ -85,21 +86,22 @@ def watch(attempt: Callable[[int, int], bool], timeout: float | None) -> bool:
 
 
 def interruptible(call: Callable[[int], _T], *, settle: bool = False) -> _T:
-    """Runs a call that cannot be taken up again, as call(cancellation). Ctrl-C cancels it.
+    """Runs a call that cannot be repeated, as call(cancellation). Ctrl-C cancels it.
 
     On the main thread this costs a hand-over to another thread. An interrupted call's result is
-    dropped, so `call` should itself give what it receives an owner. It gets a moment to return,
-    or with `settle` seconds, which is for a call that ends at once when it is cancelled.
+    dropped, so `call` itself must wrap any handle that it receives. After an interrupt, this waits
+    one slice for the call to return. With `settle` it waits for seconds, which suits a call that
+    ends promptly when it is cancelled.
     """
-    if not (on_main_thread() and _deputies.find()):
+    if not (on_main_thread() and _proxies.ensure_idle()):
         return call(0)
-    cancel, owner = spare = _deputies.spare_cancellation()
+    cancel, owner = spare = _proxies.spare_cancellation()
     outcome: list[Any] = []
     done = threading.Lock()
     done.acquire()
     try:
-        del _deputies.idle[-1:]
-        _deputies.calls.put((call, cancel.value, outcome, done))
+        del _proxies.idle[-1:]
+        _proxies.calls.put((call, cancel.value, outcome, done))
         while not outcome:  # a signal that went to another thread does not end the wait
             done.acquire(timeout=2 * _SLICE_MICROS / 1e6)
     except BaseException:
@@ -109,7 +111,7 @@ def interruptible(call: Callable[[int], _T], *, settle: bool = False) -> _T:
             done.acquire(timeout=_SETTLE_TIMEOUT if settle else _SLICE_MICROS / 1e6)
         del outcome  # the traceback refers to this frame
         raise
-    _deputies.cancellations.append(spare)
+    _proxies.cancellations.append(spare)
     if outcome[1] is not None:
         raise outcome.pop()
     result: _T = outcome[0]
@@ -125,11 +127,11 @@ class Draining(Resource):
             interruptible(lambda _: self._handle.close())
 
 
-class _Deputies:
+class _ProxyThreads:
     """Threads that block in the main thread's place. Only that thread gives them work."""
 
     def __init__(self) -> None:
-        self._retired = False
+        self._stopped = False
         self.reset()
 
     def reset(self) -> None:
@@ -137,12 +139,12 @@ class _Deputies:
         self.idle: list[None] = []  # one item for each thread that has no call
         self.cancellations: list[tuple[HANDLE, Finalizer]] = []
 
-    def retire(self) -> None:
-        self._retired = True
+    def stop(self) -> None:
+        self._stopped = True
 
-    def find(self) -> bool:
-        """Sees to it that one is idle, and returns False if that cannot be done."""
-        if self._retired:
+    def ensure_idle(self) -> bool:
+        """Starts a thread unless one is idle, and returns False if none can start."""
+        if self._stopped:
             return False
         if not self.idle:
             try:
@@ -180,6 +182,6 @@ class _Deputies:
         done.release()
 
 
-_deputies = _Deputies()
-os.register_at_fork(after_in_child=_deputies.reset)
-weakref.finalize(_deputies, _deputies.retire)  # at exit, before podlink's threads are stopped
+_proxies = _ProxyThreads()
+os.register_at_fork(after_in_child=_proxies.reset)
+weakref.finalize(_proxies, _proxies.stop)  # at exit, before podlink's threads are stopped

@@ -1,4 +1,4 @@
-"""Who releases the library's handles, and when."""
+"""Owns the library's handles, and releases each one once."""
 
 import contextlib
 import ctypes
@@ -27,7 +27,7 @@ def releasing(handle: "int | HANDLE") -> Finalizer:
 
 
 def owning(out: ctypes.Structure) -> Finalizer:
-    """releasing() for the `owner` that a call will store in a struct. It keeps the struct."""
+    """Like releasing(), for the `owner` that a call will store in a struct. It keeps the struct."""
     return releasing(HANDLE.from_buffer(out, type(out).owner.offset))
 
 
@@ -40,7 +40,7 @@ def _run_callbacks(callbacks: _Callbacks, pid: int, _: object = None) -> None:
         callbacks.clear()
 
 
-# The handles that are open, oldest first, each with the weak references that see it collected.
+# The handles that are open, oldest first, with weak references whose callbacks run on collection.
 _open: "dict[object, list[weakref.ref[Handle]]]" = {}
 
 
@@ -130,6 +130,10 @@ class Handle:
         callbacks[key] = callback
         return lambda: callbacks.pop(key, None)
 
+    def close_with(self, parent: "Handle") -> None:
+        """Keeps this handle open, even if it is dropped, until it or `parent` is closed."""
+        self.on_close(parent.on_close(self.close))
+
     def __reduce__(self) -> NoReturn:
         raise invalid("a podlink object cannot be copied or sent to another process")
 
@@ -189,6 +193,6 @@ def fetch_bytes(fetch: Callable[..., None], *arguments: Any) -> bytes:
 
 
 def fetch_json(fetch: Callable[..., None], *arguments: Any) -> dict[str, Any]:
-    """fetch_bytes for a JSON object."""
+    """Like fetch_bytes, and parses the bytes as a JSON object."""
     parsed: dict[str, Any] = json.loads(fetch_bytes(fetch, *arguments))
     return parsed

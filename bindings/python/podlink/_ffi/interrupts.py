@@ -1,4 +1,4 @@
-"""Living with exceptions from signal handlers, such as KeyboardInterrupt.
+"""Keeps state sound when a signal handler raises. Such an exception is called an interrupt.
 
 CPython runs a handler on the main thread: as a Python function begins, after a call returns, and
 on a jump (in 3.11 and later, only a backward one). It runs none while a `for` fetches an item, in
@@ -21,9 +21,10 @@ _T = TypeVar("_T")
 
 
 def is_interrupt(exception: BaseException) -> bool:
-    """Whether an exception that was just caught is the program's own, and so must pass unchanged.
+    """Whether an exception that was just caught is an interrupt, and so must pass unchanged.
 
-    A handler may raise any type, even podlink.Error. It is known by its argument, a frame.
+    A handler may raise any type, even podlink.Error. So this looks in the traceback for a function
+    that was given a frame as an argument, as a handler is.
     """
     if not isinstance(exception, Exception):
         return True
@@ -36,7 +37,7 @@ def is_interrupt(exception: BaseException) -> bool:
 
 
 class Finalizer:
-    """Calls a function that is not written in Python once it is collected.
+    """When it is collected, calls a function, which must not be written in Python.
 
     A handler's exception in a __del__ written in Python is lost, and the rest of the __del__ too.
     """
@@ -50,8 +51,8 @@ class Finalizer:
         self.__del__ = tuple
 
 
-def draining(items: deque[_T]) -> Iterator[_T]:
-    """Pops from the left until none is left. In a `for`, no interrupt comes before the store."""
+def pop_each(items: deque[_T]) -> Iterator[_T]:
+    """Pops items from the left. In a `for`, no interrupt comes between a pop and its assignment."""
     return map(deque.popleft, itertools.takewhile(bool, itertools.repeat(items)))
 
 

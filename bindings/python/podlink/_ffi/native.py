@@ -108,7 +108,7 @@ def raw_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     return Declaration(name, result, *arguments)
 
 
-# Room for errors, kept for reuse. A call made by a finalizer in mid-call gets room of its own.
+# Error structs are reused. Each call takes its own, because a finalizer may call in mid-call.
 _spare_errors: list[CError] = []
 
 
@@ -121,14 +121,14 @@ def function(name: str, *arguments: Any) -> Callable[..., None]:
 
     def call(*values: Any) -> None:
         try:
-            room = _spare_errors.pop()
+            error = _spare_errors.pop()
         except IndexError:
-            room = CError()
+            error = CError()
         try:
-            if declared.bound(*values, room):
-                raise room.exception()
+            if declared.bound(*values, error):
+                raise error.exception()
         finally:
-            _spare_errors.append(room)
+            _spare_errors.append(error)
 
     return call
 

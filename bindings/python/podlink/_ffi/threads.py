@@ -15,7 +15,7 @@ from typing import Any
 from podlink._ffi.interrupts import shielded
 from podlink.errors import Code, Error
 
-LIMIT = "the process is at its limit on threads (ulimit -u, or pids.max of its cgroup)"
+LIMIT_MESSAGE = "the process is at its limit on threads (ulimit -u, or pids.max of its cgroup)"
 
 _EXIT_TIMEOUT = 10.0
 _POLL_SECONDS = 0.005
@@ -38,12 +38,12 @@ _FAULTS = (
 _ALL_BUT_FAULTS = _Mask(~sum(1 << (fault - 1) for fault in _FAULTS))
 
 
-class _Own(threading.local):
+class _ThreadState(threading.local):
     # On a thread of podlink's, the mask of the program's thread that it descends from.
     inherited: Any = None
 
 
-_own = _Own()
+_state = _ThreadState()
 
 
 class NoThread(Error, RuntimeError):
@@ -51,7 +51,7 @@ class NoThread(Error, RuntimeError):
 
 
 class Thread(threading.Thread):
-    """A daemon thread that blocks every signal, and is stopped at exit."""
+    """A daemon thread that blocks every signal but those of faults, and is stopped at exit."""
 
     def __init__(self, job: str, target: Callable[..., object], *arguments: Any) -> None:
         super().__init__(target=target, args=arguments, name=f"podlink-{job}", daemon=True)
@@ -59,31 +59,31 @@ class Thread(threading.Thread):
     def start(self) -> None:
         usual = _Mask()
         _set_mask(None, usual)
-        self._inherited = _own.inherited or usual
+        self._inherited = _state.inherited or usual
         try:
             _set_mask(_ALL_BUT_FAULTS, None)
             shielded(super().start)
         except RuntimeError as error:
             if "can't start new thread" not in str(error):
                 raise
-            raise NoThread(Code.RESOURCE_EXHAUSTED, f"start {self.name}: {LIMIT}") from None
+            raise NoThread(Code.RESOURCE_EXHAUSTED, f"start {self.name}: {LIMIT_MESSAGE}") from None
         finally:
             _set_mask(usual, None)
 
     def run(self) -> None:
-        _own.inherited = self._inherited
+        _state.inherited = self._inherited
         super().run()
 
 
 def unblock_signals() -> None:
     """Call this before a Thread runs the user's code. On any other thread it does nothing."""
-    if (inherited := _own.inherited) is not None:
+    if (inherited := _state.inherited) is not None:
         _set_mask(inherited, None)
 
 
 def block_signals() -> None:
     """Undoes unblock_signals(). Call this before a Thread waits in the library."""
-    if _own.inherited is not None:
+    if _state.inherited is not None:
         _set_mask(_ALL_BUT_FAULTS, None)
 
 

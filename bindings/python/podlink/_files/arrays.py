@@ -83,7 +83,7 @@ class ArrayFile:
         return arrays
 
     def open(self, names: list[str]) -> dict[str, NDArray] | dict[str, npy.StoredArray]:
-        """load, except that a large .npy file stays on its disk."""
+        """Like load, except that a large .npy file stays on its disk."""
         entry = self._entries[names[0]]
         if not self.is_npy or entry.header.nbytes <= _LOADED_BYTES:
             return self.load(names)
@@ -139,7 +139,7 @@ class ArrayFile:
         except Exception as error:  # a damaged file can make zipfile, zlib and NumPy raise anything
             raise self._failure(error) from None
         finally:
-            self._file.check_unchanged()  # which would be the true cause
+            self._file.check_unchanged()  # a change would be the true cause of any failure
 
     def _failure(self, error: Exception) -> Error:
         code, reason = _cause(error)

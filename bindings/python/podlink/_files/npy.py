@@ -110,7 +110,7 @@ class WatchedFile:
         return status.st_size, status.st_mtime_ns
 
     def check_unchanged(self) -> None:
-        """Vouches for what was read before the call, since a write sets the time first."""
+        """Raises if the file changed. A write sets the time first, so earlier reads were safe."""
         if self._current_stamp() != self._stamp:
             raise Error(
                 Code.FAILED_PRECONDITION,
@@ -149,20 +149,20 @@ class StoredArray:
             self._file.check_unchanged()
         return _as_array(data, self._header, (len(rows), *self.shape[1:]))
 
-    def _gather(self, start: int, rows: range | list[int], room: memoryview) -> None:
+    def _gather(self, start: int, rows: range | list[int], buffer: memoryview) -> None:
         size = self._row_bytes
         if isinstance(rows, range) and rows.step == 1:
-            self._read_at(start + rows.start * size, room)
+            self._read_at(start + rows.start * size, buffer)
         elif (span := max(rows) + 1 - (first := min(rows))) * size <= len(rows) * _GAP_BYTES:
             between = np.empty((span, size), np.uint8)
             self._read_at(start + first * size, between.data.cast("B"))
-            room[:] = between[np.subtract(rows, first)].data.cast("B")
+            buffer[:] = between[np.subtract(rows, first)].data.cast("B")
         else:
             for at, row in enumerate(rows):
-                self._read_at(start + row * size, room[at * size : (at + 1) * size])
+                self._read_at(start + row * size, buffer[at * size : (at + 1) * size])
 
-    def _read_at(self, offset: int, room: memoryview) -> None:
-        while (count := os.preadv(self._file.stream.fileno(), [room], offset)) < len(room):
+    def _read_at(self, offset: int, buffer: memoryview) -> None:
+        while (count := os.preadv(self._file.stream.fileno(), [buffer], offset)) < len(buffer):
             if not count:
                 raise EOFError(f"it ends at byte {offset}")
-            offset, room = offset + count, room[count:]
+            offset, buffer = offset + count, buffer[count:]

@@ -40,7 +40,7 @@ def block_list(blocks: Blocks, name: str) -> tuple[Any, int]:
         try:
             return array.array("q", blocks).tobytes(), len(blocks)
         except (TypeError, OverflowError):
-            pass  # the general way says what is wrong
+            pass  # the slow path below reports what is wrong
     if type(blocks) is not np.ndarray or blocks.dtype is not _INT64 or blocks.ndim != 1:
         blocks = _as_int64(blocks, name)
     if len(blocks) <= _SHORT_LIST:
@@ -109,7 +109,7 @@ def transfer_options(
 _plain_options = functools.lru_cache(maxsize=16)(transfer_options)
 
 
-def usual_options(
+def cached_options(
     timeout: float | None, layers: range | None, remote_layers: range | None, tag: str | None
 ) -> CTransferOptions:
     if type(timeout) is float and layers is None and remote_layers is None and tag is None:

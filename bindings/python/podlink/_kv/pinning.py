@@ -50,7 +50,7 @@ class _StoragePin:
         self._storage = storage
         self._memory: Any = None
         torch = sys.modules["torch"]
-        if not storage.is_shared():  # then sharing would move it
+        if not storage.is_shared():  # sharing it would move its memory
             vars(storage).update(dict.fromkeys(_WAYS_TO_SHARE, _refuse_to_share))
         if not storage.is_shared() and storage.nbytes() and hasattr(storage, "_swap_data_ptr_"):
             # The storage trades its memory for a view of it, which cannot be resized. Whatever
@@ -60,7 +60,7 @@ class _StoragePin:
             storage._swap_data_ptr_(memory.owner)
             self._memory = memory
         else:
-            # This fixes its size for good.
+            # Once NumPy has seen a storage, torch never lets it be resized.
             torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
 
     def allow_sharing(self) -> None:

@@ -19,9 +19,9 @@ from podlink._ffi.blocking import FOREVER, on_main_thread, timed_out, wait
 from podlink._ffi.handle import Handle
 from podlink._ffi.interrupts import is_interrupt
 from podlink._ffi.native import HANDLE, CError, function, invalid, text
-from podlink._ffi.threads import LIMIT, Thread, block_signals, unblock_signals
+from podlink._ffi.threads import LIMIT_MESSAGE, Thread, block_signals, unblock_signals
 from podlink._master.structs import CCallee, CFunction, CFunctionRequest, CSpan, CStepResult
-from podlink._master.values import Copy, Loan, keep
+from podlink._master.values import Copy, Loan, retain
 from podlink.errors import Code, Error
 
 _T = TypeVar("_T")
@@ -36,7 +36,7 @@ _spare_threads = function("PodlinkSpareThreads", POINTER(c_int64))
 _LEAST_THREADS = 2
 _SPARE_THREAD_MICROS = 30_000_000
 _THREAD_TIMEOUT = 10
-_ROOM_SECONDS = 0.1
+_RETRY_SECONDS = 0.1
 
 
 class Call:
@@ -112,7 +112,8 @@ def current_call() -> Call:
 class _Dispatcher:
     """Always has a thread waiting, so that calls run side by side and may call one another.
 
-    At a limit on threads the last one keeps its call until another is free, and later calls queue.
+    If no thread can start, the last waiting one delays its call until another is free. Later calls
+    queue in the library meanwhile.
     """
 
     def __init__(self) -> None:
@@ -155,17 +156,17 @@ class _Dispatcher:
                 return True
         return False
 
-    def leave(self) -> bool:
-        """Frees this thread to run the user's code, and says whether it had to wait."""
+    def stop_waiting(self) -> bool:
+        """Finds another thread to wait in this one's place, and says whether that took time."""
         waited = False
         with self._changed:
             while self._waiting == 1 and not self._add_thread():
                 self._stuck_since = self._stuck_since or time.monotonic()
                 # The calls that have the threads may be waiting for this one.
                 if time.monotonic() - self._stuck_since > _THREAD_TIMEOUT:
-                    message = f"{LIMIT}, and none has come free for {_THREAD_TIMEOUT}s"
+                    message = f"{LIMIT_MESSAGE}, and none has come free for {_THREAD_TIMEOUT}s"
                     raise Error(Code.RESOURCE_EXHAUSTED, message)
-                self._changed.wait(_ROOM_SECONDS)
+                self._changed.wait(_RETRY_SECONDS)
                 waited = True
             self._waiting -= 1
         _thread.waiting_in = None
@@ -176,7 +177,7 @@ class _Dispatcher:
 _dispatcher = functools.cache(_Dispatcher)
 _dispatcher_lock = threading.Lock()
 
-# What the library's contexts stand for, until it destroys them.
+# The Python object behind each callback's `context`, until the library destroys that.
 _targets: dict[int, Any] = {}
 _keys = itertools.count(1)
 
@@ -195,7 +196,7 @@ def callback(request_type: Any, serve: Callable[[Any, int, Any], object]) -> int
     def enter(key: int, call: int, request: int, error: Any) -> int:
         outer = _thread.call
         try:
-            if _thread.waiting_in and _thread.waiting_in.leave():
+            if _thread.waiting_in and _thread.waiting_in.stop_waiting():
                 Call(call).check()  # its caller may have given up meanwhile
             _thread.call = call
             serve(_targets[key], call, request_type.from_address(request))
@@ -220,7 +221,7 @@ def _describe(failure: BaseException) -> CError:
 def _forget(key: int) -> None:
     if _thread.waiting_in:  # the target's own clean-up may take long
         with contextlib.suppress(Error):
-            _thread.waiting_in.leave()
+            _thread.waiting_in.stop_waiting()
     del _targets[key]
 
 
@@ -228,7 +229,7 @@ _DESTROY = _address(ctypes.CFUNCTYPE(None, c_void_p)(_forget))
 
 
 class Callees:
-    """Makes the callees of the tables for one call, and drops them if that call fails."""
+    """Registers the callback targets that one C call is given, and drops them if it fails."""
 
     def __init__(self) -> None:
         self._keys: list[int] = []
@@ -261,7 +262,7 @@ def reply_values(call: int, values: Iterable[Any], for_peer: bool, metadata: byt
 
 
 def _run_function(target: Callable[..., Any], call: int, request: CFunctionRequest) -> None:
-    returned, count = target(*keep(request.inputs)), request.output_count
+    returned, count = target(*retain(request.inputs)), request.output_count
     if count > 1 and not isinstance(returned, (tuple, list)):
         raise invalid(
             f"the graph names {count} outputs, but the function returned one"
@@ -296,7 +297,7 @@ def call_directly(call: Callable[[], _T]) -> _T:
 
 
 def _catch_interrupt(hook: Callable[[Any], object], unraisable: Any) -> None:
-    """Ctrl-C that came while in the library is raised as a callback begins, before its `try`."""
+    """Catches an interrupt that came in the library, and is raised before a callback's `try`."""
     if not (on_main_thread() and is_interrupt(unraisable.exc_value)):
         hook(unraisable)
     else:

@@ -1,4 +1,4 @@
-"""Ending a step or a call early: from another thread, by Ctrl-C, or at its limit."""
+"""Ending a step or a call early: from another thread, by Ctrl-C, or at its time-out."""
 
 import ctypes
 import threading
@@ -36,8 +36,13 @@ class Cancellation:
                 _cancel(call, None)
 
 
-def block(call: Callable[[int], _T], shared: Cancellation | None, *, direct: bool = False) -> _T:
-    """Runs call(cancellation). One that is direct runs Python's code, and so hears Ctrl-C."""
+def run_cancellable(
+    call: Callable[[int], _T], shared: Cancellation | None, *, direct: bool = False
+) -> _T:
+    """Runs call(cancellation), which both `shared` and Ctrl-C cancel.
+
+    A `direct` call stays on this thread. Its callbacks run Python code, which notices Ctrl-C.
+    """
     if shared is None:
         return call_directly(lambda: call(0)) if direct else interruptible(call)
     if not isinstance(shared, Cancellation):
@@ -60,6 +65,6 @@ def block(call: Callable[[int], _T], shared: Cancellation | None, *, direct: boo
             shared._calls.discard(own.value)
 
 
-def limit_of(timeout: float | None, name: str = "timeout") -> int:
-    """A timeout_us for which 0 stands for the default."""
+def micros_or_default(timeout: float | None, name: str = "timeout") -> int:
+    """Like micros, for a timeout_us in which 0 selects the default. None gives that 0."""
     return 0 if timeout is None else micros(timeout, name) or 1

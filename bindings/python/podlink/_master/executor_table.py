@@ -1,4 +1,4 @@
-"""An Executor as a PodlinkExecutor."""
+"""Wraps an Executor in the table of callbacks that C calls PodlinkExecutor."""
 
 import ctypes
 import itertools
@@ -17,7 +17,7 @@ from podlink._master.structs import (
     CResetRequest,
     CStepRequest,
 )
-from podlink._master.values import keep
+from podlink._master.values import retain
 from podlink.errors import Code, Error
 from podlink.executor import Device, Executor, Step
 
@@ -57,7 +57,7 @@ class _Adapter:
         names = request.signature
         return Step(
             id=request.step_id,
-            feeds=dict(zip(names.feeds.copy(), keep(request.values), strict=True)),
+            feeds=dict(zip(names.feeds.copy(), retain(request.values), strict=True)),
             fetches=names.fetches.copy(),
             targets=names.targets.copy(),
             options=request.options.copy(),
@@ -117,7 +117,8 @@ _CALLBACKS = {
     )
     for name in names
 }
-# Left out unless they are defined: one would allow partial runs, the other costs every step.
+# These are left out unless a subclass defines them. check_part would allow partial runs, and
+# end_step would slow every step.
 _OPTIONAL = ("check_part", "end_step")
 
 

@@ -1,4 +1,4 @@
-"""What steps and functions take and give: lists of values, lent within a process, else copied."""
+"""The inputs and outputs of steps and functions: lent within a process, and copied for a peer."""
 
 import collections
 import ctypes
@@ -10,13 +10,11 @@ from typing import Any
 import numpy as np
 
 from podlink._batch.decoding import decode_list
-from podlink._batch.encoding import CBatch, CBatchList, CTensor, Packer
+from podlink._batch.encoding import TENSOR_WORDS, CBatch, CBatchList, CTensor, Packer
 from podlink._dlpack import NDArray
 from podlink._ffi.native import function, library
 
-_hold = function("PodlinkBatchListHold", ctypes.POINTER(CBatchList), ctypes.POINTER(CBatchList))
-
-_TENSOR_WORDS = ctypes.sizeof(CTensor) // 8
+_retain = function("PodlinkBatchListHold", ctypes.POINTER(CBatchList), ctypes.POINTER(CBatchList))
 
 
 @functools.cache
@@ -44,7 +42,7 @@ class Copy(Packer):
 
 
 class Loan(Copy):
-    """Values that are lent instead. The library counts them back without calling Python."""
+    """Values that the library borrows. It returns each by adding to a counter, not via Python."""
 
     def add(self, value: Any) -> None:
         self._dtype = None  # not even a small array is copied
@@ -63,7 +61,7 @@ class Loan(Copy):
             _, tensors, _ = packed.kept
             release = _count_release(), ctypes.addressof(self._returned)
             for at, word in enumerate(release, CTensor.release.offset // 8):
-                tensors[at::_TENSOR_WORDS] = Words("Q", (word,)) * count
+                tensors[at::TENSOR_WORDS] = Words("Q", (word,)) * count
             _loans.append(self)
         return packed
 
@@ -71,7 +69,7 @@ class Loan(Copy):
         super().__exit__()
         if not self._is_out():
             self._kept.clear()
-        _sweep()
+        _forget_returned_loans()
 
     def _is_out(self) -> bool:
         return self._returned.value < len(self._kept)
@@ -83,8 +81,8 @@ _loans: collections.deque[Loan] = collections.deque()
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_loans))
 
 
-def _sweep() -> None:
-    """Looks at more loans than a call can add, and at a cost that does not grow with them."""
+def _forget_returned_loans() -> None:
+    """Checks a few of the oldest. A call adds only one, so the queue shrinks at a fixed cost."""
     for _ in range(min(len(_loans), 8)):
         try:
             loan = _loans.popleft()
@@ -104,9 +102,9 @@ def take(batches: CBatchList) -> list[Any]:
     return [value[0] if is_bare else value for value, is_bare in zip(values, bare, strict=True)]
 
 
-def keep(shown: CBatchList) -> list[Any]:
-    """take for a list that a callback only borrows."""
-    held = CBatchList()
-    if shown.count:
-        _hold(shown, held)
-    return take(held)
+def retain(borrowed: CBatchList) -> list[Any]:
+    """Like take, for a list that a callback only borrows."""
+    retained = CBatchList()
+    if borrowed.count:
+        _retain(borrowed, retained)
+    return take(retained)

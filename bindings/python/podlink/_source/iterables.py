@@ -29,7 +29,7 @@ def begin(source: Any) -> Iterator[Any]:
     return iter(source) if length is None else map(source.__getitem__, range(length))
 
 
-def whole(source: object, iterator: Iterator[Any]) -> Iterator[Any]:
+def to_full_length(source: object, iterator: Iterator[Any]) -> Iterator[Any]:
     """The values of begin(source), and then an Error if they were fewer than its length.
 
     It goes on after an exception, if the iterator does.

@@ -19,7 +19,7 @@ from podlink._ffi.blocking import FOREVER
 from podlink._ffi.handle import Handle
 from podlink._ffi.native import HANDLE, PACKAGE_PREFIX, CError, function
 from podlink._ffi.threads import Thread, block_signals, unblock_signals
-from podlink._source.iterables import begin, length_of, whole
+from podlink._source.iterables import begin, length_of, to_full_length
 from podlink._source.stage import Stage, kind_of
 from podlink.errors import Code, Error
 
@@ -33,13 +33,14 @@ _put_error = function(
 )
 _end = function("PodlinkSourceEnd", HANDLE, ctypes.POINTER(CError))
 
-# Elements that come in quick succession cross together, since a call costs as much as making
-# twenty small ones. One that follows a pause goes at once, and none lingers for long.
+# Elements that come in quick succession are sent as a group, because a call into the library costs
+# as much as making twenty small ones. One that follows a pause is sent at once. A second thread,
+# the flusher, sends a group that has waited too long.
 _GROUP_ELEMENTS = 512
 _GROUP_BYTES = 512 << 10
 _LINGER_SECONDS = 0.001
 _MAX_LINGER_SECONDS = 0.02
-_STREAK_FOR_A_STAGE = 16
+_ALIKE_BEFORE_STAGING = 16
 _STOP_SECONDS = 0.25
 
 _TRACEBACK_CHARACTERS = 2000  # the innermost, so that they fit into an error's message
@@ -96,9 +97,9 @@ class Pump:
         self._group = Packer(self._owner_of)
         self._stage: Stage | None = None  # takes the group's place while it is set
         self._last_put = time.monotonic() - _LINGER_SECONDS
-        self._watched = False  # the sweeper will send what is left
-        self._lingering = threading.Event()
-        self._sweeping = False
+        self._flush_requested = False  # the flusher will send what is left
+        self._wake_flusher = threading.Event()
+        self._has_flusher = False
         self._thread = Thread("source", self._run, iterable, iterator)
 
     def start(self) -> None:
@@ -129,13 +130,13 @@ class Pump:
 
     def _release(self) -> None:
         self.source.close()
-        self._lingering.set()  # lets the sweeper see that
+        self._wake_flusher.set()  # lets the flusher see that
 
     def _run(self, iterable: Iterable[Any], iterator: Iterator[Any]) -> None:
         try:
             unblock_signals()
-            values = whole(iterable, iterator)
-            # Either says that the runner has stopped, or that the stream is over.
+            values = to_full_length(iterable, iterator)
+            # Both mean that the runner has stopped, or that the stream is over.
             with contextlib.suppress(Error, _Stopped):
                 while (failure := self._read(values)) is not None and not self._stop_at_error:
                     _put_error(self.source, failure, FOREVER, 0)
@@ -163,13 +164,13 @@ class Pump:
         return failure
 
     def _read_varied(self, values: Iterator[Any]) -> NDArray | None:
-        """Goes on until the end, or until values are so alike that it returns one as an example."""
+        """Reads until the end, or returns an example once enough values in a row are alike."""
         previous, streak = None, 0
         for value in values:
             self._add(value)
             kind = kind_of(value)
             previous, streak = kind, streak + 1 if kind and kind == previous else 0
-            if streak == _STREAK_FOR_A_STAGE:
+            if streak == _ALIKE_BEFORE_STAGING:
                 return np.asarray(value)
         return None
 
@@ -183,11 +184,11 @@ class Pump:
                 or group.nbytes >= self._group_bytes
             ):
                 self._send()
-            elif not self._watched:
+            elif not self._flush_requested:
                 self._send_soon()
 
     def _read_alike(self, values: Iterator[Any], example: NDArray) -> bool:
-        """Goes on until the end, or returns True after a value that is not like the example."""
+        """Stages values until the end, or returns True after one that is not like the example."""
         stage = Stage(example, self._group_elements, self._group_bytes, lend=bool(self._owner_of))
         with self._lock:
             self._send()
@@ -206,7 +207,7 @@ class Pump:
                 with self._lock:
                     self._send()
                     stage.renew()
-            elif not self._watched:
+            elif not self._flush_requested:
                 with self._lock:
                     self._send_soon()
         return False
@@ -235,32 +236,32 @@ class Pump:
         return time.monotonic() > self._last_put + _LINGER_SECONDS
 
     def _send_soon(self) -> None:
-        if self._is_due() or not self._has_sweeper():
+        if self._is_due() or not self._ensure_flusher():
             self._send()
             return
-        self._watched = True
-        self._lingering.set()
+        self._flush_requested = True
+        self._wake_flusher.set()
 
-    def _has_sweeper(self) -> bool:
-        if not self._sweeping:
+    def _ensure_flusher(self) -> bool:
+        if not self._has_flusher:
             with contextlib.suppress(RuntimeError):  # the process may start no more threads
-                Thread("sweep", self._sweep).start()
-                self._sweeping = True
-        return self._sweeping
+                Thread("flush", self._flush_when_idle).start()
+                self._has_flusher = True
+        return self._has_flusher
 
-    def _sweep(self) -> None:
+    def _flush_when_idle(self) -> None:
         """Sends the elements that were gathered before the iterator slowed down or blocked."""
         with contextlib.suppress(_Stopped):
             while not self.source.closed:
-                self._lingering.wait()
-                # Each look takes the GIL from the pump, so look less often while that sends.
+                self._wake_flusher.wait()
+                # Each check takes the GIL from the reading thread, so back off while that sends.
                 pause, seen = _LINGER_SECONDS, None
                 while seen != self._last_put:
                     seen, pause = self._last_put, min(2 * pause, _MAX_LINGER_SECONDS / 2)
                     time.sleep(pause)
                 with self._lock:
-                    self._lingering.clear()
-                    self._watched = False
+                    self._wake_flusher.clear()
+                    self._flush_requested = False
                     self._send()
 
 

@@ -1,4 +1,4 @@
-"""The fast way into the library for a stream of small arrays that are all alike."""
+"""A staging buffer, which is the fast path for a stream of small arrays of one type and shape."""
 
 import ctypes
 from typing import Any
@@ -13,7 +13,7 @@ _MAX_ARRAY_BYTES = 32 << 10
 
 
 def kind_of(value: object) -> tuple[Any, ...] | None:
-    """What values have in common that can share a stage, or None if this one cannot."""
+    """The type and shape that values must share to use one stage, or None if this one cannot."""
     if type(value) is np.ndarray and value.dtype.kind in "biufc":
         fits = 0 < value.nbytes <= _MAX_ARRAY_BYTES and value.ndim < 32  # the rows add an axis
         return (value.dtype, value.shape) if fits else None
@@ -51,8 +51,8 @@ class Stage:
 
     def renew(self) -> None:
         """Starts on new memory. The old lives on in the batches that were sent from it."""
-        room, memory = allocate(self.capacity * self._strides[0])
-        self.rows = np.ndarray((self.capacity, *self._shape), self._dtype, room, 0, self._strides)
+        buffer, memory = allocate(self.capacity * self._strides[0])
+        self.rows = np.ndarray((self.capacity, *self._shape), self._dtype, buffer, 0, self._strides)
         self._tensors[:, CTensor.data.offset // 8] = self._offsets + memory.data
         self._tensors[:, CTensor.owner.offset // 8] = memory.owner if self._lend else 0
         self.filled = self._sent = 0

@@ -1,6 +1,6 @@
 """Turns the addresses that ranks listen on into ones that the other ranks can dial.
 
-Each rank hands round a card of fixed size, with its host's name and its address.
+Each rank sends the others a record of fixed size, with its host's name and its address.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from podlink._ffi.native import invalid
 from podlink.errors import Code, Error
 
-_CARD_BYTES = 512
+_RECORD_BYTES = 512
 _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -44,21 +44,21 @@ def _own_ip_towards_master(wildcard: str) -> str | None:
     return None
 
 
-def card(address: str, host: str) -> bytes:
+def make_record(address: str, host: str) -> bytes:
     if address:
         listening, port = _split(address)
         if not host and listening in _LOOPBACK_FOR_WILDCARD:
             host = _own_ip_towards_master(listening) or ""
         address = _join(host.strip().strip("[]") or listening, port)
     text = f"{socket.gethostname()}\n{address}".encode()
-    if len(text) > _CARD_BYTES:
+    if len(text) > _RECORD_BYTES:
         raise invalid(f"exchange addresses: host {host!r:.80} is too long for a host name")
-    return text.ljust(_CARD_BYTES)
+    return text.ljust(_RECORD_BYTES)
 
 
-def resolve(cards: Sequence[bytes]) -> list[str]:
-    """Every rank has the same cards, so all return the same list or all raise."""
-    ranks = [text.decode(errors="replace").rstrip(" ").partition("\n")[::2] for text in cards]
+def resolve(records: Sequence[bytes]) -> list[str]:
+    """Every rank has the same records, so all return the same list or all raise."""
+    ranks = [text.decode(errors="replace").rstrip(" ").partition("\n")[::2] for text in records]
     one_host = len({machine for machine, _ in ranks}) == 1
     addresses = []
     for rank, (machine, address) in enumerate(ranks):

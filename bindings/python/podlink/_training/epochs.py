@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from podlink._source.iterables import begin, whole
+from podlink._source.iterables import begin, to_full_length
 from podlink.errors import Code, Error
 from podlink.feeds import Feed
 
@@ -23,8 +23,8 @@ def set_epoch(source: object, epoch: int) -> None:
         if _takes_epoch(part):
             part.set_epoch(epoch)
         # A DataLoader keeps its iterator only if it has persistent workers, and has started them.
-        held = getattr(part, "__dict__", {})
-        kept_copies = held.get("persistent_workers") and held.get("_iterator") is not None
+        state = getattr(part, "__dict__", {})
+        kept_copies = state.get("persistent_workers") and state.get("_iterator") is not None
         if kept_copies and any(map(_takes_epoch, _parts(part.dataset, {}))):
             warnings.warn(
                 f"the set_epoch of {type(part.dataset).__name__} does not reach a loader's"
@@ -38,7 +38,7 @@ def set_epoch(source: object, epoch: int) -> None:
 def epoch_of(source: Iterable[Any], epoch: int) -> Iterator[Any]:
     """One pass over a source that has been told the epoch."""
     set_epoch(source, epoch)
-    return whole(source, begin(source))
+    return to_full_length(source, begin(source))
 
 
 def _takes_epoch(value: object) -> bool:
@@ -58,10 +58,10 @@ def _parts(source: Any, seen: dict[int, object]) -> Iterator[Any]:
     Inner parts come first, so that a wrapper which passes on an epoch of its own has the last word.
     """
     seen[id(source)] = source
-    for held in list(getattr(source, "__dict__", {}).values()):
-        members = held.values() if type(held) is dict else held
-        several = type(held) in (list, tuple, dict) and _is_part(next(iter(members), None))
-        for part in list(members) if several else [held]:
+    for value in list(getattr(source, "__dict__", {}).values()):
+        members = value.values() if type(value) is dict else value
+        several = type(value) in (list, tuple, dict) and _is_part(next(iter(members), None))
+        for part in list(members) if several else [value]:
             if id(part) not in seen and _is_part(part):
                 yield from _parts(part, seen)
     yield source

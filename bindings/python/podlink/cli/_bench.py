@@ -28,7 +28,7 @@ examples:
   podlink bench --listen 0.0.0.0:7000       on one host, until Ctrl-C
   podlink bench first-host:7000             on another, with the same PODLINK_SECRET"""
 
-_BLOCKS = 4096  # 128 MiB, which is more than most processors cache
+_BLOCKS = 4096  # 128 MiB, which is more than most CPUs cache
 _TRANSFERS_IN_FLIGHT = 4
 _TRANSFER_TIMEOUT = 300.0
 _CACHE_LINE = 64

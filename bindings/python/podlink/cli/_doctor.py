@@ -27,7 +27,7 @@ examples:
 _FABRICS = ("tcp", "shm", "hccl")
 _BLOCKS = 32
 _BYTES = _BLOCKS * _far_end.BLOCK_BYTES
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 _MOVED = "a feed and KV pulls crossed between two processes"
 
 
@@ -57,16 +57,16 @@ def _exchange(far: dict[str, Any], near_listen: str | None = None) -> dict[str, 
         for name in (_far_end.ALLOCATED, _far_end.REGISTERED):
             blocks = np.zeros((_BLOCKS, _far_end.BLOCK_BYTES), np.uint8)
             with node.register_cache(None, [blocks]) as cache:
-                peer.pull(name, range(_BLOCKS), cache, range(_BLOCKS), timeout=_PATIENCE).wait()
+                peer.pull(name, range(_BLOCKS), cache, range(_BLOCKS), timeout=_TIMEOUT).wait()
             _far_end.require_pattern(blocks, _BYTES, "a block")
-        return {"near": node.stats(), "far": node.remote_stats(peer.address, _PATIENCE)}
+        return {"near": node.stats(), "far": node.remote_stats(peer.address, _TIMEOUT)}
 
 
 def _try_tcp() -> list[str]:
     _exchange({"listen": "127.0.0.1:0", "fabric": "tcp"})
     try:
         with Node("[::1]:0", "tcp") as server, Node(None, "tcp") as client:
-            client.link(server.address, _PATIENCE).check(_PATIENCE)
+            client.link(server.address, _TIMEOUT).check(_TIMEOUT)
     except Error as error:
         return [_MOVED, f"IPv6 does not work: {error}"]
     return [_MOVED, "IPv6 works"]

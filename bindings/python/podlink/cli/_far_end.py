@@ -29,7 +29,7 @@ ALLOCATED, REGISTERED, SINK = "bench.allocated", "bench.registered", "bench.sink
 
 _OPEN_FEED, _CLOSE_FEED = "bench.open_feed", "bench.close_feed"
 _MAX_FEEDS = 16  # a client that dies leaves one behind
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 _PERIOD = 251  # a prime, so that a block in the wrong place differs
 _CHILD = "import sys; sys.path[:] = sys.argv[1:]; import podlink.cli._far_end as m; m.run_child()"
 
@@ -78,7 +78,7 @@ def wait_until_ready(peer: Peer, timeout: float) -> None:
     deadline = time.monotonic() + timeout
     while True:
         try:
-            peer.open_cache(SINK, _PATIENCE)
+            peer.open_cache(SINK, _TIMEOUT)
             return
         except Error as error:
             if error.code != Code.NOT_FOUND:
@@ -91,10 +91,10 @@ def wait_until_ready(peer: Peer, timeout: float) -> None:
 @contextlib.contextmanager
 def endless_feed(node: Node, peer: Peer, nbytes: int) -> Iterator[Reader]:
     """Reads batches of the pattern from a far end."""
-    name = peer.call(_OPEN_FEED, nbytes, timeout=_PATIENCE)
-    with node.read(name, peer.address, timeout=_PATIENCE, connect_timeout=_PATIENCE) as reader:
+    name = peer.call(_OPEN_FEED, nbytes, timeout=_TIMEOUT)
+    with node.read(name, peer.address, timeout=_TIMEOUT, connect_timeout=_TIMEOUT) as reader:
         yield reader
-    peer.call(_CLOSE_FEED, name, timeout=_PATIENCE)
+    peer.call(_CLOSE_FEED, name, timeout=_TIMEOUT)
 
 
 @contextlib.contextmanager
@@ -104,7 +104,7 @@ def both_ends(
     """A node and its link to a far end in a child process. `far` has the arguments of its Node."""
     far = {**far, "secret": secrets.token_hex()}
     with child(far, blocks) as address, Node(**{**far, "listen": near_listen}) as node:
-        yield node, node.link(address, _PATIENCE)
+        yield node, node.link(address, _TIMEOUT)
 
 
 @contextlib.contextmanager
@@ -118,7 +118,7 @@ def child(options: dict[str, Any], blocks: int) -> Iterator[str]:
         try:
             process.stdin.write(json.dumps([options, blocks]).encode() + b"\n")
             process.stdin.flush()
-            if not select.select([process.stdout], [], [], _PATIENCE)[0]:
+            if not select.select([process.stdout], [], [], _TIMEOUT)[0]:
                 raise Error(Code.DEADLINE_EXCEEDED, "the second process hung while it started")
             if not (answer := process.stdout.readline()):
                 raise Error(Code.INTERNAL, f"the second process died with status {process.wait()}")

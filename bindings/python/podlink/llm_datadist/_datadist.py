@@ -1,4 +1,4 @@
-"""A node's life, role and links."""
+"""A node's start and end, its role and its links."""
 
 import contextlib
 import time

@@ -33,9 +33,9 @@ def _request(name: str, *arguments: Any) -> Callable[..., None]:
                 LLMStatusCode.LLM_ENGINE_FINALIZED,
                 Code.FAILED_PRECONDITION,
             )
-        room = CError()
-        if code := native(node._handle, packed, len(packed), *values, room):
-            raise LLMException(room.exception().message, host_status(code), room.code)
+        error = CError()
+        if code := native(node._handle, packed, len(packed), *values, error):
+            raise LLMException(error.exception().message, host_status(code), error.code)
 
     return run
 

@@ -1,4 +1,4 @@
-"""The caller's own tensors in a cache."""
+"""The caller's own tensors, as Node.register_cache takes them."""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -16,7 +16,7 @@ from podlink.errors import Code, Error
 _Place = tuple[Callable[[], int], int, int]  # a tensor's data_ptr, what it gave, and the index
 
 
-class OwnTensors:
+class RegisteredTensors:
     """Describes tensors for C and as arrays, and keeps their memory in place while it lives."""
 
     def __init__(self, values: Iterable[object]) -> None:
