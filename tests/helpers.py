@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 import podlink
+from podlink._ffi.native import library_path
 
 ROOT = Path(__file__).resolve().parents[1]
 EXAMPLES = ROOT / "bindings" / "python" / "examples"
@@ -93,6 +94,11 @@ class Script(subprocess.Popen):
     def close(self):
         with self:
             self.kill()
+
+
+def link_flags():
+    """What a compiler needs to link a program with the library under test."""
+    return [library_path(), f"-Wl,-rpath,{os.path.dirname(library_path())}"]
 
 
 def own_network():

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from helpers import ROOT
+from helpers import ROOT, link_flags
 from ways_in import through_library
 
 import podlink
-from podlink._ffi import native
 
 
 @pytest.mark.parametrize(
@@ -83,7 +82,6 @@ int main(void) {
 
 def test_the_c_interface_agrees_with_the_real_dlpack_header(tmp_path):
     includes = [f"-I{ROOT / 'include'}", f"-I{Path(torch.__file__).parent / 'include'}"]
-    library = [native.library_path(), f"-Wl,-rpath,{native.library_path().parent}"]
     (tmp_path / "main.c").write_text(PROGRAM)
-    subprocess.run(["cc", *includes, "main.c", *library], cwd=tmp_path, check=True)
+    subprocess.run(["cc", *includes, "main.c", *link_flags()], cwd=tmp_path, check=True)
     subprocess.run([tmp_path / "a.out"], check=True)

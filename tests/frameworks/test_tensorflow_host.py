@@ -21,7 +21,7 @@ def test_cpp_classes_share_a_program_with_tensorflow(tmp_path):
     ]
     compile_ += [f"-I{ROOT}/include", f"-I{ROOT}/bindings/cpp/include"]
     compile_ += ["-isystem", tensorflow / "include", ROOT / "bindings/cpp/tests/tensorflow_host.cc"]
-    for library in (library_path(), tensorflow / "libtensorflow_framework.so.2"):
+    for library in (Path(library_path()), tensorflow / "libtensorflow_framework.so.2"):
         compile_ += [library, f"-Wl,-rpath,{library.parent}"]
     subprocess.run([*compile_, "-o", program, "-MMD", "-MF", tmp_path / "used"], check=True)
     used = (tmp_path / "used").read_text()

@@ -11,10 +11,8 @@ import urllib.parse
 
 import manual
 import pytest
-from helpers import ROOT, run
+from helpers import ROOT, link_flags, run
 from manual import PAGES
-
-from podlink._ffi.native import library_path
 
 COMPILERS = {
     "c": [os.environ.get("CC", "cc"), "-std=c11"],
@@ -39,8 +37,7 @@ def test_c_and_cpp_programs(language, code, tmp_path):
     source = tmp_path / f"example.{language}"
     source.write_text(code)
     flags = ["-Wall", "-Wextra", "-Werror", "-pthread", f"-I{ROOT / 'include'}"]
-    library = [library_path(), f"-Wl,-rpath,{library_path().parent}"]
-    run(*COMPILERS[language], *flags, source, *library, cwd=tmp_path)
+    run(*COMPILERS[language], *flags, source, *link_flags(), cwd=tmp_path)
     run(tmp_path / "a.out", cwd=tmp_path, timeout=280)
 
 

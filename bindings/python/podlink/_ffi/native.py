@@ -5,7 +5,6 @@ import functools
 import operator
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, ClassVar, SupportsIndex
 
 from podlink.errors import Code, Error
@@ -21,20 +20,20 @@ def invalid(message: str) -> Error:
     return Error(Code.INVALID_ARGUMENT, message)
 
 
-def library_path() -> Path:
+def library_path() -> str:
     """The bundled library, or else the one that PODLINK_LIBRARY names, or else a checkout's."""
-    package = Path(__file__).resolve().parents[1]
-    if (bundled := package / "libpodlink.so").exists():
+    # Importing pathlib would add several milliseconds to `import podlink`.
+    package = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+    if os.path.exists(bundled := os.path.join(package, "libpodlink.so")):
         return bundled
-    if named := os.environ.get("PODLINK_LIBRARY"):
-        return Path(named)
-    return package.parent.parent.parent / "out" / "libpodlink.so"
+    checkouts = os.path.normpath(os.path.join(package, "../../../out/libpodlink.so"))
+    return os.environ.get("PODLINK_LIBRARY") or checkouts
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(str(library_path()))
+        return ctypes.CDLL(library_path())
     except OSError as error:
         raise Error(
             Code.FAILED_PRECONDITION,

@@ -109,7 +109,7 @@ def run(arguments: argparse.Namespace) -> int:
     library()
     system = {
         "podlink": __version__,
-        "library": str(library_path()),
+        "library": library_path(),
         "python": f"{platform.python_version()}, with NumPy {np.__version__}",
         "system": f"{platform.system()} {platform.release()} on {platform.machine()}",
     }
