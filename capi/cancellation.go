@@ -14,10 +14,7 @@ type cancellation struct {
 	cancel context.CancelFunc
 }
 
-var cancellations = newHandles("cancellation", func(c cancellation) error {
-	c.cancel()
-	return nil
-})
+var cancellations = newHandles("cancellation", func(c cancellation) { c.cancel() })
 
 // expired serves every call with a time-out of 0.
 var expired, _ = context.WithDeadline(context.Background(), time.Time{})

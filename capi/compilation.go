@@ -3,12 +3,12 @@ package main
 // #include "podlink/compilation_cache.h"
 import "C"
 
-import "podlink/engine/pod"
+import (
+	"podlink/capi/internal/handle"
+	"podlink/engine/pod"
+)
 
-var compilations = newHandles("compilation", func(c *pod.Compilation) error {
-	c.Abandon()
-	return nil
-})
+var compilations = newHandles("compilation", (*pod.Compilation).Abandon)
 
 // importFailure reads a status that must not be OK.
 func importFailure(in *C.PodlinkError) error {
@@ -32,7 +32,7 @@ func goCompileIfKeyAbsent(cache C.PodlinkCompilationCache, key *C.PodlinkCompila
 		ref, err := compilationCache(cache).CompileIfKeyAbsent(ctx, importCompilationKey(key), func(c *pod.Compilation) error {
 			borrowed := compilations.add(c)
 			// The callback may have released it, against the rules.
-			defer func() { _ = attempt(func() error { compilations.take(borrowed); return nil }) }()
+			defer compilations.objects.Take(handle.Handle(borrowed))
 			return callCompile(compile, userData, borrowed)
 		})
 		if err == nil {
@@ -62,10 +62,10 @@ func goPodlinkCompilationBegin(cache C.PodlinkCompilationCache, key *C.PodlinkCo
 }
 
 //export goPodlinkCompilationAddProgram
-func goPodlinkCompilationAddProgram(handle C.PodlinkCompilation, target C.PodlinkFetchTarget, in *C.PodlinkProgram, e *C.PodlinkError) C.PodlinkCode {
+func goPodlinkCompilationAddProgram(h C.PodlinkCompilation, target C.PodlinkFetchTarget, in *C.PodlinkProgram, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
 		sizedInput(&in, "program")
-		compilation := compilations.get(handle)
+		compilation := compilations.get(h)
 		program, err := pod.NewProgram(
 			hostBytes(in.data, in.size, "the program's data"),
 			hostBytes(in.metadata, in.metadata_bytes, "the program's metadata"), bool(in.may_modify_variables))
@@ -77,10 +77,10 @@ func goPodlinkCompilationAddProgram(handle C.PodlinkCompilation, target C.Podlin
 }
 
 //export goPodlinkCompilationComplete
-func goPodlinkCompilationComplete(handle C.PodlinkCompilation, out *C.PodlinkEntryRef, e *C.PodlinkError) C.PodlinkCode {
+func goPodlinkCompilationComplete(h C.PodlinkCompilation, out *C.PodlinkEntryRef, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
 		output(out, "entry")
-		ref, err := compilations.get(handle).Complete()
+		ref, err := compilations.get(h).Complete()
 		if err == nil {
 			*out = entryRefs.add(ref)
 		}
@@ -89,9 +89,9 @@ func goPodlinkCompilationComplete(handle C.PodlinkCompilation, out *C.PodlinkEnt
 }
 
 //export goPodlinkCompilationFail
-func goPodlinkCompilationFail(handle C.PodlinkCompilation, failure, e *C.PodlinkError) C.PodlinkCode {
+func goPodlinkCompilationFail(h C.PodlinkCompilation, failure, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		compilations.get(handle).Fail(importFailure(failure))
+		compilations.get(h).Fail(importFailure(failure))
 		return nil
 	})
 }

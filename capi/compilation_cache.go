@@ -11,14 +11,8 @@ import (
 )
 
 var (
-	refHolders = newHandles("holder of cache references", func(h *pod.RefHolder) error {
-		h.Close()
-		return nil
-	})
-	entryRefs = newHandles("reference to a cache entry", func(r *pod.Ref) error {
-		r.Release()
-		return nil
-	})
+	refHolders = newHandles("holder of cache references", (*pod.RefHolder).Close)
+	entryRefs  = newHandles("reference to a cache entry", (*pod.Ref).Release)
 )
 
 func compilationCache(handle C.PodlinkCompilationCache) *pod.Cache {

@@ -12,14 +12,8 @@ import (
 )
 
 var (
-	feeds = newHandles("feed", func(f *feed.Feed) error {
-		f.Close()
-		return nil
-	})
-	readers = newHandles("reader", func(r *feed.Reader) error {
-		r.Close()
-		return nil
-	})
+	feeds   = newHandles("feed", (*feed.Feed).Close)
+	readers = newHandles("reader", (*feed.Reader).Close)
 )
 
 //export goPodlinkNodeServe

@@ -3,165 +3,70 @@ package main
 // #include "bridge.h"
 import "C"
 
-import (
-	"sync"
-	"sync/atomic"
+import "podlink/capi/internal/handle"
 
-	"podlink/engine/status"
-)
-
-// A handle is a kind, a generation and a slot, from the top bit down.
-const (
-	slotBits  = 24
-	kindShift = 56
-	pageSlots = 1 << 12
-	maxSlots  = 1 << slotBits
-)
-
-// handles is the table of one kind of object. Look-ups take no lock, so a call
-// can still be using an object when it is released, and each kind must bear that.
-type handles[T any] struct {
-	kind  C.PodlinkHandle
-	name  string
-	end   func(T) error
-	pages [maxSlots / pageSlots]atomic.Pointer[[pageSlots]atomic.Pointer[entry[T]]]
-
-	mu         sync.Mutex
-	generation uint32
-	slots      uint32
-	freeSlots  []uint32
-}
-
-type entry[T any] struct {
-	handle C.PodlinkHandle
-	value  T
-}
-
-// kindOfHandle is what PodlinkRelease needs of a table.
-type kindOfHandle struct {
-	name    string
-	release func(C.PodlinkHandle) error
-}
-
-var kinds [1 << (64 - kindShift)]kindOfHandle
+// handles is handle.Objects for exports: it takes C's type, and refuses a bad handle.
+type handles[T any] struct{ objects *handle.Objects[T] }
 
 // newHandles declares a kind, at package level. PodlinkRelease calls end, which
 // may be nil, once for each object.
-func newHandles[T any](name string, end func(T) error) *handles[T] {
-	t := &handles[T]{kind: 1, name: name, end: end}
-	for kinds[t.kind].release != nil {
-		t.kind++
-	}
-	kinds[t.kind] = kindOfHandle{name, t.release}
-	return t
+func newHandles[T any](name string, end func(T)) handles[T] {
+	return handles[T]{handle.NewObjects(name, end)}
 }
 
-// add returns a new handle. If the table is full it ends value and refuses.
-func (t *handles[T]) add(value T) C.PodlinkHandle {
-	handle, ok := t.reserve()
-	if !ok {
-		if t.end != nil {
-			_ = t.end(value) // the full table is the error to report
-		}
-		check(status.Errorf(status.ResourceExhausted, "all %d %s handles are in use; release some", maxSlots, t.name))
-	}
-	t.slot(handle).Store(&entry[T]{handle, value})
-	return handle
+// add returns a new handle. If the table is full it ends the object and refuses.
+func (t handles[T]) add(object T) C.PodlinkHandle {
+	h, err := t.objects.Add(object)
+	check(err)
+	return C.PodlinkHandle(h)
 }
 
-func (t *handles[T]) reserve() (handle C.PodlinkHandle, ok bool) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	slot := t.slots
-	switch last := len(t.freeSlots) - 1; {
-	case last >= 0:
-		slot, t.freeSlots = t.freeSlots[last], t.freeSlots[:last]
-	case slot == maxSlots:
-		return 0, false
-	default:
-		if slot%pageSlots == 0 {
-			t.pages[slot/pageSlots].Store(new([pageSlots]atomic.Pointer[entry[T]]))
-		}
-		t.slots++
-	}
-	t.generation++
-	return t.kind<<kindShift | C.PodlinkHandle(t.generation)<<slotBits | C.PodlinkHandle(slot), true
-}
-
-// nextGeneration returns another handle of the same kind and slot.
-func nextGeneration(handle C.PodlinkHandle) C.PodlinkHandle {
-	const generation = 1<<kindShift - maxSlots
-	return handle&^generation | (handle+maxSlots)&generation
-}
-
-// slot returns nil for a slot that was never made.
-func (t *handles[T]) slot(handle C.PodlinkHandle) *atomic.Pointer[entry[T]] {
-	if page := t.pages[handle%maxSlots/pageSlots].Load(); page != nil {
-		return &page[handle%pageSlots]
-	}
-	return nil
-}
-
-func (t *handles[T]) find(handle C.PodlinkHandle) *entry[T] {
-	if slot := t.slot(handle); slot != nil {
-		if e := slot.Load(); e != nil && e.handle == handle {
-			return e
-		}
-	}
-	return nil
-}
+// find is get for a caller that must not be refused yet.
+func (t handles[T]) find(h C.PodlinkHandle) (T, bool) { return t.objects.Find(handle.Handle(h)) }
 
 // get returns the object, or refuses.
-func (t *handles[T]) get(handle C.PodlinkHandle) T {
-	e := t.find(handle)
-	if e == nil {
-		t.refuse(handle)
+func (t handles[T]) get(h C.PodlinkHandle) T {
+	object, ok := t.objects.Find(handle.Handle(h))
+	if !ok {
+		t.refuse(h)
 	}
-	return e.value
+	return object
 }
 
 // take ends the handle and returns its object without ending that, or refuses.
-func (t *handles[T]) take(handle C.PodlinkHandle) T {
-	e := t.find(handle)
-	if e == nil || !t.slot(handle).CompareAndSwap(e, nil) {
-		t.refuse(handle)
+func (t handles[T]) take(h C.PodlinkHandle) T {
+	object, ok := t.objects.Take(handle.Handle(h))
+	if !ok {
+		t.refuse(h)
 	}
-	t.mu.Lock()
-	t.freeSlots = append(t.freeSlots, uint32(handle%maxSlots))
-	t.mu.Unlock()
-	return e.value
+	return object
 }
 
-// release ends the handle and its object, or refuses.
-func (t *handles[T]) release(handle C.PodlinkHandle) error {
-	value := t.take(handle)
-	if t.end == nil {
-		return nil
+func (t handles[T]) refuse(h C.PodlinkHandle) { check(t.objects.Invalid(handle.Handle(h))) }
+
+// lockEntry returns the handle's entry with its lock held, or refuses.
+func lockEntry[T any](table *handle.Table[T], h C.PodlinkHandle) *handle.Entry[T] {
+	e := table.Lock(handle.Handle(h))
+	if e == nil {
+		check(table.Invalid(handle.Handle(h)))
 	}
-	return t.end(value)
+	return e
 }
 
-func (t *handles[T]) refuse(handle C.PodlinkHandle) {
-	switch kind := handle >> kindShift; {
-	case kind == t.kind:
-		refuse("the %s is closed: its handle %#x was released", t.name, handle)
-	case kinds[kind].release != nil:
-		refuse("handle %#x is of kind %q, but %q is needed", handle, kinds[kind].name, t.name)
-	default:
-		refuse("%#x is not a handle, but one of kind %q is needed", handle, t.name)
+// releaseLent ends a handle, if not 0, that the host was at most shown. The host
+// may have released it against the rules, so a stale one is no error.
+func releaseLent(h C.PodlinkHandle) {
+	if h != 0 {
+		_ = handle.Release(handle.Handle(h))
 	}
 }
 
 //export goPodlinkRelease
-func goPodlinkRelease(handle C.PodlinkHandle, e *C.PodlinkError) C.PodlinkCode {
+func goPodlinkRelease(h C.PodlinkHandle, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		if handle == 0 {
-			return nil
+		if h != 0 {
+			check(handle.Release(handle.Handle(h)))
 		}
-		release := kinds[handle>>kindShift].release
-		if release == nil {
-			refuse("%#x is not a handle", handle)
-		}
-		return release(handle)
+		return nil
 	})
 }

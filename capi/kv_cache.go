@@ -17,10 +17,7 @@ import (
 )
 
 var (
-	caches = newHandles("cache", func(c *kvcache.Cache) error {
-		c.Close()
-		return nil
-	})
+	caches       = newHandles("cache", (*kvcache.Cache).Close)
 	remoteCaches = newHandles[*kvcache.Remote]("remote cache", nil)
 )
 

@@ -19,9 +19,8 @@ type transferQueue = kvcache.Queue[C.PodlinkTransfer]
 
 var (
 	transfers      = newHandles[*kvcache.Transfer]("transfer", nil)
-	transferQueues = newHandles("transfer queue", func(q *transferQueue) error {
+	transferQueues = newHandles("transfer queue", func(q *transferQueue) {
 		q.Close(status.Errorf(status.Cancelled, "the transfer queue is closed"))
-		return nil
 	})
 )
 

@@ -11,10 +11,7 @@ import (
 	"podlink/engine/status"
 )
 
-var peers = newHandles("peer", func(p *rpc.Peer) error {
-	p.Release()
-	return nil
-})
+var peers = newHandles("peer", (*rpc.Peer).Release)
 
 //export goPodlinkNodeLink
 func goPodlinkNodeLink(node C.PodlinkNode, address *C.char, timeout C.int64_t, cancel C.PodlinkCancellation, out *C.PodlinkPeer, e *C.PodlinkError) C.PodlinkCode {

@@ -62,14 +62,13 @@ func (l *hostLog) deliver(userData C.uintptr_t) {
 	}
 }
 
-func (l *hostLog) close() error {
+func (l *hostLog) close() {
 	l.queue.Close()
 	if l.thread.Load() == int64(unix.Gettid()) {
 		l.abandoned = true
 	} else {
 		l.delivering.Wait()
 	}
-	return nil
 }
 
 //export goPodlinkLogCreate

@@ -17,14 +17,14 @@ type ownedMaster struct {
 	callees []*callee
 }
 
-var masters = newHandles("master", func(m ownedMaster) error {
+var masters = newHandles("master", func(m ownedMaster) {
 	master.UnregisterAll(m.Master)
 	manager, managed := m.Master.(*master.Manager)
 	ctx, stop := context.WithTimeout(context.Background(), master.ClosePatience)
 	defer stop()
 	if !managed || manager.Shutdown(ctx) == nil {
 		m.closeCallees(context.Background())
-		return nil
+		return
 	}
 	go func() {
 		defer status.Recover(func(error) {}) // nobody is left to tell
@@ -33,7 +33,6 @@ var masters = newHandles("master", func(m ownedMaster) error {
 			m.closeCallees(background)
 		}
 	}()
-	return nil
 })
 
 func (m ownedMaster) closeCallees(ctx context.Context) {
@@ -167,10 +166,7 @@ func goPodlinkNodeConnectMaster(node C.PodlinkNode, target *C.char, timeout C.in
 	})
 }
 
-var exposures = newHandles("exposure", func(withdraw func()) error {
-	withdraw()
-	return nil
-})
+var exposures = newHandles("exposure", func(withdraw func()) { withdraw() })
 
 //export goPodlinkNodeExpose
 func goPodlinkNodeExpose(node C.PodlinkNode, in *C.PodlinkFunction, out *C.PodlinkExposure, e *C.PodlinkError) C.PodlinkCode {

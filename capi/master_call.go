@@ -5,114 +5,67 @@ import "C"
 
 import (
 	"context"
-	"sync"
-	"sync/atomic"
 	"time"
 	"unsafe"
 
+	"podlink/capi/internal/handle"
 	"podlink/engine/master"
 	"podlink/engine/status"
 )
 
-// calleeCall is one run of a callback, as the callback sees it. Like an owner, it
-// keeps its slot in the table, and each use is a new generation of its handle.
+// calleeCall is one run of a host's callback, as the callback sees it.
 type calleeCall struct {
-	handle C.PodlinkCall // the latest
-	ctx    context.Context
-	read   replyReader // nil if the callback has no response
-	room   recordRoom
-
-	// live is the handle while the callback runs. Setting it publishes the fields above.
-	live  atomic.Uint64
-	mu    sync.Mutex
+	ctx   context.Context
+	read  replyReader // nil if the callback has no response
 	reply any
 	ended chan struct{} // made by the first wait
+	// room needs no lock, since only the goroutine that began the call uses it.
+	room recordRoom
 }
 
-var (
-	calleeCalls = newHandles[*calleeCall]("call", nil)
-	// spareCalls never has more than once ran together. Its last needs no lock.
-	spareCalls struct {
-		last atomic.Pointer[calleeCall]
-		sync.Mutex
-		others []*calleeCall
+type callEntry = handle.Entry[calleeCall]
+
+// A host that releases a call only ends its handle. The callback may still be
+// running, so the entry is left for finishCall to recycle.
+var calleeCalls = handle.NewTable("call", func(e *callEntry) {
+	e.Value.wakeWaiters()
+	e.Unlock()
+})
+
+func beginCall(ctx context.Context, read replyReader) (*callEntry, C.PodlinkCall, error) {
+	e, err := calleeCalls.Reserve()
+	if err != nil {
+		return nil, 0, err
 	}
-)
-
-func init() {
-	kinds[calleeCalls.kind].release = func(handle C.PodlinkHandle) error {
-		call := lockCall(handle)
-		defer call.mu.Unlock()
-		call.end()
-		return nil
-	}
+	e.Value.ctx, e.Value.read = ctx, read
+	return e, C.PodlinkCall(e.Publish()), nil
 }
 
-func beginCall(ctx context.Context, read replyReader) *calleeCall {
-	call := spareCalls.last.Swap(nil)
-	if call == nil {
-		call = anotherCall()
-	}
-	call.handle, call.ctx, call.read = nextGeneration(call.handle), ctx, read
-	call.live.Store(uint64(call.handle))
-	return call
+// finishCall ends a call whose callback has returned, and gives its reply.
+func finishCall(e *callEntry) (reply any) {
+	call := &e.Value
+	e.Lock()
+	e.Retire()
+	call.wakeWaiters()
+	reply, call.reply, call.ctx = call.reply, nil, nil
+	e.Unlock()
+	call.room.release()
+	e.Recycle()
+	return reply
 }
 
-func anotherCall() *calleeCall {
-	spareCalls.Lock()
-	defer spareCalls.Unlock()
-	if last := len(spareCalls.others) - 1; last >= 0 {
-		call := spareCalls.others[last]
-		spareCalls.others = spareCalls.others[:last]
-		return call
-	}
-	call := new(calleeCall)
-	call.handle = calleeCalls.add(call)
-	return call
-}
-
-// lockCall returns a running call with its lock held, or refuses.
-func lockCall(handle C.PodlinkCall) *calleeCall {
-	if slot := calleeCalls.slot(handle); handle != 0 && slot != nil && slot.Load() != nil {
-		call := slot.Load().value
-		call.mu.Lock()
-		if call.live.Load() == uint64(handle) {
-			return call
-		}
-		call.mu.Unlock()
-	}
-	calleeCalls.refuse(handle)
-	return nil
-}
-
-func viewCall(handle C.PodlinkCall) (context.Context, replyReader) {
-	call := lockCall(handle)
-	defer call.mu.Unlock()
-	return call.ctx, call.read
-}
-
-// end needs the lock.
-func (c *calleeCall) end() {
-	c.live.Store(0)
+// wakeWaiters needs the lock.
+func (c *calleeCall) wakeWaiters() {
 	if c.ended != nil {
 		close(c.ended)
 		c.ended = nil
 	}
 }
 
-// finish gives the call up for another use.
-func (c *calleeCall) finish() (reply any) {
-	c.mu.Lock()
-	c.end()
-	reply, c.reply, c.ctx = c.reply, nil, nil
-	c.mu.Unlock()
-	c.room.release()
-	if !spareCalls.last.CompareAndSwap(nil, c) {
-		spareCalls.Lock()
-		defer spareCalls.Unlock()
-		spareCalls.others = append(spareCalls.others, c)
-	}
-	return reply
+func viewCall(h C.PodlinkCall) (context.Context, replyReader) {
+	e := lockEntry(calleeCalls, h)
+	defer e.Unlock()
+	return e.Value.ctx, e.Value.read
 }
 
 // replyReader imports one type of response.
@@ -136,29 +89,31 @@ func readDevices(_ context.Context, response unsafe.Pointer) any {
 }
 
 func dropReply(reply any) {
-	if result, holdsValues := reply.(master.Result); holdsValues {
+	if result, hasValues := reply.(master.Result); hasValues {
 		master.ReleaseAll(result.Values)
 	}
 }
 
-func acceptReply(handle C.PodlinkCall, reply any) {
+func acceptReply(h C.PodlinkCall, reply any) {
 	accepted := false
 	defer func() {
 		if !accepted {
 			dropReply(reply)
 		}
 	}()
-	call := lockCall(handle)
-	defer call.mu.Unlock()
+	e := lockEntry(calleeCalls, h)
+	defer e.Unlock()
+	call := &e.Value
 	if call.reply != nil {
 		check(status.Errorf(status.FailedPrecondition, "the call has been answered already"))
 	}
 	call.reply, accepted = reply, true
 }
 
-func whenCallEnds(handle C.PodlinkCall) <-chan struct{} {
-	call := lockCall(handle)
-	defer call.mu.Unlock()
+func whenCallEnds(h C.PodlinkCall) <-chan struct{} {
+	e := lockEntry(calleeCalls, h)
+	defer e.Unlock()
+	call := &e.Value
 	if call.ended == nil {
 		call.ended = make(chan struct{})
 	}

@@ -86,9 +86,12 @@ func (c *callee) ask(ctx context.Context, callback *[0]byte, read replyReader, d
 	if callback == nil {
 		return nil, status.Errorf(status.Unimplemented, "the host has no callback for this")
 	}
-	call := beginCall(ctx, read)
+	call, handle, err := beginCall(ctx, read)
+	if err != nil {
+		return nil, err
+	}
 	err = attempt(func() error {
-		request, handle := describe(&call.room), call.handle
+		request := describe(&call.Value.room)
 		if !c.mayCall(ctx) {
 			return c.dispatcher.Do(ctx, func() error { return c.run(callback, handle, request) })
 		}
@@ -100,7 +103,7 @@ func (c *callee) ask(ctx context.Context, callback *[0]byte, read replyReader, d
 		}
 		return c.run(callback, handle, request)
 	})
-	if reply = call.finish(); err != nil {
+	if reply = finishCall(call); err != nil {
 		dropReply(reply)
 		return nil, err
 	}
@@ -138,10 +141,7 @@ func neededReply[R any](reply any, err error) (R, error) {
 	return replyOrZero[R](reply, err)
 }
 
-var dispatchers = newHandles("dispatcher", func(d *master.Dispatcher) error {
-	d.Close()
-	return nil
-})
+var dispatchers = newHandles("dispatcher", (*master.Dispatcher).Close)
 
 func importFunction(in *C.PodlinkFunction) (name string, _ master.Function, _ *callee) {
 	name = text(in.name, "a function's name")

@@ -20,10 +20,7 @@ import (
 	"podlink/engine/memory"
 )
 
-var masterClients = newHandles("local master", func(c *master.Client) error {
-	c.Close()
-	return nil
-})
+var masterClients = newHandles("local master", (*master.Client).Close)
 
 // masterCall unpacks the first two arguments of a LocalMaster function.
 func masterCall(client C.PodlinkLocalMaster, options *C.PodlinkCallOptions) (_ *master.Client, ctx context.Context, limit time.Duration) {
@@ -45,8 +42,8 @@ func importFeeds(client C.PodlinkLocalMaster, values *C.PodlinkBatchList) []mast
 	if values.count == 0 {
 		return nil
 	}
-	if c := masterClients.find(client); c != nil {
-		return importBatchList(values, c.value.Pool())
+	if c, ok := masterClients.find(client); ok {
+		return importBatchList(values, c.Pool())
 	}
 	return importBatchList(values, nil)
 }
@@ -203,8 +200,8 @@ func goPodlinkLocalMasterIsLocal(client C.PodlinkLocalMaster, out *C.bool, e *C.
 func goPodlinkPeerCall(peer C.PodlinkPeer, name *C.char, in *C.PodlinkBatchList, timeout C.int64_t, cancel C.PodlinkCancellation, out *C.PodlinkBatchList, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
 		var pool *memory.Pool
-		if p := peers.find(peer); p != nil {
-			pool = master.PoolFor(p.value)
+		if p, ok := peers.find(peer); ok {
+			pool = master.PoolFor(p)
 		}
 		inputs := importBatchList(in, pool)
 		defer master.ReleaseAll(inputs)

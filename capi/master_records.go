@@ -113,9 +113,7 @@ func roomFor[T any](r *recordRoom, n int) []T {
 
 func (r *recordRoom) release() {
 	memory.ReleaseAll(r.buffers)
-	if r.values != 0 {
-		_ = attempt(func() error { return releaseOwner(r.values) }) // a callback may wrongly have done so
-	}
+	releaseLent(r.values)
 	if r.pinner != nil {
 		r.pinner.Unpin()
 	}
@@ -130,9 +128,9 @@ func (r *recordRoom) giveAway() C.PodlinkHandle {
 	case r.values == 0:
 		return own(r.buffers...)
 	}
-	o := lockOwner(r.values)
-	defer o.mu.Unlock()
-	o.buffers = append(o.buffers, r.buffers...)
+	o := lockEntry(owners, r.values)
+	defer o.Unlock()
+	o.Value.buffers = append(o.Value.buffers, r.buffers...)
 	return r.values
 }
 

@@ -10,10 +10,7 @@ import (
 	"podlink/engine/cores"
 )
 
-var nodes = newHandles("node", func(n *engine.Node) error {
-	n.Close()
-	return nil
-})
+var nodes = newHandles("node", (*engine.Node).Close)
 
 const maxSecretBytes = 64 << 10
 

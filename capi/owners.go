@@ -5,144 +5,63 @@ import "C"
 
 import (
 	"encoding/json"
-	"runtime"
-	"sync"
 	"unsafe"
 
+	"podlink/capi/internal/handle"
 	"podlink/engine/memory"
 	"podlink/engine/tensor"
 )
 
-// owner holds the memory behind what the host was given. One is made and released
-// for every element, so an owner keeps its slot in the table for good, and each
-// use of it is only a new generation of its handle.
+// owner keeps the memory behind what the host was given. One is made and released
+// for every element, so the room of its list is kept for its entry's next use.
 type owner struct {
-	mu      sync.Mutex
-	handle  C.PodlinkHandle // the latest
-	ticket  *ticket         // nil while the owner is not in use
 	buffers []memory.Buffer
-	// firstFork is the first whose child can have inherited the buffers.
+	// firstFork is the first fork whose child can have inherited the buffers.
 	firstFork uint64
-	next      int // where share looks first, since hosts pass tensors back in order
+	next      int // where find looks first, since hosts pass tensors back in order
 }
 
-// ticket is the right to an idle owner's next use. Nothing but spareTickets
-// refers to it then, so the collector can tell when the pool has dropped it.
-type ticket struct {
-	owner *owner
-	room  []memory.Buffer
-}
-
-// maxSpareBuffers bounds the room that a ticket keeps.
+// maxSpareBuffers bounds the room that an idle owner keeps.
 const maxSpareBuffers = 4096
 
-var (
-	owners       = newHandles[*owner]("owner of memory", nil)
-	spareTickets sync.Pool
-	// forgotten lists the idle owners whose tickets were dropped.
-	forgotten struct {
-		sync.Mutex
-		owners []*owner
+var owners = handle.NewTable("owner of memory", func(e *handle.Entry[owner]) {
+	e.Unlock() // releasing a buffer may call the host
+	o := &e.Value
+	keepForChildren(o.buffers, o.firstFork)
+	memory.ReleaseAll(o.buffers)
+	clear(o.buffers)
+	if o.buffers = o.buffers[:0]; cap(o.buffers) > maxSpareBuffers {
+		o.buffers = nil
 	}
-)
+	e.Recycle()
+})
 
-func init() { kinds[owners.kind].release = releaseOwner }
+// own makes a handle that takes over one reference to each buffer, even if it refuses.
+func own(buffers ...memory.Buffer) C.PodlinkHandle { return ownBatches(nil, buffers...) }
 
-// own makes a handle that takes over one reference to each buffer.
-func own(buffers ...memory.Buffer) C.PodlinkHandle {
-	t := takeTicket()
-	return t.use(append(t.room, buffers...))
-}
-
-// ownBatches is own for the tensors of batches, and their description.
-func ownBatches(batches []tensor.Batch, description memory.Buffer) C.PodlinkHandle {
-	t := takeTicket()
-	buffers := t.room
+// ownBatches is own for the tensors of batches as well.
+func ownBatches(batches []tensor.Batch, buffers ...memory.Buffer) C.PodlinkHandle {
+	e, err := owners.Reserve()
+	if err != nil {
+		memory.ReleaseAll(buffers)
+		checkExport(err, batches)
+	}
+	all := e.Value.buffers
 	for i := range batches {
 		for j := range batches[i].Tensors {
-			buffers = append(buffers, batches[i].Tensors[j].Data)
+			all = append(all, batches[i].Tensors[j].Data)
 		}
 	}
-	return t.use(append(buffers, description))
-}
-
-func takeTicket() *ticket {
-	if t, ok := spareTickets.Get().(*ticket); ok {
-		return t
-	}
-	return new(ticket)
-}
-
-// use gives the buffers to the ticket's owner, or releases them and refuses.
-func (t *ticket) use(buffers []memory.Buffer) C.PodlinkHandle {
-	if t.owner == nil {
-		if err := attempt(t.findOwner); err != nil {
-			memory.ReleaseAll(buffers)
-			panic(refusal{err})
-		}
-	}
-	o := t.owner
-	o.mu.Lock()
-	handle := nextGeneration(o.handle)
-	o.handle, o.ticket, o.buffers, o.next, o.firstFork = handle, t, buffers, 0, forksEnded()
-	o.mu.Unlock()
-	return handle
-}
-
-func (t *ticket) findOwner() error {
-	forgotten.Lock()
-	defer forgotten.Unlock()
-	if last := len(forgotten.owners) - 1; last >= 0 {
-		t.owner, forgotten.owners = forgotten.owners[last], forgotten.owners[:last]
-	} else {
-		t.owner = new(owner)
-		t.owner.mu.Lock() // a stray handle can find it as soon as it is in the table
-		defer t.owner.mu.Unlock()
-		t.owner.handle = owners.add(t.owner)
-	}
-	runtime.AddCleanup(t, func(o *owner) {
-		forgotten.Lock()
-		defer forgotten.Unlock()
-		forgotten.owners = append(forgotten.owners, o)
-	}, t.owner)
-	return nil
-}
-
-// lockOwner returns the owner with its lock held, or refuses.
-func lockOwner(handle C.PodlinkHandle) *owner {
-	if slot := owners.slot(handle); slot != nil && slot.Load() != nil {
-		o := slot.Load().value
-		o.mu.Lock()
-		if o.handle == handle && o.ticket != nil {
-			return o
-		}
-		o.mu.Unlock()
-	}
-	owners.refuse(handle)
-	return nil
-}
-
-func releaseOwner(handle C.PodlinkHandle) error {
-	o := lockOwner(handle)
-	t, buffers, firstFork := o.ticket, o.buffers, o.firstFork
-	o.ticket, o.buffers = nil, nil
-	o.mu.Unlock()
-	keepForChildren(buffers, firstFork)
-	memory.ReleaseAll(buffers)
-	clear(buffers)
-	if t.room = buffers[:0]; cap(buffers) > maxSpareBuffers {
-		t.room = nil
-	}
-	spareTickets.Put(t)
-	return nil
+	e.Value = owner{buffers: append(all, buffers...), firstFork: forksEnded()}
+	return C.PodlinkHandle(e.Publish())
 }
 
 // share returns a new reference to data, if that lies in the owner's memory.
-func share(handle C.PodlinkHandle, data []byte) (shared memory.Buffer, ok bool) {
-	o := lockOwner(handle)
-	shared, ok = o.find(data)
+func share(h C.PodlinkHandle, data []byte) (shared memory.Buffer, ok bool) {
+	e := lockEntry(owners, h)
+	shared, ok = e.Value.find(data)
 	shared.Retain()
-	o.mu.Unlock()
+	e.Unlock()
 	return shared, ok
 }
 

@@ -11,14 +11,8 @@ import (
 )
 
 var (
-	pods = newHandles("pod", func(p *pod.Pod) error {
-		p.Close()
-		return nil
-	})
-	podTurns = newHandles("turn to compile", func(t *pod.Turn) error {
-		t.Abandon()
-		return nil
-	})
+	pods     = newHandles("pod", (*pod.Pod).Close)
+	podTurns = newHandles("turn to compile", (*pod.Turn).Abandon)
 )
 
 //export goPodlinkPodHost

@@ -13,14 +13,8 @@ import (
 )
 
 var (
-	cacheServices = newHandles("cache service", func(s *pod.CacheService) error {
-		s.Close()
-		return nil
-	})
-	rpcLookups = newHandles("client of a cache service", func(c *pod.Client) error {
-		c.Close()
-		return nil
-	})
+	cacheServices = newHandles("cache service", (*pod.CacheService).Close)
+	rpcLookups    = newHandles("client of a cache service", (*pod.Client).Close)
 
 	// standalone is one for the process, since GetServerAddressAndPort takes no object.
 	standalone = pod.NewStandalone(defaultPodNetwork)

@@ -7,14 +7,8 @@ import "podlink/engine/pod"
 
 var (
 	// Caches and pod states are resources too, so that a manager can hold them.
-	resources = newHandles("resource", func(r pod.Resource) error {
-		r.Unref()
-		return nil
-	})
-	resourceMgrs = newHandles("resource manager", func(m *pod.ResourceMgr) error {
-		m.Close()
-		return nil
-	})
+	resources    = newHandles("resource", pod.Resource.Unref)
+	resourceMgrs = newHandles("resource manager", (*pod.ResourceMgr).Close)
 )
 
 // hostResource is one of the host's own objects.

@@ -12,10 +12,7 @@ import (
 type responseCache = respcache.Cache[respcache.TensorResponse]
 
 var (
-	responseCaches = newHandles("response cache", func(c *responseCache) error {
-		c.Close()
-		return nil
-	})
+	responseCaches   = newHandles("response cache", (*responseCache).Close)
 	recentRequestIDs = newHandles[*respcache.RecentRequestIDs]("set of recent request ids", nil)
 )
 
@@ -64,8 +61,8 @@ func goPodlinkFinishRequest(handle C.PodlinkResponseCache, requestID C.int64_t, 
 		}
 		response.IsDead = bool(isDead)
 		err := importError(outcome)
-		if found := responseCaches.find(handle); found != nil && canShowAsGiven(in) {
-			if callback, ok := found.value.HandOver(token, &response, response.Tensor.Data.Len(), err); ok {
+		if cache, live := responseCaches.find(handle); live && canShowAsGiven(in) {
+			if callback, ok := cache.HandOver(token, &response, response.Tensor.Data.Len(), err); ok {
 				*(*respcache.Context)(unsafe.Pointer(lone)) = callback
 				return nil
 			}

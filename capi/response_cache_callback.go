@@ -38,7 +38,7 @@ func shareResponse(callback respcache.Context, response respcache.TensorResponse
 		return nil
 	})
 	callFinish(callback, view, response.IsDead, err)
-	goPodlinkRelease(view.owner, nil)
+	releaseLent(view.owner)
 }
 
 func callFinish(callback respcache.Context, view C.PodlinkTensor, isDead bool, err error) {

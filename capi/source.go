@@ -21,11 +21,10 @@ type hostSource struct {
 	pool atomic.Pointer[memory.Pool]
 }
 
-var sources = newHandles("source", func(s *hostSource) error {
+var sources = newHandles("source", func(s *hostSource) {
 	if !s.CloseUnused() && !s.pulled {
 		s.Fail(status.Errorf(status.Aborted, "the producer released its source without ending it"))
 	}
-	return nil
 })
 
 func pushSource(handle C.PodlinkSource) *hostSource {
@@ -67,8 +66,8 @@ func goPodlinkSourceCreate(cardinality C.int64_t, out *C.PodlinkSource, e *C.Pod
 func goPodlinkSourcePut(handle C.PodlinkSource, elements *C.PodlinkBatchList, timeout C.int64_t, cancellation C.PodlinkCancellation, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
 		var pool *memory.Pool
-		if found := sources.find(handle); found != nil { // a stale handle is refused once the loans are safe
-			pool = found.value.pool.Load()
+		if s, ok := sources.find(handle); ok { // a stale handle is refused once the loans are safe
+			pool = s.pool.Load()
 		}
 		batches := importBatchList(elements, pool)
 		defer func() {

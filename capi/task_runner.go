@@ -9,10 +9,7 @@ import (
 	"podlink/engine/taskrunner"
 )
 
-var runners = newHandles("task runner", func(r taskrunner.Runner) error {
-	r.Close()
-	return nil
-})
+var runners = newHandles("task runner", taskrunner.Runner.Close)
 
 //export goTaskRunnerCreate
 func goTaskRunnerCreate(config *C.PodlinkWorkerConfig, def *C.PodlinkTaskDef, source C.PodlinkSource, out *C.PodlinkTaskRunner, e *C.PodlinkError) C.PodlinkCode {

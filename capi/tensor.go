@@ -6,6 +6,7 @@ import "C"
 import (
 	"slices"
 
+	"podlink/capi/internal/handle"
 	"podlink/engine/memory"
 	"podlink/engine/status"
 	"podlink/engine/tensor"
@@ -81,50 +82,50 @@ func goPodlinkTensorIsReadOnly(in *C.PodlinkTensor, out *C.bool, e *C.PodlinkErr
 }
 
 //export goPodlinkTensorsSplitOwner
-func goPodlinkTensorsSplitOwner(in *C.PodlinkTensor, count C.size_t, owners *C.PodlinkHandle, e *C.PodlinkError) C.PodlinkCode {
+func goPodlinkTensorsSplitOwner(in *C.PodlinkTensor, count C.size_t, out *C.PodlinkHandle, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
 		if count > maxSplitTensors {
 			refuse("there are %d tensors, but the limit is %d", count, maxSplitTensors)
 		}
 		if tensors := array(in, count, "tensors"); len(tensors) > 0 {
-			splitOwner(tensors, array(owners, count, "owners"))
+			splitOwner(tensors, array(out, count, "owners"))
 		}
 		return nil
 	})
 }
 
 // maxSplitTensors is as many as could each have an owner.
-const maxSplitTensors = maxSlots
+const maxSplitTensors = handle.MaxSlots
 
 // splitOwner gives each block of memory among the tensors an owner.
-func splitOwner(tensors []C.PodlinkTensor, owners []C.PodlinkHandle) {
+func splitOwner(tensors []C.PodlinkTensor, out []C.PodlinkHandle) {
 	made, done := map[memory.BlockID]C.PodlinkHandle{}, false
 	defer func() {
 		if !done {
-			clear(owners)
-			for _, handle := range made {
-				_ = releaseOwner(handle) // it fails only by refusing
+			clear(out)
+			for _, h := range made {
+				releaseLent(h)
 			}
 		}
 	}()
-	whole := lockOwner(tensors[0].owner)
-	defer whole.mu.Unlock()
+	whole := lockEntry(owners, tensors[0].owner)
+	defer whole.Unlock()
 	var last memory.BlockID
 	for i := range tensors {
 		if tensors[i].data_bytes == 0 {
-			owners[i], last = 0, memory.BlockID{}
+			out[i], last = 0, memory.BlockID{}
 			continue
 		}
-		switch data, ok := whole.find(hostBytes(tensors[i].data, tensors[i].data_bytes, "a tensor's data")); {
+		switch data, ok := whole.Value.find(hostBytes(tensors[i].data, tensors[i].data_bytes, "a tensor's data")); {
 		case !ok:
 			refuse("tensor %d is not in the memory of the first one's owner %#x", i, tensors[0].owner)
 		case data.Block() == last:
-			owners[i] = owners[i-1]
+			out[i] = out[i-1]
 		default:
 			if last = data.Block(); made[last] == 0 {
 				made[last] = own(data.Retain())
 			}
-			owners[i] = made[last]
+			out[i] = made[last]
 		}
 	}
 	done = true
