@@ -49,14 +49,6 @@ func array[T any](p *T, n C.size_t, name string) []T {
 // hostBytes is array for untyped memory.
 func hostBytes(p unsafe.Pointer, n C.size_t, name string) []byte { return array((*byte)(p), n, name) }
 
-// setting reads the environment as the host sees it; os.Getenv misses what the
-// host set after it started.
-func setting(name string) string {
-	cName := C.CString(name)
-	defer C.free(unsafe.Pointer(cName))
-	return C.GoString(C.getenv(cName))
-}
-
 // hostContext reads a host's `void *` as an integer. Hosts put small numbers in
 // those, and Go ends the process if it finds one in a pointer on its stack.
 func hostContext(field *unsafe.Pointer) C.uintptr_t { return *(*C.uintptr_t)(unsafe.Pointer(field)) }

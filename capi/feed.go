@@ -7,7 +7,6 @@ import (
 	"errors"
 
 	"podlink/engine/feed"
-	"podlink/engine/memory"
 	"podlink/engine/status"
 )
 
@@ -21,11 +20,9 @@ func goPodlinkNodeServe(node C.PodlinkNode, name *C.char, source C.PodlinkSource
 	return guard(e, func() error {
 		output(out, "feed")
 		service, feedName, s, in := nodes.get(node).Feeds(), text(name, "name"), sources.get(source), optionsInput(options, "options")
-		pool := memory.NewSharedPool()
-		s.pool.CompareAndSwap(nil, pool) // a source that has a pool has a feed, and is refused
 		f, err := service.Serve(feedName, s.Source, feed.ServeOptions{
 			Consumers: int(in.consumers), CacheBytes: int64(in.cache_bytes),
-			PrefetchElements: int(in.prefetch_elements), PrefetchBytes: int64(in.prefetch_bytes), Pool: pool,
+			PrefetchElements: int(in.prefetch_elements), PrefetchBytes: int64(in.prefetch_bytes),
 		})
 		if err == nil {
 			*out = feeds.add(f)

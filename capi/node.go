@@ -1,10 +1,11 @@
 package main
 
+// #include "bridge.h"
 // #include "podlink/node.h"
 import "C"
 
 import (
-	"cmp"
+	"unsafe"
 
 	"podlink/engine"
 	"podlink/engine/cores"
@@ -12,16 +13,23 @@ import (
 
 var nodes = newHandles("node", (*engine.Node).Close)
 
-const maxSecretBytes = 64 << 10
+func init() { engine.Getenv = hostGetenv }
+
+// hostGetenv reads the environment as the host sees it now.
+func hostGetenv(name string) string {
+	cName := C.CString(name)
+	defer C.free(unsafe.Pointer(cName))
+	return C.GoString(C.getenv(cName))
+}
 
 func importNodeOptions(in *C.PodlinkNodeOptions) engine.Options {
-	if in.secret_bytes > maxSecretBytes || (in.secret != nil && in.secret_bytes == 0) {
-		refuse("the secret has %d bytes, but must have 1 to %d", in.secret_bytes, maxSecretBytes)
+	if in.secret_bytes > engine.MaxSecretBytes || (in.secret != nil && in.secret_bytes == 0) {
+		refuse("the secret has %d bytes, but must have 1 to %d", in.secret_bytes, engine.MaxSecretBytes)
 	}
 	options := engine.Options{
 		Listen:       C.GoString(in.listen),
 		Fabric:       C.GoString(in.fabric),
-		Secret:       cmp.Or(string(hostBytes(in.secret, in.secret_bytes, "secret")), setting("PODLINK_SECRET")),
+		Secret:       string(hostBytes(in.secret, in.secret_bytes, "secret")),
 		TLSCertFile:  C.GoString(in.tls_cert_file),
 		TLSKeyFile:   C.GoString(in.tls_key_file),
 		TLSAuthFile:  C.GoString(in.tls_ca_file),
@@ -29,7 +37,7 @@ func importNodeOptions(in *C.PodlinkNodeOptions) engine.Options {
 		Checksums:    bool(in.checksums),
 		TCPStreams:   int(in.tcp_streams),
 		PeerTimeout:  duration(in.peer_timeout_us),
-		HCCLLibrary:  cmp.Or(C.GoString(in.hccl_library), setting("PODLINK_HCCL_LIBRARY")),
+		HCCLLibrary:  C.GoString(in.hccl_library),
 		HCCLProtocol: C.GoString(in.hccl_protocol),
 		Columns:      bool(in.columns),
 	}

@@ -9,7 +9,6 @@ import (
 
 	"podlink/engine"
 	"podlink/engine/pod"
-	"podlink/engine/rpc"
 )
 
 var (
@@ -17,11 +16,8 @@ var (
 	rpcLookups    = newHandles("client of a cache service", (*pod.Client).Close)
 
 	// standalone is one for the process, since GetServerAddressAndPort takes no object.
-	standalone = pod.NewStandalone(defaultPodNetwork)
-	// defaultPodNetwork reads the environment when it is used, not when it is loaded.
-	defaultPodNetwork = pod.Network{NewHub: func() (*rpc.Hub, error) {
-		return engine.PodNetwork(importNodeOptions(new(C.PodlinkNodeOptions))).NewHub()
-	}}
+	standalone        = pod.NewStandalone(defaultPodNetwork)
+	defaultPodNetwork = engine.PodNetwork(engine.Options{})
 )
 
 // optionalResourceMgr is nil for 0, which the pod state's functions answer themselves.

@@ -5,7 +5,6 @@ import "C"
 
 import (
 	"cmp"
-	"sync/atomic"
 
 	"podlink/engine/memory"
 	"podlink/engine/status"
@@ -16,9 +15,6 @@ import (
 type hostSource struct {
 	*taskrunner.Source
 	pulled bool
-	// pool, once whoever takes the source has set it, receives the copies of the
-	// host's tensors.
-	pool atomic.Pointer[memory.Pool]
 }
 
 var sources = newHandles("source", func(s *hostSource) {
@@ -46,9 +42,9 @@ func importCardinality(cardinality C.int64_t) int64 {
 func goPodlinkSourceFromIterator(table *C.PodlinkIterator, cardinality C.int64_t, out *C.PodlinkSource, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
 		output(out, "source")
-		s := &hostSource{pulled: true}
-		s.Source = taskrunner.Pull(importIterator(table, &s.pool), importCardinality(cardinality))
-		*out = sources.add(s)
+		it := importIterator(table)
+		it.source = taskrunner.Pull(it, importCardinality(cardinality))
+		*out = sources.add(&hostSource{Source: it.source, pulled: true})
 		return nil
 	})
 }
@@ -66,8 +62,8 @@ func goPodlinkSourceCreate(cardinality C.int64_t, out *C.PodlinkSource, e *C.Pod
 func goPodlinkSourcePut(handle C.PodlinkSource, elements *C.PodlinkBatchList, timeout C.int64_t, cancellation C.PodlinkCancellation, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
 		var pool *memory.Pool
-		if s, ok := sources.find(handle); ok { // a stale handle is refused once the loans are safe
-			pool = s.pool.Load()
+		if s, ok := sources.find(handle); ok { // a bad handle is refused later, so that lent tensors are still released
+			pool = s.Pool()
 		}
 		batches := importBatchList(elements, pool)
 		defer func() {

@@ -38,11 +38,9 @@ import "C"
 
 import (
 	"context"
-	"sync/atomic"
 	"unsafe"
 
 	"podlink/engine/cores"
-	"podlink/engine/memory"
 	"podlink/engine/status"
 	"podlink/engine/taskrunner"
 	"podlink/engine/tensor"
@@ -52,7 +50,7 @@ import (
 type hostIterator struct {
 	getNext, cancel, destroy *[0]byte
 	context                  C.uintptr_t
-	pool                     *atomic.Pointer[memory.Pool]
+	source                   *taskrunner.Source // the one that pulls from it
 	room                     tensorRoom
 
 	// Set by the first Next.
@@ -61,11 +59,11 @@ type hostIterator struct {
 	cancelled  chan struct{}
 }
 
-func importIterator(table *C.PodlinkIterator, pool *atomic.Pointer[memory.Pool]) *hostIterator {
+func importIterator(table *C.PodlinkIterator) *hostIterator {
 	sizedInput(&table, "iterator")
 	return &hostIterator{
 		getNext: required(table.get_next, "the iterator's get_next"), cancel: table.cancel, destroy: table.destroy,
-		context: hostContext(&table.context), pool: pool, room: tensorRoom{spare: maxSpareTensors},
+		context: hostContext(&table.context), room: tensorRoom{spare: maxSpareTensors},
 	}
 }
 
@@ -88,7 +86,7 @@ func (it *hostIterator) Next(ctx context.Context) (element tensor.Batch, err err
 		return element, taskrunner.ErrEnd
 	}
 	err = attempt(func() error {
-		takeBatches(unsafe.Slice(&element, 1), unsafe.Slice(&it.pull.element, 1), it.pool.Load(), &it.room)
+		takeBatches(unsafe.Slice(&element, 1), unsafe.Slice(&it.pull.element, 1), it.source.Pool(), &it.room)
 		return nil
 	})
 	if err != nil {

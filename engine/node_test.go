@@ -2,27 +2,29 @@ package engine_test
 
 import (
 	"encoding/json"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"go.uber.org/goleak"
 
 	"podlink/engine"
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) { testkit.Main(m) }
 
 func TestBadOptionsAreNamed(t *testing.T) {
 	for why, options := range map[string]engine.Options{
-		`unknown fabric "rdma"`:   {Fabric: "rdma"},
-		"must be at least 100ms":  {PeerTimeout: time.Millisecond},
-		"TCP streams, not 16":     {TCPStreams: 16},
-		"a certificate, its key":  {TLSCertFile: "node.pem"},
-		`address "7000"`:          {Listen: "7000"},
-		`HCCL protocol "unknown"`: {Fabric: "hccl", HCCLProtocol: "unknown"},
+		`unknown fabric "rdma"`:      {Fabric: "rdma"},
+		"must be at least 100ms":     {PeerTimeout: time.Millisecond},
+		"TCP streams, not 16":        {TCPStreams: 16},
+		"a certificate, its key":     {TLSCertFile: "node.pem"},
+		"the secret has 65537 bytes": {Secret: strings.Repeat("s", engine.MaxSecretBytes+1)},
+		`address "7000"`:             {Listen: "7000"},
+		`HCCL protocol "unknown"`:    {Fabric: "hccl", HCCLProtocol: "unknown"},
 	} {
 		_, err := engine.NewNode(options)
 		assert.Equal(t, status.InvalidArgument, status.CodeOf(err), why)

@@ -3,7 +3,7 @@ package engine
 import (
 	"cmp"
 	"log/slog"
-	"math/rand/v2"
+	"os"
 	"time"
 
 	"podlink/engine/fabric"
@@ -11,13 +11,25 @@ import (
 	"podlink/engine/fabric/shm"
 	"podlink/engine/fabric/stream"
 	"podlink/engine/fabric/tcp"
+	"podlink/engine/internal/random"
+	"podlink/engine/internal/timers"
 	"podlink/engine/link"
 	"podlink/engine/metrics"
 	"podlink/engine/status"
 )
 
-// MinPeerTimeout is the least that Options.PeerTimeout may be.
-const MinPeerTimeout = 100 * time.Millisecond
+const (
+	// MinPeerTimeout is the least that Options.PeerTimeout may be.
+	MinPeerTimeout = timers.MinPeerTimeout
+	// SecretVariable names the environment variable that is the default of Options.Secret.
+	SecretVariable = "PODLINK_SECRET"
+	// MaxSecretBytes bounds Options.Secret.
+	MaxSecretBytes = 64 << 10
+)
+
+// Getenv reads the environment each time that a node is made. The C library
+// replaces it at start-up, because os.Getenv misses what a host sets later.
+var Getenv = os.Getenv
 
 // Options sets a node up. The zero value makes one that does not listen.
 type Options struct {
@@ -30,7 +42,7 @@ type Options struct {
 
 	// Beyond loopback a node listens only with a Secret that its peers share,
 	// with the three PEM files of mutual TLS, or if it is Insecure. White space
-	// around a secret does not count.
+	// around a secret does not count. The default Secret is $PODLINK_SECRET.
 	Secret                               string
 	TLSCertFile, TLSKeyFile, TLSAuthFile string
 	Insecure                             bool
@@ -44,7 +56,8 @@ type Options struct {
 	// The default is 2.
 	TCPStreams int
 
-	// HCCLLibrary is the vendor library's file. The default is "libhccd.so".
+	// HCCLLibrary is the vendor library's file. The default is
+	// $PODLINK_HCCL_LIBRARY, or else "libhccd.so".
 	HCCLLibrary string
 	// HCCLProtocol is "datadist", the default, or "podlink".
 	HCCLProtocol string
@@ -55,12 +68,16 @@ type Options struct {
 	// Columns lets Python's lists of numbers and strings arrive as a few tensors,
 	// for a host that rebuilds them. By default each value is a tensor.
 	Columns bool
+
+	// IgnoreSecretVariable leaves a node with an empty Secret without one, whatever
+	// the environment says.
+	IgnoreSecretVariable bool
 }
 
 // linkConfig checks the options, and makes the fabric that they ask for.
 func (o Options) linkConfig() (link.Config, error) {
 	config := link.Config{
-		ClusterID:   rand.Uint64(),
+		ClusterID:   random.Uint64(),
 		PeerTimeout: cmp.Or(o.PeerTimeout, link.DefaultPeerTimeout),
 		Log:         cmp.Or(o.Log, slog.New(slog.DiscardHandler)),
 		Metrics:     new(metrics.Registry),
@@ -71,10 +88,16 @@ func (o Options) linkConfig() (link.Config, error) {
 	if config.PeerTimeout < MinPeerTimeout {
 		return config, status.Errorf(status.InvalidArgument, "the peer time-out is %v, but must be at least %v", config.PeerTimeout, MinPeerTimeout)
 	}
+	if len(o.Secret) > MaxSecretBytes {
+		return config, status.Errorf(status.InvalidArgument, "the secret has %d bytes, but the limit is %d", len(o.Secret), MaxSecretBytes)
+	}
+	if o.Secret == "" && !o.IgnoreSecretVariable {
+		o.Secret = Getenv(SecretVariable)
+	}
 	var err error
 	config.Fabric, err = o.newFabric(stream.Config{
-		Identity: fabric.Identity{Life: rand.Uint64(), ClusterID: config.ClusterID},
-		Secret:   o.Secret, Checksums: o.Checksums, Silence: config.PeerTimeout / 2,
+		Identity: fabric.Identity{Life: random.Uint64(), ClusterID: config.ClusterID},
+		Secret:   o.Secret, Checksums: o.Checksums, Silence: timers.Silence(config.PeerTimeout),
 		Log: config.Log, Metrics: config.Metrics,
 	})
 	return config, err
