@@ -30,6 +30,21 @@ PodlinkCode PodlinkTensorIsReadOnly(const PodlinkTensor *tensor, bool *read_only
   return CALL_GO(goPodlinkTensorIsReadOnly(tensor, read_only, error));
 }
 
+PodlinkCode PodlinkBatchNames(const PodlinkBatch *batch, PodlinkTensorNames *names,
+                              PodlinkError *error) {
+  return CALL_GO(goPodlinkBatchNames(batch, names, error));
+}
+
+PodlinkCode PodlinkBatchFind(const PodlinkBatch *batch, const char *name, size_t *index,
+                             PodlinkError *error) {
+  return CALL_GO(goPodlinkBatchFind(batch, name, index, error));
+}
+
+PodlinkCode PodlinkStructureFromNames(const char *const *names, size_t count,
+                                      PodlinkBytes *structure, PodlinkError *error) {
+  return CALL_GO(goPodlinkStructureFromNames((char **)names, count, structure, error));
+}
+
 PodlinkCode PodlinkTensorFromDLPack(struct DLManagedTensorVersioned *managed, PodlinkTensor *tensor,
                                     PodlinkError *error) {
   return CALL_GO(goPodlinkTensorFromDLPack(managed, tensor, error));

@@ -56,10 +56,7 @@ func importBatchList(in *C.PodlinkBatchList, pool *memory.Pool) []tensor.Batch {
 	return out
 }
 
-const (
-	maxListBatches    = 1 << 20
-	maxStructureBytes = 8 << 20
-)
+const maxListBatches = 1 << 20
 
 func importDType(in C.PodlinkDType) tensor.DType {
 	return tensor.DType{Kind: tensor.Kind(in.kind), Bits: uint8(in.bits)}
@@ -71,6 +68,15 @@ func hostShape(shape *C.int64_t, rank C.int32_t) []int64 {
 		refuse("a tensor has rank %d, but the range is 0 to %d", rank, tensor.MaxRank)
 	}
 	return array((*int64)(unsafe.Pointer(shape)), C.size_t(rank), "shape")
+}
+
+// hostStructure checks a batch's size, and views its structure in place.
+func hostStructure(in *C.PodlinkBatch) []byte {
+	if in.count > tensor.MaxBatchTensors || in.structure_bytes > tensor.MaxStructureBytes {
+		refuse("a batch has %d tensors and %d bytes of structure, but the limits are %d and %d",
+			in.count, in.structure_bytes, tensor.MaxBatchTensors, tensor.MaxStructureBytes)
+	}
+	return hostBytes(unsafe.Pointer(in.structure), in.structure_bytes, "structure")
 }
 
 // giveBack ends a loan that the library will not use.
@@ -145,12 +151,8 @@ func takeBatches(out []tensor.Batch, in []C.PodlinkBatch, pool *memory.Pool, roo
 	}()
 	var previous tensor.Batch
 	for i := range in {
-		if in[i].count > C.PODLINK_MAX_BATCH_TENSORS || in[i].structure_bytes > maxStructureBytes {
-			refuse("a batch has %d tensors and %d bytes of structure, but the limits are %d and %d",
-				in[i].count, in[i].structure_bytes, C.PODLINK_MAX_BATCH_TENSORS, maxStructureBytes)
-		}
 		out[i].Structure = previous.Structure
-		if structure := hostBytes(unsafe.Pointer(in[i].structure), in[i].structure_bytes, "structure"); string(structure) != previous.Structure {
+		if structure := hostStructure(&in[i]); string(structure) != previous.Structure {
 			out[i].Structure = string(structure)
 		}
 		tensors := array(in[i].tensors, in[i].count, "tensors")
@@ -172,7 +174,7 @@ func takeBatches(out []tensor.Batch, in []C.PodlinkBatch, pool *memory.Pool, roo
 func undoBatches(out []tensor.Batch, in []C.PodlinkBatch) {
 	for i := range in {
 		out[i].Release()
-		if in[i].tensors == nil || in[i].count > C.PODLINK_MAX_BATCH_TENSORS {
+		if in[i].tensors == nil || in[i].count > tensor.MaxBatchTensors {
 			continue
 		}
 		tensors := unsafe.Slice(in[i].tensors, in[i].count)

@@ -1,11 +1,34 @@
 package tensor
 
+// The limits of a batch.
+const (
+	MaxBatchTensors   = 1 << 16
+	MaxStructureBytes = 8 << 20
+	// MaxDepth is how deep the containers of a structure may nest.
+	MaxDepth = 32
+	// MaxNameBytes bounds the names of a batch's tensors together. Each repeats the
+	// keys above it, so they can be far longer than the structure.
+	MaxNameBytes = 64 << 20
+)
+
 // Batch is an ordered list of tensors, its components.
 type Batch struct {
 	Tensors []Tensor
-	// Structure tells a binding how the components nest in the host's language.
-	// The engine reads it only to expand columns. It is empty for a plain list.
+	// Structure says how the components nest, and so names them. It is empty for a
+	// plain list. The function Structure makes one, and docs/batches.md specifies it.
 	Structure string
+}
+
+// Names returns the name of each component; see the function Names.
+func (b Batch) Names() ([]string, error) { return Names(b.Structure, len(b.Tensors)) }
+
+// Find returns the component with a name, and adds no reference; see Index.
+func (b Batch) Find(name string) (Tensor, error) {
+	i, err := Index(b.Structure, len(b.Tensors), name)
+	if err != nil {
+		return Tensor{}, err
+	}
+	return b.Tensors[i], nil
 }
 
 // Retain adds a reference to every component and returns b.

@@ -3,7 +3,6 @@ package tensor
 import (
 	"bytes"
 	"encoding/binary"
-	"encoding/json"
 	"slices"
 	"strings"
 	"unicode/utf8"
@@ -12,15 +11,12 @@ import (
 )
 
 // The Python binding sends a long list of plain values as a few tensors, its columns;
-// _columns.py has the format. Other readers know a list only as a tensor for each value.
+// docs/batches.md has the format. Other readers know a list only as a tensor for each value.
 
 const (
 	columnsNode = `"columns (update podlink to read them)"`
-
-	// These are the limits of any batch that a host makes.
-	maxExpandedTensors   = 1 << 16
-	maxExpandedStructure = 8 << 20
-	maxStructureDepth    = 128
+	// maxExpansionDepth also counts the nodes that are not containers.
+	maxExpansionDepth = 4 * MaxDepth
 )
 
 // HasColumns reports whether ExpandColumns may change b.
@@ -30,12 +26,12 @@ func (b Batch) HasColumns() bool { return strings.Contains(b.Structure, columnsN
 // references of its own. A batch that has too many values for that, or that is not
 // as Python makes it, is returned as it is.
 func (b Batch) ExpandColumns() (Batch, error) {
-	if !b.HasColumns() {
+	if !b.HasColumns() || !isJSON(b.Structure) {
 		return b.Retain(), nil
 	}
 	e := expansion{unread: b.Tensors}
 	defer func() { memory.ReleaseAll(e.widened) }()
-	e.node(json.RawMessage(b.Structure), 0)
+	e.node(b.Structure, 0)
 	switch {
 	case e.err != nil:
 		return Batch{}, e.err
@@ -63,13 +59,13 @@ func (e *expansion) require(condition bool) bool {
 }
 
 func (e *expansion) write(text string) {
-	if e.require(e.structure.Len()+len(text) <= maxExpandedStructure) {
+	if e.require(e.structure.Len()+len(text) <= MaxStructureBytes) {
 		e.structure.WriteString(text)
 	}
 }
 
 func (e *expansion) leaf(tag string, t Tensor) {
-	if e.write(tag); e.require(len(e.tensors) < maxExpandedTensors) {
+	if e.write(tag); e.require(len(e.tensors) < MaxBatchTensors) {
 		e.tensors = append(e.tensors, t)
 	}
 }
@@ -82,21 +78,15 @@ func (e *expansion) next() (t Tensor) {
 }
 
 // parts splits a JSON array, and leaves its keys as they were spelled.
-func (e *expansion) parts(raw json.RawMessage, least int) []json.RawMessage {
-	var parts []json.RawMessage
-	if !e.require(json.Unmarshal(raw, &parts) == nil && len(parts) >= least) {
-		return make([]json.RawMessage, least)
+func (e *expansion) parts(raw string, least int) []string {
+	parts, isArray := items(raw)
+	if !e.require(isArray && len(parts) >= least) {
+		return make([]string, least)
 	}
 	return parts
 }
 
-func joined(parts []json.RawMessage) string {
-	texts := make([]string, len(parts))
-	for i, part := range parts {
-		texts[i] = string(part)
-	}
-	return strings.Join(texts, ",")
-}
+func joined(parts []string) string { return strings.Join(parts, ",") }
 
 // container writes a node of n children.
 func (e *expansion) container(head string, n int, child func(i int)) {
@@ -108,47 +98,48 @@ func (e *expansion) container(head string, n int, child func(i int)) {
 	e.write("]")
 }
 
+// headParts says how many items of a container's node come before its children.
 var headParts = map[string]int{`"list"`: 1, `"tuple"`: 1, `"dict"`: 2, `"namedtuple"`: 3}
 
-func (e *expansion) node(raw json.RawMessage, depth int) {
-	if string(raw) == "null" {
+func (e *expansion) node(raw string, depth int) {
+	if raw == "null" {
 		e.write("null")
 		return
 	}
-	if !bytes.HasPrefix(raw, []byte("[")) {
-		e.leaf(string(raw), e.next())
+	if !strings.HasPrefix(raw, "[") {
+		e.leaf(raw, e.next())
 		return
 	}
 	parts := e.parts(raw, 1)
-	switch head := headParts[string(parts[0])]; {
-	case !e.require(depth < maxStructureDepth && len(parts) >= head):
-	case string(parts[0]) == columnsNode:
+	switch head := headParts[parts[0]]; {
+	case !e.require(depth < maxExpansionDepth && len(parts) >= head):
+	case parts[0] == columnsNode:
 		e.column(parts[len(parts)-1], depth+1)()
 	case head == 0:
-		e.leaf(string(raw), e.next())
+		e.leaf(raw, e.next())
 	default:
 		e.container(joined(parts[:head]), len(parts)-head, func(i int) { e.node(parts[head+i], depth+1) })
 	}
 }
 
-func (e *expansion) column(raw json.RawMessage, depth int) column {
-	switch tag := string(raw); tag {
+func (e *expansion) column(raw string, depth int) column {
+	switch raw {
 	case "null":
 		e.next()
 		return func() { e.write("null") }
 	case `"number"`:
-		return e.items(tag, e.widen(e.next()))
+		return e.items(raw, e.widen(e.next()))
 	case `"scalar"`:
-		return e.items(tag, e.next())
+		return e.items(raw, e.next())
 	case `"str"`:
 		return e.strings(e.next().Data)
 	case `"bytes"`, `"bigint"`:
 		length, data := e.lengths(), e.next().Data
-		return func() { e.bytes(tag, e.take(&data, length())) }
+		return func() { e.bytes(raw, e.take(&data, length())) }
 	}
 	parts := e.parts(raw, 2)
-	if e.require(depth < maxStructureDepth) {
-		switch tag := string(parts[0]); tag {
+	if e.require(depth < maxExpansionDepth) {
+		switch tag := parts[0]; tag {
 		case `"list"`, `"tuple"`:
 			length, item := e.lengths(), e.column(parts[1], depth+1)
 			return func() { e.container(tag, length(), func(int) { item() }) }
@@ -167,7 +158,7 @@ func (e *expansion) column(raw json.RawMessage, depth int) column {
 	return func() {}
 }
 
-func (e *expansion) columns(parts []json.RawMessage, depth int) []column {
+func (e *expansion) columns(parts []string, depth int) []column {
 	columns := make([]column, len(parts))
 	for i, part := range parts {
 		columns[i] = e.column(part, depth)
@@ -209,7 +200,7 @@ func (e *expansion) widen(t Tensor) Tensor {
 	}
 	size := t.DType.ItemBytes()
 	n := t.Data.Len() / size
-	if !e.require(n <= maxExpandedTensors) {
+	if !e.require(n <= MaxBatchTensors) {
 		return t
 	}
 	wide, err := Alloc(Int64, []int64{int64(n)})
@@ -239,7 +230,7 @@ func (e *expansion) strings(text memory.Buffer) column {
 	}
 }
 
-func (e *expansion) dicts(keys []json.RawMessage, length func() int, value column) column {
+func (e *expansion) dicts(keys []string, length func() int, value column) column {
 	return func() {
 		if n := length(); e.require(n <= len(keys)) {
 			head := `"dict",[` + joined(keys[:n]) + "]"

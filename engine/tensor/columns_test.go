@@ -80,7 +80,7 @@ func TestExpandColumns(t *testing.T) {
 }
 
 func TestExpandColumnsUpToTheLimitOfABatch(t *testing.T) {
-	for n, want := range map[int]int{maxExpandedTensors: maxExpandedTensors, maxExpandedTensors + 1: 2} {
+	for n, want := range map[int]int{MaxBatchTensors: MaxBatchTensors, MaxBatchTensors + 1: 2} {
 		b := Batch{[]Tensor{counts(int64(n)), vector(DType{Bool, 8}, strings.Repeat("\x01", n))}, inColumns(`["list","number"]`)}
 		got, err := b.ExpandColumns()
 		if err != nil || len(got.Tensors) != want || got.HasColumns() != (want == 2) {

@@ -19,7 +19,7 @@ typedef PodlinkHandle PodlinkCompilationCache;
 /* Collects references to entries, and drops them when it is released. */
 typedef PodlinkHandle PodlinkRefHolder;
 
-/* The duty to compile one key. Releasing it unfinished passes the duty to a waiting caller. */
+/* The lease to compile one key. Releasing it unfinished passes the lease to a waiting caller. */
 typedef PodlinkHandle PodlinkCompilation;
 
 /* Pins an entry, and points at one program of one core. It may outlive its cache. */

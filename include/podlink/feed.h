@@ -100,8 +100,8 @@ PODLINK_API PodlinkCode PodlinkReaderNext(PodlinkReader reader, int64_t timeout_
                                           PodlinkCancellation cancellation, PodlinkBatch *batch,
                                           bool *end, PodlinkError *error);
 
-/* PodlinkReaderNext for a language in which calls are dear. It shows one batch or many, or none at
- * the end, and takes none of them: call PodlinkReaderTake before passing each on. *losses is how
+/* PodlinkReaderNext for a language whose calls into C are slow. It shows one batch or many, or none
+ * at the end, and takes none of them: call PodlinkReaderTake before passing each on. *losses is how
  * often a worker has been lost so far. Release batches->owner.
  *
  * Threads: from this call to its last take, no other thread may read from `reader`. */

@@ -18,7 +18,7 @@ extern "C" {
  * finish reading: for up to 20 s, or 2 s when it is the node that goes. Programs stay valid. */
 typedef PodlinkHandle PodlinkPod;
 
-/* The duty to compile one key for the pod. If it is released unfinished, or this process dies or
+/* The lease to compile one key for the pod. If it is released unfinished, or this process dies or
  * freezes, one waiting caller takes over. */
 typedef PodlinkHandle PodlinkPodTurn;
 

@@ -67,8 +67,8 @@ typedef struct PodlinkTensor {
 typedef struct PodlinkBatch {
   const PodlinkTensor *tensors;
   size_t count;
-  /* How the tensors nest in a binding's language; the library only expands its columns. It need
-   * not end in NUL. Python reads a batch without one as a list of arrays. */
+  /* Says how the tensors nest, and so names them; see PodlinkBatchNames. It need not end in NUL.
+   * Python reads a batch without one as a list of arrays. */
   const char *structure;
   size_t structure_bytes;
   /* Set by the library and ignored by it. */
@@ -118,6 +118,34 @@ PODLINK_API PodlinkCode PodlinkTensorsSplitOwner(const PodlinkTensor *tensors, s
  * feed, a task runner or a call gets a copy, and a cache of it is PODLINK_CACHE_IMMUTABLE. */
 PODLINK_API PodlinkCode PodlinkTensorIsReadOnly(const PodlinkTensor *tensor, bool *read_only,
                                                 PodlinkError *error);
+
+/* The name of each tensor of a batch, in the tensors' order. */
+typedef struct PodlinkTensorNames {
+  const char *const *names;
+  size_t count;
+  PodlinkHandle owner;
+} PodlinkTensorNames;
+
+/* Reads a batch's structure. A name is the path of keys and positions that leads to the tensor in
+ * Python, such as "tokens" or "meta.ids[3]". With no structure the names are "[0]", "[1]" and so
+ * on. docs/batches.md has the rules. The tensors themselves are not read. Release names->owner.
+ *
+ * Errors: PODLINK_INVALID_ARGUMENT if the structure is malformed or does not fit batch->count. */
+PODLINK_API PodlinkCode PodlinkBatchNames(const PodlinkBatch *batch, PodlinkTensorNames *names,
+                                          PodlinkError *error);
+
+/* Finds a name among PodlinkBatchNames, so that the tensor is batch->tensors[*index]. It reads the
+ * whole structure. The index holds for every batch whose structure has the same bytes.
+ *
+ * Errors: those of PodlinkBatchNames; PODLINK_NOT_FOUND, with some names that the batch has. */
+PODLINK_API PodlinkCode PodlinkBatchFind(const PodlinkBatch *batch, const char *name, size_t *index,
+                                         PodlinkError *error);
+
+/* Makes the structure that gives `count` tensors these names, for any number of batches. Python
+ * reads them as arrays in dicts and lists. Names within one container, such as "meta.id" and
+ * "meta.tag", must follow one another. Release structure->owner. */
+PODLINK_API PodlinkCode PodlinkStructureFromNames(const char *const *names, size_t count,
+                                                  PodlinkBytes *structure, PodlinkError *error);
 
 /* Defined by dlpack.h 1.0 and later, which may be included before this header or after it. */
 struct DLManagedTensorVersioned;

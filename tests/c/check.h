@@ -9,6 +9,9 @@
 
 #include "podlink/core.h"
 
+/* For what must succeed even on a busy machine. */
+#define TIMEOUT_US INT64_C(60000000)
+
 #define FAIL(...)                                   \
   do {                                              \
     fprintf(stderr, "%s:%d: ", __FILE__, __LINE__); \

@@ -5,7 +5,6 @@
 
 #include "check.h"
 
-#define PATIENCE INT64_C(60000000)
 #define LARGE_ITEMS 20000
 
 static const PodlinkDType INT64 = {PODLINK_INT, 64};
@@ -53,7 +52,7 @@ static PodlinkFeed serve(int64_t count, bool fails, const PodlinkServeOptions *o
 static PodlinkReader read_with(PodlinkReadOptions options) {
   PodlinkReader reader;
   options.struct_size = sizeof options;
-  options.connect_timeout_us = PATIENCE;
+  options.connect_timeout_us = TIMEOUT_US;
   CHECK_OK(PodlinkNodeRead(trainer, "f", &address.data, 1, &options, &reader, ERROR));
   return reader;
 }
@@ -71,7 +70,7 @@ static int64_t number_of(const PodlinkBatch *batch) {
 static int64_t next_number(PodlinkReader reader) {
   PodlinkBatch batch;
   bool end;
-  CHECK_OK(PodlinkReaderNext(reader, PATIENCE, 0, &batch, &end, ERROR));
+  CHECK_OK(PodlinkReaderNext(reader, TIMEOUT_US, 0, &batch, &end, ERROR));
   if (end) return -1;
   int64_t number = number_of(&batch);
   memset(batch.tensors->data, 0x55, 8);
@@ -98,7 +97,7 @@ static void each_batch_reaches_one_reader(void) {
   for (int i = 0; i < 4; i++) pthread_create(&threads[i], NULL, tally, &readers[i % 2]);
   for (int i = 0; i < 4; i++) pthread_join(threads[i], NULL);
   for (int i = 0; i < 200; i++) CHECK_EQ(atomic_exchange(&seen[i], 0), 1);
-  CHECK_OK(PodlinkFeedWait(feed, 2, PATIENCE, 0, ERROR));
+  CHECK_OK(PodlinkFeedWait(feed, 2, TIMEOUT_US, 0, ERROR));
   CHECK_OK(PodlinkFeedClose(feed, ERROR));
   PodlinkBytes json;
   CHECK_OK(PodlinkFeedStats(feed, &json, ERROR));
@@ -113,9 +112,9 @@ static void only_what_is_taken_counts(void) {
   PodlinkBatchList taken, shown;
   int64_t losses;
   CHECK_FAILS(PodlinkReaderTake(reader, ERROR), PODLINK_ABORTED, "peek again");
-  CHECK_OK(PodlinkReaderPeek(reader, PATIENCE, 0, &taken, &losses, ERROR));
+  CHECK_OK(PodlinkReaderPeek(reader, TIMEOUT_US, 0, &taken, &losses, ERROR));
   CHECK_OK(PodlinkReaderTake(reader, ERROR));
-  CHECK_OK(PodlinkReaderPeek(reader, PATIENCE, 0, &shown, &losses, ERROR));
+  CHECK_OK(PodlinkReaderPeek(reader, TIMEOUT_US, 0, &shown, &losses, ERROR));
   CHECK_EQ(number_of(shown.batches), 1);
   CHECK_FAILS(PodlinkFeedWait(feed, 1, 0, 0, ERROR), PODLINK_DEADLINE_EXCEEDED, "1 readers");
   release(shown.owner, reader);
@@ -140,7 +139,7 @@ static void consumers_share_rounds(void) {
   PodlinkReader wrong = read_first_come();
   PodlinkBatch batch;
   bool end;
-  CHECK_FAILS(PodlinkReaderNext(wrong, PATIENCE, 0, &batch, &end, ERROR),
+  CHECK_FAILS(PodlinkReaderNext(wrong, TIMEOUT_US, 0, &batch, &end, ERROR),
               PODLINK_FAILED_PRECONDITION, "with a consumer index");
   release(wrong, feed);
 }
@@ -154,14 +153,14 @@ static void trainers_get_the_batches_and_the_error(void) {
     for (int n = 0; n < 3; n++) CHECK_EQ(next_number(reader), n);
     PodlinkBatch batch;
     bool end;
-    CHECK_FAILS(PodlinkReaderNext(reader, PATIENCE, 0, &batch, &end, ERROR), PODLINK_OUT_OF_RANGE,
+    CHECK_FAILS(PodlinkReaderNext(reader, TIMEOUT_US, 0, &batch, &end, ERROR), PODLINK_OUT_OF_RANGE,
                 "bad record");
     PodlinkBytes json;
     CHECK_OK(PodlinkReaderStats(reader, &json, ERROR));
     CHECK_CONTAINS(json.data, "\"taken\":3,\"missed\":0");
     release(json.owner, reader);
   }
-  CHECK_FAILS(PodlinkFeedWait(feed, 2, PATIENCE, 0, ERROR), PODLINK_OUT_OF_RANGE, "bad record");
+  CHECK_FAILS(PodlinkFeedWait(feed, 2, TIMEOUT_US, 0, ERROR), PODLINK_OUT_OF_RANGE, "bad record");
   CHECK_OK(PodlinkRelease(feed, ERROR));
 }
 
@@ -189,7 +188,7 @@ static void lent_memory_comes_back_once(void) {
   PodlinkReader reader = read_first_come();
   bool end;
   for (int i = 0; i < 3; i++) {
-    CHECK_OK(PodlinkReaderNext(reader, PATIENCE, 0, &batch, &end, ERROR));
+    CHECK_OK(PodlinkReaderNext(reader, TIMEOUT_US, 0, &batch, &end, ERROR));
     CHECK_OK(PodlinkRelease(batch.owner, ERROR));
   }
   CHECK_EVENTUALLY(loans == 17);

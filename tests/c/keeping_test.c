@@ -6,8 +6,6 @@
 #include "check.h"
 #include "podlink/podlink.h"
 
-#define PATIENCE INT64_C(60000000)
-
 enum { ITEMS = 1 << 15 };
 
 static const PodlinkDType INT32 = {PODLINK_INT, 32};
@@ -44,7 +42,7 @@ typedef struct Pipe {
 static Pipe open_pipe(void) {
   Pipe made;
   PodlinkReadOptions options = PODLINK_INIT(PodlinkReadOptions);
-  options.connect_timeout_us = PATIENCE;
+  options.connect_timeout_us = TIMEOUT_US;
   CHECK_OK(PodlinkSourceCreate(-2, &made.source, ERROR));
   CHECK_OK(PodlinkNodeServe(worker, "f", made.source, NULL, &made.feed, ERROR));
   CHECK_OK(PodlinkNodeRead(trainer, "f", &address.data, 1, &options, &made.reader, ERROR));
@@ -59,8 +57,8 @@ static PodlinkBatch pass(Pipe through, PodlinkTensor tensor) {
   PodlinkBatch batch = {.tensors = &tensor, .count = 1};
   PodlinkBatchList list = {.batches = &batch, .count = 1};
   bool end;
-  CHECK_OK(PodlinkSourcePut(through.source, &list, PATIENCE, 0, ERROR));
-  CHECK_OK(PodlinkReaderNext(through.reader, PATIENCE, 0, &batch, &end, ERROR));
+  CHECK_OK(PodlinkSourcePut(through.source, &list, TIMEOUT_US, 0, ERROR));
+  CHECK_OK(PodlinkReaderNext(through.reader, TIMEOUT_US, 0, &batch, &end, ERROR));
   return batch;
 }
 
@@ -163,7 +161,7 @@ static void a_cache_of_a_read_only_tensor_is_only_a_source(void) {
   const int64_t block = 0;
   CHECK_OK(PodlinkCacheRegister(worker, "fixed", &tensor, 1, NULL, &fixed, ERROR));
   CHECK_OK(PodlinkCacheRegister(trainer, NULL, &writable, 1, NULL, &other, ERROR));
-  CHECK_OK(PodlinkNodeLink(trainer, address.data, PATIENCE, 0, &peer, ERROR));
+  CHECK_OK(PodlinkNodeLink(trainer, address.data, TIMEOUT_US, 0, &peer, ERROR));
   CHECK_OK(PodlinkRemoteCacheCreate(trainer, peer, "fixed", &remote, ERROR));
   CHECK_OK(PodlinkPull(remote, &block, other, &block, 1, NULL, &transfer, ERROR));
   CHECK_OK(PodlinkTransferWait(transfer, ERROR));

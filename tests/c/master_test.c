@@ -17,7 +17,6 @@
 
 static const char GRAPH[] =
     "input x\ny = square(x)\nsame = identity(x)\nwait: block()\nbad: fail()";
-static const int64_t PATIENCE_US = 60000000;
 
 /* Each test runs with a client of each of these. */
 static const char *fabric; /* NULL for a master in this process */
@@ -90,7 +89,7 @@ static PodlinkLocalMaster connect_to(PodlinkMaster master) {
   PodlinkLocalMaster client;
   bool local;
   CHECK_OK(PodlinkNodeServeMaster(server, master, 0, ERROR));
-  CHECK_OK(PodlinkNodeConnectMaster(caller, target, PATIENCE_US, 0, &client, ERROR));
+  CHECK_OK(PodlinkNodeConnectMaster(caller, target, TIMEOUT_US, 0, &client, ERROR));
   CHECK_OK(PodlinkLocalMasterIsLocal(client, &local, ERROR));
   CHECK_EQ(local, !fabric);
   return client;
@@ -385,7 +384,7 @@ CALLBACK(own_create, PodlinkCreateSessionRequest) {
 CALLBACK(own_extend, PodlinkExtendSessionRequest) {
   int64_t left_us;
   CHECK_OK(PodlinkCallTimeLeft(call, &left_us, ERROR));
-  CHECK(left_us > 0 && left_us <= PATIENCE_US);
+  CHECK(left_us > 0 && left_us <= TIMEOUT_US);
   return PodlinkCallReply(call,
                           REQUEST(PodlinkExtendSessionResponse,
                                   .new_graph_version = request->current_graph_version + 10),
@@ -441,7 +440,7 @@ static void a_hosts_master_gets_every_method(void) {
 
   PodlinkExtendSessionResponse extended = PODLINK_INIT(PodlinkExtendSessionResponse);
   CHECK_OK(LocalMasterExtendSession(
-      client, REQUEST(PodlinkCallOptions, .timeout_us = PATIENCE_US),
+      client, REQUEST(PodlinkCallOptions, .timeout_us = TIMEOUT_US),
       REQUEST(PodlinkExtendSessionRequest, .session_handle = session, .current_graph_version = 2),
       &extended, ERROR));
   CHECK_EQ(extended.new_graph_version, 12);
@@ -508,15 +507,15 @@ static void a_peer_calls_an_exposed_function(void) {
   destroyed = 0;
   CHECK_OK(
       PodlinkNodeExpose(server, &(PodlinkFunction){"square", square, CALLEE}, &exposure, ERROR));
-  CHECK_OK(PodlinkNodeLink(caller, address.data, PATIENCE_US, 0, &peer, ERROR));
+  CHECK_OK(PodlinkNodeLink(caller, address.data, TIMEOUT_US, 0, &peer, ERROR));
   int64_t x = 12;
   PodlinkBatchList inputs = ONE_VALUE(&NUMBER(&x)), outputs;
-  CHECK_OK(PodlinkPeerCall(peer, "square", &inputs, PATIENCE_US, 0, &outputs, ERROR));
+  CHECK_OK(PodlinkPeerCall(peer, "square", &inputs, TIMEOUT_US, 0, &outputs, ERROR));
   CHECK_EQ(first_number(&outputs), 144);
   CHECK_OK(PodlinkRelease(outputs.owner, ERROR));
   CHECK_OK(PodlinkRelease(exposure, ERROR));
   CHECK_EQ(destroyed, 1);
-  CHECK_FAILS(PodlinkPeerCall(peer, "square", &inputs, PATIENCE_US, 0, &outputs, ERROR),
+  CHECK_FAILS(PodlinkPeerCall(peer, "square", &inputs, TIMEOUT_US, 0, &outputs, ERROR),
               PODLINK_NOT_FOUND, "square");
   CHECK_OK(PodlinkRelease(peer, ERROR));
 }
@@ -540,7 +539,7 @@ int main(void) {
   for (size_t i = 0; i < COUNT(fabrics); i++) {
     fabric = fabrics[i];
     PodlinkNodeOptions *options = REQUEST(PodlinkNodeOptions, .listen = "127.0.0.1:0",
-                                          .fabric = fabric, .peer_timeout_us = PATIENCE_US);
+                                          .fabric = fabric, .peer_timeout_us = TIMEOUT_US);
     CHECK_OK(PodlinkNodeCreate(options, &server, ERROR));
     CHECK_OK(PodlinkNodeCreate(options, &caller, ERROR));
     CHECK_OK(PodlinkNodeAddress(server, &address, ERROR));

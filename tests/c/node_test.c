@@ -5,8 +5,6 @@
 #include "check.h"
 #include "podlink/link.h"
 
-enum { PATIENCE_US = 60 * 1000 * 1000 };
-
 static PodlinkNode open_node(PodlinkNodeOptions options, char address[64]) {
   options.listen = "127.0.0.1:0";
   options.fabric = "tcp";
@@ -25,16 +23,16 @@ static void links_are_checked_and_unlinked(void) {
   PodlinkNode server = open_node(PODLINK_INIT(PodlinkNodeOptions), address);
   PodlinkNode client = open_node(PODLINK_INIT(PodlinkNodeOptions), unused);
   PodlinkPeer peer;
-  CHECK_OK(PodlinkNodeLink(client, address, PATIENCE_US, 0, &peer, ERROR));
-  CHECK_OK(PodlinkPeerCheck(peer, PATIENCE_US, 0, ERROR));
+  CHECK_OK(PodlinkNodeLink(client, address, TIMEOUT_US, 0, &peer, ERROR));
+  CHECK_OK(PodlinkPeerCheck(peer, TIMEOUT_US, 0, ERROR));
 
   PodlinkBytes json;
-  CHECK_OK(PodlinkNodeRemoteStats(client, address, PATIENCE_US, 0, &json, ERROR));
+  CHECK_OK(PodlinkNodeRemoteStats(client, address, TIMEOUT_US, 0, &json, ERROR));
   CHECK_CONTAINS(json.data, "\"dialed\":false");
   CHECK_OK(PodlinkRelease(json.owner, ERROR));
 
-  CHECK_OK(PodlinkPeerUnlink(peer, false, PATIENCE_US, 0, ERROR));
-  CHECK_FAILS(PodlinkPeerCheck(peer, PATIENCE_US, 0, ERROR), PODLINK_UNAVAILABLE, "unlinked");
+  CHECK_OK(PodlinkPeerUnlink(peer, false, TIMEOUT_US, 0, ERROR));
+  CHECK_FAILS(PodlinkPeerCheck(peer, TIMEOUT_US, 0, ERROR), PODLINK_UNAVAILABLE, "unlinked");
   CHECK_OK(PodlinkRelease(client, ERROR));
   CHECK_OK(PodlinkRelease(peer, ERROR));
   CHECK_OK(PodlinkRelease(server, ERROR));
@@ -49,11 +47,11 @@ static void packed_requests_link_check_and_unlink(void) {
     UpdateLinkReqInfo head;
     PodlinkLinkEntry entry;
     PodlinkAddressPair pair;
-  } request = {{PODLINK_OP_LINK, 1, PATIENCE_US, 0},
+  } request = {{PODLINK_OP_LINK, 1, TIMEOUT_US, 0},
                {1, 2, 1},
                {loopback, 0, loopback, (uint16_t)atoi(strchr(address, ':') + 1)}};
   CHECK_EQ(sizeof request, 20 + 20 + 12);
-  PodlinkCheckLinkRequest check = {2, PATIENCE_US};
+  PodlinkCheckLinkRequest check = {2, TIMEOUT_US};
   int32_t results[PODLINK_MAX_LINK_ENTRIES] = {-1, -1};
 
   CHECK_EQ(HandleLinkReq(client, &request.head, sizeof request, results, 0), PODLINK_LINK_OK);
@@ -134,8 +132,8 @@ static void log_some_links(Sink *sink) {
   PodlinkNode server = open_node(PODLINK_INIT(PodlinkNodeOptions), address);
   PodlinkNode client = open_node(options, unused);
   PodlinkPeer peer;
-  CHECK_OK(PodlinkNodeLink(client, address, PATIENCE_US, 0, &peer, ERROR));
-  CHECK_OK(PodlinkPeerUnlink(peer, false, PATIENCE_US, 0, ERROR));
+  CHECK_OK(PodlinkNodeLink(client, address, TIMEOUT_US, 0, &peer, ERROR));
+  CHECK_OK(PodlinkPeerUnlink(peer, false, TIMEOUT_US, 0, ERROR));
   CHECK_OK(PodlinkRelease(peer, ERROR));
   CHECK_OK(PodlinkRelease(client, ERROR));
   CHECK_OK(PodlinkRelease(server, ERROR));

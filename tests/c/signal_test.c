@@ -15,8 +15,6 @@
            *at_ = all_, name;                                                                \
        (name = *at_); at_++)
 
-static const int64_t PATIENCE_US = 60000000;
-
 static PodlinkNode server, client;
 static PodlinkPeer peer;
 static atomic_int handled;
@@ -31,7 +29,7 @@ static sigset_t every_signal(void) {
 
 static void *use_the_library(void *unused) {
   PodlinkBytes json;
-  CHECK_OK(PodlinkPeerCheck(peer, PATIENCE_US, 0, ERROR));
+  CHECK_OK(PodlinkPeerCheck(peer, TIMEOUT_US, 0, ERROR));
   CHECK_OK(PodlinkNodeStats(client, &json, ERROR));
   CHECK(json.data[0] == '{' && json.data[json.size - 1] == '}');
   CHECK_CONTAINS(json.data, "\"state\":\"up\"");
@@ -117,7 +115,7 @@ __attribute__((unused)) static void a_blocked_call_lets_handlers_run(void) {
   signal(SIGTERM, handle_with_a_large_frame);
   pthread_t canceller;
   pthread_create(&canceller, NULL, cancel_once_handled, &cancellation);
-  CHECK_FAILS(PodlinkDispatcherRun(idle, PATIENCE_US, cancellation, ERROR), PODLINK_CANCELLED, "");
+  CHECK_FAILS(PodlinkDispatcherRun(idle, TIMEOUT_US, cancellation, ERROR), PODLINK_CANCELLED, "");
   pthread_join(canceller, NULL);
   CHECK_OK(PodlinkRelease(cancellation, ERROR));
   CHECK_OK(PodlinkRelease(idle, ERROR));
@@ -143,7 +141,7 @@ static void the_child_of_a_callback_can_be_terminated(void) {
   PodlinkBatchList outputs;
   CHECK_OK(PodlinkNodeExpose(server, &(PodlinkFunction){.name = "fork", .run = fork_a_child},
                              &exposure, ERROR));
-  CHECK_OK(PodlinkPeerCall(peer, "fork", &(PodlinkBatchList){0}, PATIENCE_US, 0, &outputs, ERROR));
+  CHECK_OK(PodlinkPeerCall(peer, "fork", &(PodlinkBatchList){0}, TIMEOUT_US, 0, &outputs, ERROR));
   CHECK_OK(PodlinkRelease(outputs.owner, ERROR));
   CHECK_OK(PodlinkRelease(exposure, ERROR));
 }
@@ -156,7 +154,7 @@ int main(void) {
   CHECK_OK(PodlinkNodeCreate(&options, &server, ERROR));
   CHECK_OK(PodlinkNodeCreate(&options, &client, ERROR));
   CHECK_OK(PodlinkNodeAddress(server, &address, ERROR));
-  CHECK_OK(PodlinkNodeLink(client, address.data, PATIENCE_US, 0, &peer, ERROR));
+  CHECK_OK(PodlinkNodeLink(client, address.data, TIMEOUT_US, 0, &peer, ERROR));
 
   RUN(blocked_signals_stay_pending_whoever_calls_the_library);
   RUN(the_child_of_a_callback_can_be_terminated);

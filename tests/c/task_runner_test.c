@@ -182,9 +182,9 @@ static void withdrawn_calls_consume_nothing(void) {
   Counter counter = {.block_at = 1};
   shared_runner = start(&counter, 0, 0);
   CHECK_EQ(next(shared_runner, NULL), 0);
-  PodlinkGetElementRequest impatient = PODLINK_INIT(PodlinkGetElementRequest);
-  impatient.allow_skip = true;
-  CHECK_EQ(next(shared_runner, &impatient), SKIP);
+  PodlinkGetElementRequest may_skip = PODLINK_INIT(PodlinkGetElementRequest);
+  may_skip.allow_skip = true;
+  CHECK_EQ(next(shared_runner, &may_skip), SKIP);
   CHECK_FAILS(PodlinkTaskRunnerGetNextWithin(shared_runner, NULL, 1000, 0,
                                              &PODLINK_INIT(PodlinkGetElementResult), ERROR),
               PODLINK_DEADLINE_EXCEEDED, "deadline");

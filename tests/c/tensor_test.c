@@ -152,6 +152,31 @@ static void sharing_races_with_release(void) {
   }
 }
 
+static void names_make_a_structure_and_come_back_from_it(void) {
+  const char *given[] = {"x", "meta.ids[0]", "meta[\"a.b\"]"};
+  PodlinkBytes structure;
+  CHECK_OK(PodlinkStructureFromNames(given, 3, &structure, ERROR));
+  PodlinkBatch batch = {.count = 3, .structure = structure.data, .structure_bytes = structure.size};
+  PodlinkTensorNames names;
+  CHECK_OK(PodlinkBatchNames(&batch, &names, ERROR));
+  CHECK_EQ(names.count, 3);
+  size_t index;
+  for (size_t i = 0; i < 3; i++) {
+    CHECK(strcmp(names.names[i], given[i]) == 0);
+    CHECK_OK(PodlinkBatchFind(&batch, given[i], &index, ERROR));
+    CHECK_EQ(index, i);
+  }
+  CHECK_OK(PodlinkRelease(names.owner, ERROR));
+  CHECK_FAILS(PodlinkBatchFind(&batch, "meta", &index, ERROR), PODLINK_NOT_FOUND, "meta.ids[0]");
+  batch.count = 2;
+  CHECK_FAILS(PodlinkBatchNames(&batch, &names, ERROR), PODLINK_INVALID_ARGUMENT, "more tensors");
+  CHECK_EQ(names.owner, 0);
+  CHECK_OK(PodlinkRelease(structure.owner, ERROR));
+  given[1] = NULL;
+  CHECK_FAILS(PodlinkStructureFromNames(given, 3, &structure, ERROR), PODLINK_INVALID_ARGUMENT,
+              "NULL");
+}
+
 int main(void) {
   RUN(a_borrowed_tensor_is_copied);
   RUN(a_part_of_a_shared_tensor_is_held_without_a_copy);
@@ -161,4 +186,5 @@ int main(void) {
   RUN(a_list_marks_repeated_layouts);
   RUN(dlpack_goes_out_and_in_without_a_copy);
   RUN(sharing_races_with_release);
+  RUN(names_make_a_structure_and_come_back_from_it);
 }

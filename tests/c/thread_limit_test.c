@@ -9,7 +9,7 @@
 #include "podlink/podlink.h"
 
 enum { CALLERS = 100, ROOM = 40, FEEDS = 60 };
-static const int64_t PATIENCE_US = 120000000;
+static const int64_t LONG_TIMEOUT_US = 120000000;
 
 static PodlinkNode server, client;
 static PodlinkBytes address;
@@ -38,7 +38,7 @@ static void *call_in_each_burst(void *unused) {
     PodlinkBatchList outputs;
     pthread_barrier_wait(&burst_edge);
     CHECK_OK(
-        PodlinkPeerCall(peer, "slow", &(PodlinkBatchList){0}, PATIENCE_US, 0, &outputs, ERROR));
+        PodlinkPeerCall(peer, "slow", &(PodlinkBatchList){0}, LONG_TIMEOUT_US, 0, &outputs, ERROR));
     CHECK_OK(PodlinkRelease(outputs.owner, ERROR));
     pthread_barrier_wait(&burst_edge);
   }
@@ -115,11 +115,11 @@ int main(void) {
   PodlinkExposure exposure;
   options.listen = "127.0.0.1:0";
   options.fabric = "tcp";
-  options.peer_timeout_us = PATIENCE_US;
+  options.peer_timeout_us = LONG_TIMEOUT_US;
   CHECK_OK(PodlinkNodeCreate(&options, &server, ERROR));
   CHECK_OK(PodlinkNodeCreate(&options, &client, ERROR));
   CHECK_OK(PodlinkNodeAddress(server, &address, ERROR));
-  CHECK_OK(PodlinkNodeLink(client, address.data, PATIENCE_US, 0, &peer, ERROR));
+  CHECK_OK(PodlinkNodeLink(client, address.data, LONG_TIMEOUT_US, 0, &peer, ERROR));
   CHECK_OK(
       PodlinkNodeExpose(server, &(PodlinkFunction){.name = "slow", .run = slow}, &exposure, ERROR));
   pthread_barrier_init(&burst_edge, NULL, CALLERS + 1);

@@ -58,6 +58,50 @@ class FeedTest : public testing::TestWithParam<const char *> {
   Node worker_ = Open(), trainer_ = Open();
 };
 
+class NamedCounter : public Counter {
+ public:
+  explicit NamedCounter(std::vector<std::string> names) : Counter(1), names_(std::move(names)) {}
+  std::vector<std::string> TensorNames() const override { return names_; }
+
+ private:
+  std::vector<std::string> names_;
+};
+
+TEST_P(FeedTest, ABatchKeepsItsNames) {
+  Source source = *Source::Create();
+  Feed feed = *Feed::Serve(worker_, "train", source);
+  Tensor large(DT_FLOAT, {4096});  // enough for each tensor to get an owner of its own
+  ASSERT_OK(source.PutBatch(*Batch::FromNamed({{"x", large}, {"meta.id", Tensor(int64_t{7})}})));
+  ASSERT_OK(source.Put({large}));
+  ASSERT_OK(source.End());
+
+  Reader reader = Read();
+  Batch batch;
+  bool end = false;
+  ASSERT_OK(reader.GetNext(batch, end));
+  EXPECT_EQ(*batch.Names(), (std::vector<std::string>{"x", "meta.id"}));
+  EXPECT_EQ(batch.Find("meta.id")->scalar<int64_t>()(), 7);
+  EXPECT_TRUE(errors::IsNotFound(batch.Find("y").status()));
+  EXPECT_TRUE(errors::IsInvalidArgument(batch.Find(std::string("x\0y", 3)).status()));
+  ASSERT_OK(reader.GetNext(batch, end));
+  EXPECT_EQ(*batch.Names(), std::vector<std::string>{"[0]"});
+  ASSERT_OK(reader.GetNext(batch, end));
+  EXPECT_TRUE(end && batch.Names()->empty());
+}
+
+TEST_P(FeedTest, AnIteratorsNamesMustFitItsElements) {
+  auto serve = [&](std::vector<std::string> names) {
+    return Feed::Serve(worker_, "train", std::make_unique<NamedCounter>(std::move(names)));
+  };
+  EXPECT_TRUE(errors::IsInvalidArgument(serve({"a", "a"}).status()));
+  Feed feed = *serve({"a", "b"});
+  Batch batch;
+  bool end = false;
+  Status status = Read().GetNext(batch, end);
+  EXPECT_TRUE(errors::IsInvalidArgument(status));
+  EXPECT_NE(status.ToString().find("has 2 TensorNames"), std::string::npos) << status;
+}
+
 INSTANTIATE_TEST_SUITE_P(Fabrics, FeedTest, testing::Values("auto", "tcp"));
 
 TEST_P(FeedTest, ALoopThatIsLeftEarlyLosesNothing) {

@@ -10,7 +10,7 @@ namespace podlink {
 namespace {
 
 using Tensors = std::vector<Tensor>;
-constexpr std::chrono::seconds kPatience(60);
+constexpr std::chrono::seconds kTimeout(60);
 
 int64_t NumberOf(const Tensor &tensor) { return tensor.scalar<int64_t>()(); }
 
@@ -52,7 +52,7 @@ class LocalMasterTest : public testing::TestWithParam<bool> {
     master_ = std::make_unique<Master>(&env, 0);
     ASSERT_OK(master_->Serve(server_.get()));
     auto connected = LocalMaster::Connect(
-        caller_.get(), (GetParam() ? "grpc://" : "") + AddressOf(server_), kPatience);
+        caller_.get(), (GetParam() ? "grpc://" : "") + AddressOf(server_), kTimeout);
     ASSERT_OK(connected.status());
     client_ = *std::move(connected);
 
@@ -246,7 +246,7 @@ TEST(MasterTest, SaysWhyItCouldNotBeMade) {
 TEST(ExposeTest, APeerCallsAFunctionWhileItIsExposed) {
   Handle server = OpenNode(), caller = OpenNode(), peer;
   ASSERT_OK(internal::Call(PodlinkNodeLink, caller.get(), AddressOf(server).c_str(),
-                           Within(kPatience).timeout_us(), 0, peer.out()));
+                           Within(kTimeout).timeout_us(), 0, peer.out()));
   StatusOr<Handle> exposure = Expose(server.get(), "add", Add);
   EXPECT_TRUE(errors::IsAlreadyExists(Expose(server.get(), "add", Add).status()));
   StatusOr<Tensors> sum = CallPeer(peer.get(), "add", {Tensor(int64_t{1}), Tensor(int64_t{2})});
@@ -254,6 +254,24 @@ TEST(ExposeTest, APeerCallsAFunctionWhileItIsExposed) {
   EXPECT_EQ(NumberOf(sum->at(0)), 3);
   exposure->reset();
   EXPECT_TRUE(errors::IsNotFound(CallPeer(peer.get(), "add", {}).status()));
+}
+
+TEST(ExposeTest, BatchesKeepTheirNamesBothWays) {
+  Handle server = OpenNode(), caller = OpenNode(), peer;
+  ASSERT_OK(internal::Call(PodlinkNodeLink, caller.get(), AddressOf(server).c_str(),
+                           Within(kTimeout).timeout_us(), 0, peer.out()));
+  auto reverse = [](const CallContext &, const std::vector<Batch> &in, std::vector<Batch> *out) {
+    out->assign(in.rbegin(), in.rend());
+    return OkStatus();
+  };
+  Handle exposure = *ExposeWithBatches(server.get(), "reverse", reverse);
+  Batch named = *Batch::FromNamed({{"x", Tensor(DT_FLOAT, {4096})}, {"n", Tensor(int64_t{7})}});
+  auto outputs =
+      CallPeerWithBatches(peer.get(), "reverse", {named, Batch(), Batch({Tensor(int64_t{1})})});
+  ASSERT_OK(outputs.status());
+  EXPECT_EQ(NumberOf(*outputs->at(0).Find("[0]")), 1);
+  EXPECT_TRUE(outputs->at(1).tensors().empty());
+  EXPECT_EQ(NumberOf(*outputs->at(2).Find("n")), 7);
 }
 
 }  // namespace

@@ -102,9 +102,9 @@ TEST(FirstComeFirstServed, TellsABlockedIteratorToStop) {
     Cancellation cancellation;
     cancellation.Cancel();
     EXPECT_TRUE(errors::IsCancelled(runner.GetNext({}, result, {1h, cancellation})));
-    GetElementRequest impatient;
-    impatient.set_allow_skip(true);
-    EXPECT_EQ(Next(runner, impatient), "skip");
+    GetElementRequest may_skip;
+    may_skip.set_allow_skip(true);
+    EXPECT_EQ(Next(runner, may_skip), "skip");
     ASSERT_TRUE(Eventually([] { return waiting == 1; }));
   }
   EXPECT_TRUE(Eventually([] { return destroyed == 1; }));

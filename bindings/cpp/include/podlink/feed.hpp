@@ -106,13 +106,14 @@ class Reader {
   // Takes the next batch, which outlives the reader and the worker, or sets `end_of_sequence`. A
   // time-out or cancellation takes nothing.
   Status GetNext(std::vector<Tensor> &batch, bool &end_of_sequence, Within within = {}) const {
-    batch.clear();
-    end_of_sequence = false;
-    PodlinkBatch taken{};
-    PODLINK_RETURN_IF_ERROR(internal::Call(PodlinkReaderNext, handle(), within.timeout_us(),
-                                           within.cancellation(), &taken, &end_of_sequence));
-    if (!end_of_sequence) batch = internal::TakeBatch(taken);
-    return {};
+    return Next(batch, end_of_sequence, within, internal::TakeBatch);
+  }
+  // GetNext that keeps the names of the tensors.
+  Status GetNext(Batch &batch, bool &end_of_sequence, Within within = {}) const {
+    return Next(batch, end_of_sequence, within, [](const PodlinkBatch &taken) {
+      std::string structure = internal::StructureOf(taken);  // while the owner is sure to live
+      return Batch(internal::TakeBatch(taken), std::move(structure));
+    });
   }
 
   // A loop's items are StatusOr<std::vector<Tensor>>, so that a failure cannot pass for the end. A
@@ -129,6 +130,17 @@ class Reader {
 
  private:
   Reader() = default;
+
+  template <typename Result, typename Take>
+  Status Next(Result &batch, bool &end_of_sequence, Within within, Take take) const {
+    batch = Result();
+    end_of_sequence = false;
+    PodlinkBatch taken{};
+    PODLINK_RETURN_IF_ERROR(internal::Call(PodlinkReaderNext, handle(), within.timeout_us(),
+                                           within.cancellation(), &taken, &end_of_sequence));
+    if (!end_of_sequence) batch = take(taken);
+    return {};
+  }
 
   Handle handle_;
 };

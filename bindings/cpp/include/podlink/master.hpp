@@ -34,20 +34,28 @@ class CallContext {
 // the caller as UNKNOWN.
 using Function = std::function<Status(const CallContext &, const std::vector<Tensor> &inputs,
                                       std::vector<Tensor> *outputs)>;
+// A Function whose values may each be several named tensors, such as a Python dict.
+using BatchFunction = std::function<Status(const CallContext &, const std::vector<Batch> &inputs,
+                                           std::vector<Batch> *outputs)>;
 
 namespace internal {
 
-inline PodlinkCode RunFunction(void *function, PodlinkCall call,
-                               const PodlinkFunctionRequest *request,
-                               PodlinkError *error) noexcept {
+// Function or BatchFunction.
+template <typename Value>
+using FunctionOf =
+    std::function<Status(const CallContext &, const std::vector<Value> &, std::vector<Value> *)>;
+
+template <typename Value>
+PodlinkCode RunFunction(void *function, PodlinkCall call, const PodlinkFunctionRequest *request,
+                        PodlinkError *error) noexcept {
   return Report(error, [&]() -> Status {
     PodlinkBatchList held{};
     if (request->inputs.count > 0)
       PODLINK_RETURN_IF_ERROR(Call(PodlinkBatchListHold, &request->inputs, &held));
-    std::vector<Tensor> inputs, outputs;
+    std::vector<Value> inputs, outputs;
     PODLINK_RETURN_IF_ERROR(TakeValues(held, held.owner, &inputs));
     PODLINK_RETURN_IF_ERROR(
-        (*static_cast<Function *>(function))({call, request->step_id}, inputs, &outputs));
+        (*static_cast<FunctionOf<Value> *>(function))({call, request->step_id}, inputs, &outputs));
     if (outputs.empty()) return {};
     RequestRoom room;
     auto result = PODLINK_INIT(PodlinkStepResult);
@@ -57,13 +65,14 @@ inline PodlinkCode RunFunction(void *function, PodlinkCall call,
 }
 
 // Describes functions, and owns their copies until the library has taken them.
+template <typename Value>
 class FunctionTables {
  public:
-  void Add(const char *name, Function function) {
-    copies_.push_back(std::make_unique<Function>(std::move(function)));
-    auto destroy = [](void *copy) { delete static_cast<Function *>(copy); };
+  void Add(const char *name, FunctionOf<Value> function) {
+    copies_.push_back(std::make_unique<FunctionOf<Value>>(std::move(function)));
+    auto destroy = [](void *copy) { delete static_cast<FunctionOf<Value> *>(copy); };
     tables_.push_back(
-        {name, *copies_.back() ? RunFunction : nullptr, {copies_.back().get(), destroy, 0}});
+        {name, *copies_.back() ? RunFunction<Value> : nullptr, {copies_.back().get(), destroy, 0}});
   }
   const std::vector<PodlinkFunction> &tables() const { return tables_; }
   Status GiveAwayIfOk(Status status) {
@@ -73,9 +82,34 @@ class FunctionTables {
   }
 
  private:
-  std::vector<std::unique_ptr<Function>> copies_;
+  std::vector<std::unique_ptr<FunctionOf<Value>>> copies_;
   std::vector<PodlinkFunction> tables_;
 };
+
+template <typename Value>
+StatusOr<Handle> ExposeFunction(PodlinkNode node, const std::string &name,
+                                FunctionOf<Value> function) {
+  PODLINK_RETURN_IF_ERROR(CheckText(name, "name"));
+  FunctionTables<Value> functions;
+  functions.Add(name.c_str(), std::move(function));
+  Handle exposure;
+  PODLINK_RETURN_IF_ERROR(functions.GiveAwayIfOk(
+      Call(PodlinkNodeExpose, node, functions.tables().data(), exposure.out())));
+  return exposure;
+}
+
+template <typename Value>
+StatusOr<std::vector<Value>> CallFunction(PodlinkPeer peer, const std::string &name,
+                                          const std::vector<Value> &inputs, Within within) {
+  PODLINK_RETURN_IF_ERROR(CheckText(name, "name"));
+  RequestRoom room;
+  PodlinkBatchList in = room.Values(inputs), out{};
+  PODLINK_RETURN_IF_ERROR(Call(PodlinkPeerCall, peer, name.c_str(), &in, within.timeout_us(),
+                               within.cancellation(), &out));
+  std::vector<Value> outputs;
+  PODLINK_RETURN_IF_ERROR(TakeValues(out, out.owner, &outputs));
+  return outputs;
+}
 
 }  // namespace internal
 
@@ -137,7 +171,7 @@ class Master {
  private:
   Status Create(const MasterEnv &env, double session_gc_seconds) {
     internal::RequestRoom room;
-    internal::FunctionTables functions;
+    internal::FunctionTables<Tensor> functions;
     for (const auto &[name, function] : env.functions) functions.Add(room.Text(name), function);
     PODLINK_RETURN_IF_ERROR(room.status());
     PodlinkMasterOptions options{
@@ -165,27 +199,26 @@ inline void LocalMaster::Register(const std::string &target, Master *master,
 
 // Lets a node's peers call a function for as long as the result lives.
 inline StatusOr<Handle> Expose(PodlinkNode node, const std::string &name, Function function) {
-  PODLINK_RETURN_IF_ERROR(internal::CheckText(name, "name"));
-  internal::FunctionTables functions;
-  functions.Add(name.c_str(), std::move(function));
-  Handle exposure;
-  PODLINK_RETURN_IF_ERROR(functions.GiveAwayIfOk(
-      internal::Call(PodlinkNodeExpose, node, functions.tables().data(), exposure.out())));
-  return exposure;
+  return internal::ExposeFunction<Tensor>(node, name, std::move(function));
+}
+
+inline StatusOr<Handle> ExposeWithBatches(PodlinkNode node, const std::string &name,
+                                          BatchFunction function) {
+  return internal::ExposeFunction<Batch>(node, name, std::move(function));
 }
 
 // Runs a function that a peer exposes, at most once.
 inline StatusOr<std::vector<Tensor>> CallPeer(PodlinkPeer peer, const std::string &name,
                                               const std::vector<Tensor> &inputs,
                                               Within within = {}) {
-  PODLINK_RETURN_IF_ERROR(internal::CheckText(name, "name"));
-  internal::RequestRoom room;
-  PodlinkBatchList in = room.Values(inputs), out{};
-  PODLINK_RETURN_IF_ERROR(internal::Call(PodlinkPeerCall, peer, name.c_str(), &in,
-                                         within.timeout_us(), within.cancellation(), &out));
-  std::vector<Tensor> outputs;
-  PODLINK_RETURN_IF_ERROR(internal::TakeValues(out, out.owner, &outputs));
-  return outputs;
+  return internal::CallFunction(peer, name, inputs, within);
+}
+
+// CallPeer for values that may each be several named tensors.
+inline StatusOr<std::vector<Batch>> CallPeerWithBatches(PodlinkPeer peer, const std::string &name,
+                                                        const std::vector<Batch> &inputs,
+                                                        Within within = {}) {
+  return internal::CallFunction(peer, name, inputs, within);
 }
 
 }  // namespace podlink

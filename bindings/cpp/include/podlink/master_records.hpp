@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "podlink/batch.hpp"
 #include "podlink/master.h"
 #include "podlink/master_messages.hpp"
 
@@ -45,6 +46,11 @@ class RequestRoom {
       batches_.push_back({&TensorOf(item).view(), 1, nullptr, 0, 0, false});
     return {batches_.data(), batches_.size(), 0};
   }
+  PodlinkBatchList Values(const std::vector<Batch> &values) {
+    for (const Batch &value : values)
+      batches_.push_back(DescribeBatch(value.tensors(), views_.emplace_front(), value.structure()));
+    return {batches_.data(), batches_.size(), 0};
+  }
 
  private:
   static const std::string &NameOf(const std::string &name) { return name; }
@@ -54,6 +60,7 @@ class RequestRoom {
 
   Status status_;
   std::forward_list<std::vector<const char *>> names_;
+  std::forward_list<std::vector<PodlinkTensor>> views_;
   std::vector<PodlinkBatch> batches_;
 };
 
@@ -70,6 +77,25 @@ inline Status TakeValues(const PodlinkBatchList &values, PodlinkHandle owner,
     tensors->emplace_back(values.batches[i].tensors[0], shared);
   }
   SplitOwner(*tensors);
+  return {};
+}
+
+// TakeValues for values of any number of tensors.
+inline Status TakeValues(const PodlinkBatchList &values, PodlinkHandle owner,
+                         std::vector<Batch> *batches) {
+  batches->clear();
+  auto shared = std::make_shared<const Handle>(Handle(owner));
+  std::vector<Tensor> all;
+  for (size_t i = 0; i < values.count; i++)
+    for (size_t j = 0; j < values.batches[i].count; j++)
+      all.emplace_back(values.batches[i].tensors[j], shared);
+  SplitOwner(all);
+  const Tensor *next = all.data();
+  for (size_t i = 0; i < values.count; i++) {
+    const PodlinkBatch &value = values.batches[i];
+    batches->emplace_back(std::vector<Tensor>(next, next + value.count), StructureOf(value));
+    next += value.count;
+  }
   return {};
 }
 

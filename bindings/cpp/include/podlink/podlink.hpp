@@ -2,6 +2,7 @@
 #ifndef PODLINK_PODLINK_HPP
 #define PODLINK_PODLINK_HPP
 
+#include "podlink/batch.hpp"
 #include "podlink/compilation_cache.hpp"
 #include "podlink/feed.hpp"
 #include "podlink/handle.hpp"

@@ -3,10 +3,12 @@
 #define PODLINK_SOURCE_HPP
 
 #include <memory>
+#include <string>
+#include <string_view>
 #include <vector>
 
+#include "podlink/batch.hpp"
 #include "podlink/source.h"
-#include "podlink/tensor.hpp"
 
 namespace podlink {
 
@@ -27,6 +29,8 @@ class TaskIterator {
   // not copied, so do not write to them afterwards.
   virtual Status GetNext(std::vector<Tensor> &element, bool &end_of_sequence) = 0;
   virtual int64_t Cardinality() const = 0;
+  // Names the tensors of every element, as Batch::FromNamed does. It is asked once, before GetNext.
+  virtual std::vector<std::string> TensorNames() const { return {}; }
   // Asks a GetNext that is blocked, or about to start, to return. It runs on another thread.
   virtual void OnCancel() noexcept {}
 
@@ -51,7 +55,11 @@ class Source {
   static StatusOr<Source> FromIterator(std::unique_ptr<TaskIterator> iterator,
                                        int64_t cardinality) {
     if (!iterator) return errors::InvalidArgument("the source's iterator is null");
-    std::unique_ptr<Puller> puller(new Puller{std::move(iterator), {}, {}});
+    std::vector<std::string> names = iterator->TensorNames();
+    std::unique_ptr<Puller> puller(new Puller{std::move(iterator), names.size(), {}, {}, {}});
+    if (!names.empty()) {
+      PODLINK_ASSIGN_OR_RETURN(puller->structure, StructureFromNames(names));
+    }
     PodlinkIterator table{sizeof table, puller.get(), Puller::GetNext, Puller::Cancel,
                           Puller::Destroy};
     Source source;
@@ -70,11 +78,11 @@ class Source {
 
   // Waits for room and adds an element, whose tensors are shared. CANCELLED is the cue to stop.
   Status Put(const std::vector<Tensor> &element, Within within = {}) const {
-    std::vector<PodlinkTensor> room;
-    PodlinkBatch batch = internal::DescribeBatch(element, room);
-    PodlinkBatchList list{&batch, 1, 0};
-    return internal::Call(PodlinkSourcePut, handle(), &list, within.timeout_us(),
-                          within.cancellation());
+    return PutWithStructure(element, {}, within);
+  }
+  // Put for an element whose tensors have names.
+  Status PutBatch(const Batch &element, Within within = {}) const {
+    return PutWithStructure(element.tensors(), element.structure(), within);
   }
 
   // Put for a failure, which one call gets in place of an element.
@@ -97,6 +105,8 @@ class Source {
  private:
   struct Puller {
     std::unique_ptr<TaskIterator> iterator;
+    size_t name_count;
+    std::string structure;
     std::vector<Tensor> element;
     std::vector<PodlinkTensor> room;
 
@@ -106,7 +116,10 @@ class Source {
         auto &self = *static_cast<Puller *>(context);
         self.element.clear();
         PODLINK_RETURN_IF_ERROR(self.iterator->GetNext(self.element, *end));
-        *batch = internal::DescribeBatch(self.element, self.room);
+        if (!*end && self.name_count > 0 && self.element.size() != self.name_count)
+          return errors::InvalidArgument("the iterator gave ", self.element.size(),
+                                         " tensors, but has ", self.name_count, " TensorNames");
+        *batch = internal::DescribeBatch(self.element, self.room, self.structure);
         return {};
       });
     }
@@ -117,6 +130,15 @@ class Source {
   };
 
   Source() = default;
+
+  Status PutWithStructure(const std::vector<Tensor> &tensors, std::string_view structure,
+                          Within within) const {
+    std::vector<PodlinkTensor> room;
+    PodlinkBatch batch = internal::DescribeBatch(tensors, room, structure);
+    PodlinkBatchList list{&batch, 1, 0};
+    return internal::Call(PodlinkSourcePut, handle(), &list, within.timeout_us(),
+                          within.cancellation());
+  }
 
   Handle handle_;
 };

@@ -233,14 +233,17 @@ inline std::vector<Tensor> TakeBatch(const PodlinkBatch &batch) {
   return tensors;
 }
 
-// Describes tensors as a batch, which is valid as long as they and `room` are.
+// Describes tensors as a batch, which is valid as long as the arguments are.
 inline PodlinkBatch DescribeBatch(const std::vector<Tensor> &tensors,
-                                  std::vector<PodlinkTensor> &room) {
+                                  std::vector<PodlinkTensor> &room,
+                                  std::string_view structure = {}) {
   room.clear();
   for (const Tensor &tensor : tensors) room.push_back(tensor.view());
   PodlinkBatch batch{};
   batch.tensors = room.data();
   batch.count = room.size();
+  batch.structure = structure.data();
+  batch.structure_bytes = structure.size();
   return batch;
 }
 
