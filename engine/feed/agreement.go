@@ -11,12 +11,14 @@ import (
 	"podlink/engine/status"
 )
 
-// A worker that dies may have sent its last rounds to some consumers only. So each
-// consumer tells every other worker what it has, and the first to hear from all of them
-// answers. The ballots are the same everywhere, so all the answers are too.
+// A worker that dies may have sent its last rounds to some consumers only. So each consumer
+// sends every other worker a ballot that says what it has. A worker that has heard from all
+// consumers answers with the verdict, and a consumer acts on the first verdict that it gets.
+// Every worker sees the same ballots, so the verdicts are all the same.
 
-// veto is the ballot of a consumer to which a worker said that it had lost another. Every
-// worker may say so at once, so a veto goes to only a few.
+// veto is the ballot of a consumer that still reaches a worker which has lost another consumer.
+// It spares that other consumer a long wait for a verdict. Every worker may report the loss at
+// once, so each veto goes to only vetoArbiters of them.
 var veto = verdict{received: 0, begun: math.MaxUint64}
 
 const vetoArbiters = 3
@@ -36,12 +38,13 @@ func (s *Service) serveAgree(ctx context.Context, _ *rpc.Session, m ballot) (ver
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	r, isCoordinated := f.policies[""].(*rounds)
-	if !isCoordinated || f.id != m.arbiter || m.consumer >= len(r.seats) {
+	if !isCoordinated || f.id != m.arbiter || m.consumer >= len(r.consumers) {
 		return verdict{}, errNotServed
 	}
 	return r.vote(ctx, &m)
 }
 
+// vote adds a ballot to its poll, and waits until every consumer has voted.
 func (r *rounds) vote(ctx context.Context, m *ballot) (verdict, error) {
 	p := r.polls[m.lost]
 	if p == nil {
@@ -55,12 +58,12 @@ func (r *rounds) vote(ctx context.Context, m *ballot) (verdict, error) {
 			delete(r.polls, m.lost)
 		}
 	}()
-	for r.feed.changed.Broadcast(); len(p.voted) < len(r.seats); r.feed.changed.Wait(ctx, &r.feed.mu) {
-		if r.breach != nil {
-			return verdict{}, r.breach
+	for r.feed.changed.Broadcast(); len(p.voted) < len(r.consumers); r.feed.changed.Wait(ctx, &r.feed.mu) {
+		if r.breakup != nil {
+			return verdict{}, r.breakup
 		}
 		if ctx.Err() != nil || r.feed.closed {
-			return verdict{}, status.Errorf(status.Unavailable, "only %d of %d consumers have noticed", len(p.voted), len(r.seats))
+			return verdict{}, status.Errorf(status.Unavailable, "only %d of %d consumers have noticed", len(p.voted), len(r.consumers))
 		}
 	}
 	return p.verdict, nil
@@ -101,8 +104,8 @@ type answer struct {
 	err     error
 }
 
-// cast sends a ballot about u to other workers, at most limit of them. The calls run
-// their course, since another consumer may depend on them.
+// cast sends a ballot about u to other workers, at most limit of them. The calls are
+// never cancelled, since another consumer may depend on them.
 func (l *lockstep) cast(u *upstream, own verdict, limit int) (_ <-chan answer, asked int) {
 	r := l.reader
 	answers := make(chan answer, limit)

@@ -7,7 +7,7 @@ import (
 	"podlink/engine/status"
 )
 
-// alarm runs a function, with a lock held, a delay after it is set. That lock guards the alarm.
+// alarm runs a function, under a lock, a delay after it is set. That lock guards the alarm.
 type alarm struct {
 	delay time.Duration
 	fire  func()

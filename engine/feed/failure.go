@@ -7,9 +7,9 @@ import (
 	"podlink/engine/taskrunner"
 )
 
-// lasting keeps a failure that ends a feed from passing for the caller's own time-out or
-// cancellation, after which reading may go on.
-func lasting(failure error) error {
+// permanent changes the code of a failure that ends a feed, if the user could mistake it for their
+// own time-out or cancellation. After those, reading may go on.
+func permanent(failure error) error {
 	if described := status.From(failure); described.Code == status.DeadlineExceeded || described.Code == status.Cancelled {
 		return &status.Error{Code: status.Aborted, Message: described.Message, Type: described.Type}
 	}
@@ -21,7 +21,7 @@ func (f *Feed) fail(err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.failure == nil && !f.closed {
-		f.failure = lasting(err)
+		f.failure = permanent(err)
 		f.service.meters.sourcesFailed.Add(1)
 		f.mu.Later(func() { f.service.hub.Log().Error("a feed's source failed", "feed", f.name, "error", err) })
 	}

@@ -6,29 +6,31 @@ import (
 	"podlink/engine/internal/timers"
 )
 
-// group gives each batch to one of its readers. It is all the readers of a
+// group gives each batch to one of its readers. They are all the readers of a
 // first-come-first-served feed, or those of one trainer at a cross-trainer feed.
 //
 // Its readers see the end only when users have taken every batch. recall.go says
 // why that cannot deadlock.
 type group struct {
-	supply
-	readers        []*subscription
-	unsettled      int // batches
-	recall, expiry *alarm
+	backlog
+	readers   []*subscription
+	unsettled int // batches that are out at readers
+	// recallAlarm spaces the recalls. expiryAlarm drops the backlog of a trainer who does not
+	// come back, since that memory is outside the cache's budget.
+	recallAlarm, expiryAlarm *alarm
 }
 
 func newGroup(f *Feed, trainer string) *group {
 	g := new(group)
-	g.supply = supply{feed: f, trainer: trainer, policy: g}
-	g.recall = newAlarm(&f.mu, timers.FeedRecall, g.relieveHunger, f.service.logBug)
-	g.expiry = newAlarm(&f.mu, timers.FeedResume, g.expire, f.service.logBug)
+	g.backlog = backlog{feed: f, trainer: trainer, policy: g}
+	g.recallAlarm = newAlarm(&f.mu, timers.FeedRecall, g.recallForStarved, f.service.logBug)
+	g.expiryAlarm = newAlarm(&f.mu, timers.FeedResume, g.expire, f.service.logBug)
 	return g
 }
 
 func (g *group) join(s *subscription) error {
 	g.readers = append(g.readers, s)
-	g.expiry.stop()
+	g.expiryAlarm.stop()
 	return nil
 }
 
@@ -40,7 +42,7 @@ func (g *group) settled(_ *subscription, d *delivery) {
 	g.unsettled -= len(d.elements)
 	if d.taken > 0 {
 		for _, s := range g.readers {
-			s.vainRecalls = 0
+			s.fruitlessRecalls = 0
 		}
 	}
 	g.feed.release(d.elements[:d.taken])
@@ -50,11 +52,11 @@ func (g *group) settled(_ *subscription, d *delivery) {
 func (g *group) exhausted() bool { return g.final != nil && len(g.queue) == 0 && g.unsettled == 0 }
 
 func (g *group) advance() {
-	next := g.neediest()
-	for ; next != nil && len(g.queue) > 0; next = g.neediest() {
-		elements := g.pop(next.fitting(g.queue, 1, next.appetite))
+	next := g.nextReader()
+	for ; next != nil && len(g.queue) > 0; next = g.nextReader() {
+		elements := g.pop(next.fitting(g.queue, 1, next.credit))
 		g.unsettled += len(elements)
-		next.send(label{missed: g.missed}, elements)
+		next.send(header{missed: g.missed}, elements)
 	}
 	switch {
 	case g.exhausted():
@@ -64,9 +66,9 @@ func (g *group) advance() {
 			g.readers[0].end(m)
 		}
 	case next != nil:
-		g.want(next.appetite)
-		if next.hungry && g.unsettled > 0 {
-			g.relieveHunger()
+		g.want(next.credit)
+		if next.starved && g.unsettled > 0 {
+			g.recallForStarved()
 		}
 	case len(g.queue) == 0 && len(g.readers) == 0 && g.trainer == "":
 		g.want(1) // to learn whether the last reader took the last batch
@@ -74,24 +76,25 @@ func (g *group) advance() {
 		g.want(0)
 	}
 	if g.trainer != "" && len(g.readers) == 0 && len(g.queue) > 0 {
-		g.expiry.set()
+		g.expiryAlarm.set()
 	}
 }
 
-// neediest returns the reader to send to next, or nil if none has room.
-func (g *group) neediest() (best *subscription) {
+// nextReader returns the reader to send to next, or nil if none has room.
+func (g *group) nextReader() (best *subscription) {
 	for _, s := range g.readers {
-		if s.hasRoom() && (best == nil || needier(s, best)) {
+		if s.hasRoom() && (best == nil || comesBefore(s, best)) {
 			best = s
 		}
 	}
 	return best
 }
 
-func needier(a, b *subscription) bool {
+// comesBefore prefers a starved reader, then one with fewer deliveries, then the one served longest ago.
+func comesBefore(a, b *subscription) bool {
 	switch {
-	case a.hungry != b.hungry:
-		return a.hungry
+	case a.starved != b.starved:
+		return a.starved
 	case len(a.unsettled) != len(b.unsettled):
 		return len(a.unsettled) < len(b.unsettled)
 	}
@@ -104,8 +107,8 @@ func (g *group) expire() {
 }
 
 func (g *group) discard() {
-	g.recall.stop()
-	g.expiry.stop()
+	g.recallAlarm.stop()
+	g.expiryAlarm.stop()
 	if len(g.queue) > 0 {
 		g.feed.release(g.pop(len(g.queue)))
 		g.final = nil // it was not read to its end

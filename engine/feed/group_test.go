@@ -146,9 +146,9 @@ func TestTrainersReadTheSameBatchesAndKeepTheirWrites(t *testing.T) {
 		for _, size := range []int{small, large} {
 			w, n := start(), start()
 			f := w.serve(counting{end: 50, size: size}, ServeOptions{CacheBytes: 1 << 30})
-			vandal := n.read(trainer("vandal"), w)
+			writer := n.read(trainer("writer"), w)
 			for range 50 {
-				batch, err := vandal.Next(soon(t))
+				batch, err := writer.Next(soon(t))
 				require.NoError(t, err)
 				clear(batch.Tensors[0].Data.Bytes())
 				t.Cleanup(batch.Release)

@@ -12,12 +12,12 @@ import (
 
 // candidate is one address of a host name.
 type candidate struct {
-	address string
-	is4     bool
-	life    uint64 // of the node that answered there, or 0
+	address     string
+	is4         bool
+	incarnation uint64 // of the node that answered there, or 0
 }
 
-// resolve turns a host name that stands for several nodes into a worker for each. One that
+// resolve turns a host name that stands for several nodes into a worker for each. A name that
 // stands for a single node, by however many addresses, stays as it is.
 func (w *worker) resolve(ctx context.Context) error {
 	r := w.reader
@@ -38,29 +38,29 @@ func (w *worker) resolve(ctx context.Context) error {
 	if len(all) < 2 {
 		return nil
 	}
-	if err := r.survey(ctx, all); err != nil {
+	if err := r.probe(ctx, all); err != nil {
 		return err
 	}
 	w.expand(all)
 	return nil
 }
 
-// survey learns which node is at each address. It waits for the first until ctx ends, and then
+// probe learns which node is at each address. It waits for the first until ctx ends, and then
 // briefly for the others.
-func (r *Reader) survey(ctx context.Context, all []*candidate) error {
+func (r *Reader) probe(ctx context.Context, all []*candidate) error {
 	type answer struct {
-		from *candidate
-		life uint64
-		err  error
+		from        *candidate
+		incarnation uint64
+		err         error
 	}
 	asking, stop := context.WithCancel(r.ctx)
 	defer stop()
 	answers := make(chan answer, len(all))
 	for _, c := range all {
-		r.followers.Go(func() {
+		r.goroutines.Go(func() {
 			defer status.Recover(r.service.logBug)
-			life, err := r.lifeAt(asking, c.address)
-			answers <- answer{c, life, err}
+			incarnation, err := r.incarnationAt(asking, c.address)
+			answers <- answer{c, incarnation, err}
 		})
 	}
 	detach := context.AfterFunc(ctx, stop)
@@ -68,7 +68,7 @@ func (r *Reader) survey(ctx context.Context, all []*candidate) error {
 	answered, err := false, status.Errorf(status.Unavailable, "none of the name's %d addresses answered", len(all))
 	for range all {
 		a := <-answers
-		if a.from.life = a.life; a.err != nil {
+		if a.from.incarnation = a.incarnation; a.err != nil {
 			if status.CodeOf(a.err) != status.Cancelled {
 				err = a.err
 			}
@@ -88,7 +88,7 @@ func (r *Reader) survey(ctx context.Context, all []*candidate) error {
 	return err
 }
 
-func (r *Reader) lifeAt(ctx context.Context, address string) (uint64, error) {
+func (r *Reader) incarnationAt(ctx context.Context, address string) (uint64, error) {
 	session, err := r.service.hub.Connect(ctx, address)
 	if err != nil {
 		return 0, err
@@ -101,27 +101,28 @@ func (r *Reader) lifeAt(ctx context.Context, address string) (uint64, error) {
 func silentIn(all []*candidate) (silent []string) {
 	lead := 0
 	for _, c := range all {
-		if c.life != 0 && c.is4 {
+		if c.incarnation != 0 && c.is4 {
 			lead++
-		} else if c.life != 0 {
+		} else if c.incarnation != 0 {
 			lead--
 		}
 	}
 	for _, c := range all {
-		if c.life == 0 && c.is4 == (lead >= 0) {
+		if c.incarnation == 0 && c.is4 == (lead >= 0) {
 			silent = append(silent, c.address)
 		}
 	}
 	return silent
 }
 
+// expand gives the reader a worker for each node that answered, and for each silent address.
 func (w *worker) expand(all []*candidate) {
 	r := w.reader
 	var nodes []string
-	lives := map[uint64]bool{0: true}
+	incarnations := map[uint64]bool{0: true}
 	for _, c := range all {
-		if !lives[c.life] {
-			nodes, lives[c.life] = append(nodes, c.address), true
+		if !incarnations[c.incarnation] {
+			nodes, incarnations[c.incarnation] = append(nodes, c.address), true
 		}
 	}
 	silent := silentIn(all)
@@ -140,7 +141,7 @@ func (w *worker) expand(all []*candidate) {
 		if !slices.ContainsFunc(r.workers, func(other *worker) bool { return other.address == address }) {
 			added := &worker{reader: r, address: address, state: connecting}
 			r.workers = append(r.workers, added)
-			r.followers.Go(added.follow)
+			r.goroutines.Go(added.keepSubscribed)
 		}
 	}
 }

@@ -13,7 +13,7 @@ import (
 // user who keeps nothing pays for no copy.
 const (
 	maxKeptPackBytes = 8 << 20
-	// pieceBytes is the most that tensors of one size then share.
+	// pieceBytes bounds a buffer into which several tensors of one size are copied.
 	pieceBytes = 4 << 10
 )
 
@@ -26,7 +26,8 @@ type receivedPack struct {
 	pieces []memory.Buffer
 }
 
-// receivePack replaces the delivery's reference to its pack with one to the result.
+// receivePack takes the delivery's reference to its pack over, and puts a wrapper in its place.
+// When the wrapper is released, the pack counts as kept for as long as a tensor still refers to it.
 func receivePack(delivered *memory.Buffer) (*receivedPack, error) {
 	data, size := *delivered, int64(delivered.Len())
 	if size == 0 {

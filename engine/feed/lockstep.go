@@ -5,35 +5,35 @@ import (
 	"slices"
 )
 
-// lockstep puts a consumer's batches in order: the workers take turns, by the
-// identity of their feeds. The reader's lock guards it.
+// lockstep puts a consumer's batches in the order that all consumers share: the workers take
+// turns, sorted by the identity of their feeds. The reader's lock guards it.
 type lockstep struct {
 	reader *Reader
 	turns  []*upstream // nil until every worker has answered
 	next   int
-	// inquiry is set for a while after a worker was asked for its holdup.
-	inquiry *alarm
-	asking  bool
+	// askAlarm spaces the calls of askWaitReason, and asking is set while one is in flight.
+	askAlarm *alarm
+	asking   bool
 }
 
 // begin tells the workers whom this consumer reads, once all have answered.
 func (l *lockstep) begin() {
 	var turns []*upstream
-	var roster uint64
+	var workerSet uint64
 	for _, w := range l.reader.workers {
 		if w.upstream == nil {
 			return
 		}
-		turns, roster = append(turns, w.upstream), roster+uint64(w.upstream.feed)
+		turns, workerSet = append(turns, w.upstream), workerSet+uint64(w.upstream.feed)
 	}
 	slices.SortFunc(turns, func(a, b *upstream) int { return cmp.Compare(a.feed, b.feed) })
 	l.turns = turns
 	for _, u := range turns {
-		u.report(report{roster: roster | 1})
+		u.report(report{workerSet: workerSet | 1}) // 0 means unknown
 	}
 }
 
-// merge lines batches up until there are enough or a worker must be waited for.
+// merge moves batches to the ready queue until it has enough, or a worker must be waited for.
 func (l *lockstep) merge(enough int) {
 	r := l.reader
 	for len(r.ready) < enough && len(l.turns) > 0 {
@@ -53,6 +53,7 @@ func (l *lockstep) merge(enough int) {
 	}
 }
 
+// takeTurn uses one batch of the worker's oldest delivery, or one turn of a skip.
 func (l *lockstep) takeTurn(u *upstream) {
 	a := u.waiting[0]
 	if a.skip == 0 {

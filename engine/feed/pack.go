@@ -9,27 +9,28 @@ import (
 	"podlink/engine/wire"
 )
 
-// Batches travel as runs: a layout, and the number of batches that have it. Their
-// small tensors are copied into the first buffer, each at an aligned offset. Every
+// Batches travel as runs: a layout, and the number of batches in a row that have it. Their
+// small tensors are copied into the first buffer, the pack, each at an aligned offset. Every
 // large tensor is a buffer of its own, and is not copied.
 
 const (
-	// maxDeliveryTensors is the most that one batch may have, too.
+	// maxDeliveryTensors equals the limit for one batch, so that any batch fits.
 	maxDeliveryTensors = 1 << 16
 	tensorWeight       = memory.Alignment
-	leastSpecBytes     = 3
-	leastRunBytes      = 12
+	// The description of a tensor, and that of a run, take at least these many bytes.
+	leastSpecBytes = 3
+	leastRunBytes  = 12
 )
 
-// weight is about what a batch costs to hold and to send.
+// weight is about what a batch costs to keep and to send, in bytes.
 func weight(b tensor.Batch) int {
 	return b.PayloadBytes() + len(b.Structure) + tensorWeight*len(b.Tensors)
 }
 
 // fitting returns how many of every stride-th element go into one delivery.
-func fitting(elements []taskrunner.Element, stride, appetite int) int {
+func fitting(elements []taskrunner.Element, stride, credit int) int {
 	n, total := 0, 0
-	for ; n < appetite && n*stride < len(elements); n++ {
+	for ; n < credit && n*stride < len(elements); n++ {
 		if total += weight(elements[n*stride].Batch); n > 0 && total > maxDeliveryWeight {
 			break
 		}

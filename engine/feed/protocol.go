@@ -15,8 +15,8 @@ var (
 	methodReport   = &call.Method[addressed[report], call.None]{Name: "feed.report", Request: codeAddressed(codeReport), Repeatable: true}
 	// methodLeave is answered once every delivery is settled.
 	methodLeave = &call.Method[addressed[call.None], call.None]{Name: "feed.leave", Request: codeAddressed[call.None](nil)}
-	// methodHoldup returns a text that names the consumers which are waited for.
-	methodHoldup = &call.Method[addressed[call.None], string]{Name: "feed.holdup", Request: codeAddressed[call.None](nil), Reply: call.Text, Repeatable: true}
+	// methodWaitReason returns a text that names the consumers which are waited for.
+	methodWaitReason = &call.Method[addressed[call.None], string]{Name: "feed.holdup", Request: codeAddressed[call.None](nil), Reply: call.Text, Repeatable: true}
 )
 
 // A worker calls these methods at a reader.
@@ -74,27 +74,27 @@ type report struct {
 	// The user has taken this many batches of that delivery.
 	delivery uint64
 	taken    int
-	// hungry says that the user is waiting. That is out of date unless received, the number of
+	// starved says that the user is waiting. That is out of date unless received, the number of
 	// deliveries that have arrived, is all that the worker has sent.
-	hungry   bool
+	starved  bool
 	received uint64
 	// recalled is the latest recall since which the user has asked for a batch.
 	recalled uint64
-	// roster is a digest of the workers that a consumer reads, or 0 until all have answered it.
-	roster uint64
+	// workerSet is a digest of the workers that a consumer reads, or 0 until all have answered it.
+	workerSet uint64
 }
 
 func codeReport(c *call.Coder, m *report) {
 	call.U64(c, &m.delivery)
 	call.Bounded(c, &m.taken, "the number of batches taken", 0, maxDeliveryBatches)
-	call.Bool(c, &m.hungry)
+	call.Bool(c, &m.starved)
 	call.U64(c, &m.received)
 	call.U64(c, &m.recalled)
-	call.U64(c, &m.roster)
+	call.U64(c, &m.workerSet)
 }
 
-// label comes before the batches of a delivery.
-type label struct {
+// header comes before the batches of a delivery.
+type header struct {
 	sequence uint64
 	// missed counts the batches that the trainer has missed at this worker so far.
 	missed int64
@@ -105,7 +105,7 @@ type label struct {
 // deliveryRequest is a delivery on the wire. Unpacking depends on the reader that gets it,
 // so the two sides use different fields.
 type deliveryRequest struct {
-	label
+	header
 
 	// The worker gives the elements, and a pool for the pack of their small tensors.
 	elements []taskrunner.Element
@@ -133,13 +133,13 @@ func codeDelivery(c *call.Coder, m *deliveryRequest) {
 // receipt settles a delivery. The batches after those taken go back to the worker.
 type receipt struct {
 	taken int
-	// appetite is how many batches the reader wants in one delivery, or 0 if it has left.
-	appetite int
+	// credit is how many batches the reader wants in one delivery, or 0 if it has left.
+	credit int
 }
 
 func codeReceipt(c *call.Coder, m *receipt) {
 	call.Bounded(c, &m.taken, "the number of batches taken", 0, maxDeliveryBatches)
-	call.Bounded(c, &m.appetite, "a reader's appetite", 0, maxDeliveryBatches)
+	call.Bounded(c, &m.credit, "a reader's credit", 0, maxDeliveryBatches)
 }
 
 // endKind says why a subscription ends. The user gets an error for failed and the kinds after it.
@@ -152,9 +152,9 @@ const (
 	withdrawn
 	// failed is an error for the user, after the batches that came before it.
 	failed
-	// split is a failure because the worker cannot reach another consumer. That consumer may be
+	// consumerLost is a failure because the worker cannot reach another consumer. That consumer may be
 	// alive and waiting for the others' ballots, so they send a veto.
-	split
+	consumerLost
 	// broken is a failure that the user gets at once, since a delivery before it may never come.
 	broken
 )

@@ -54,14 +54,14 @@ var (
 		sampleOf("report", methodReport.Request, addressTo(ninth, report{1, 2, true, 3, 4, 5}),
 			"090000000000000001000000000000000200000001030000000000000004000000000000000500000000000000"),
 		sampleOf("leave", methodLeave.Request, addressTo(ninth, call.None{}), "0900000000000000"),
-		sampleOf("wait reason", methodHoldup.Request, addressTo(ninth, call.None{}), "0900000000000000"),
-		sampleOf("wait reason's reply", methodHoldup.Reply, "train", "05000000747261696e"),
+		sampleOf("wait reason", methodWaitReason.Request, addressTo(ninth, call.None{}), "0900000000000000"),
+		sampleOf("wait reason's reply", methodWaitReason.Reply, "train", "05000000747261696e"),
 		sampleOf("ping", methodPing.Request, call.None{}, ""),
 		sampleOf("deliver's reply", methodDeliver.Reply, receipt{1, 2}, "0100000002000000"),
 		sampleOf("recall", methodRecall.Request, addressTo(ninth, uint64(3)), "09000000000000000300000000000000"),
 		sampleOf("clean end", methodEnd.Request, addressTo(ninth, ending{finished, 1, 2, nil}),
 			"0900000000000000000000000100000000000000020000000000000000000000"),
-		sampleOf("end with an error", methodEnd.Request, addressTo(ninth, ending{split, 1, 2, &status.Error{Code: status.DataLoss, Message: "bad", Type: "E"}}),
+		sampleOf("end with an error", methodEnd.Request, addressTo(ninth, ending{consumerLost, 1, 2, &status.Error{Code: status.DataLoss, Message: "bad", Type: "E"}}),
 			"090000000000000003000000010000000000000002000000000000000f000000030000006261640100000045"),
 	}
 )
@@ -77,7 +77,7 @@ func TestMethodsKeepTheirReleasedNames(t *testing.T) {
 		strings.Fields("feed.open feed.identify feed.agree feed.report feed.leave feed.holdup feed.ping feed.deliver feed.recall feed.end"),
 		[]string{
 			methodOpen.Name, methodIdentify.Name, methodAgree.Name, methodReport.Name, methodLeave.Name,
-			methodHoldup.Name, methodPing.Name, methodDeliver.Name, methodRecall.Name, methodEnd.Name,
+			methodWaitReason.Name, methodPing.Name, methodDeliver.Name, methodRecall.Name, methodEnd.Name,
 		})
 }
 
@@ -90,25 +90,25 @@ func TestDeliveriesKeepTheirReleasedBytes(t *testing.T) {
 		Structure: "s", Tensors: []tensor.Tensor{{DType: tensor.Uint8, Shape: []int64{2}, Data: memory.Wrap([]byte{7, 8}, nil)}},
 	}}
 	tests := map[string]struct {
-		label     label
+		header    header
 		elements  []taskrunner.Element
 		want      string
 		packBytes int
 	}{
-		"a skip": {label{1, 2, 3}, nil, skipBytes, 0},
+		"a skip": {header{1, 2, 3}, nil, skipBytes, 0},
 		"two batches": {
-			label{1, 2, 0}, []taskrunner.Element{element, element},
+			header{1, 2, 0}, []taskrunner.Element{element, element},
 			"09000000000000000100000000000000020000000000000000000000020000000100000073010000000108010200000000000000", 128,
 		},
 	}
 	for name, tt := range tests {
 		t.Run(name, func(t *testing.T) {
-			m := testkit.Must(methodDeliver.Request.Encode(addressTo(ninth, deliveryRequest{label: tt.label, elements: tt.elements, pool: pool})))
+			m := testkit.Must(methodDeliver.Request.Encode(addressTo(ninth, deliveryRequest{header: tt.header, elements: tt.elements, pool: pool})))
 			defer m.Release()
 			assert.Equal(t, tt.want, hex.EncodeToString(m.Body))
 			require.Len(t, m.Buffers, 1)
 			assert.Equal(t, tt.packBytes, m.Buffers[0].Len())
-			assert.Equal(t, tt.label, testkit.Must(methodDeliver.Request.Decode(m)).message.label)
+			assert.Equal(t, tt.header, testkit.Must(methodDeliver.Request.Decode(m)).message.header)
 		})
 	}
 }

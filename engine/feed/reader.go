@@ -12,15 +12,18 @@ import (
 	"podlink/engine/internal/call"
 	"podlink/engine/internal/syncx"
 	"podlink/engine/internal/timers"
+	"podlink/engine/link"
 	"podlink/engine/status"
 )
 
 const (
 	// DefaultConnectTimeout is the default of ReadOptions.ConnectTimeout.
 	DefaultConnectTimeout = timers.FeedConnect
-	// MaxWorkers bounds the addresses of one reader.
+	// MaxWorkers bounds the addresses of one reader. Each worker also needs a link, and a node has
+	// at most link.MaxLinks of those.
 	MaxWorkers = 1 << 16
 
+	// keptLosses bounds ReaderStats.LastLosses.
 	keptLosses = 16
 )
 
@@ -49,32 +52,32 @@ type Reader struct {
 	opening        opening
 	connectTimeout time.Duration
 	allowLost      bool
-	endsSeen       map[identity]bool // as of its start
-	ctx            context.Context   //nolint:containedctx // the life of the followers
+	endsSeen       map[identity]bool // the feeds that the node had finished when the reader opened
+	ctx            context.Context   //nolint:containedctx // ends the goroutines
 	stop           context.CancelFunc
-	followers      sync.WaitGroup
+	goroutines     sync.WaitGroup
 	closing        sync.Once
 
-	// Calls, replies and releases go through mu.Later, as in Feed.
 	mu       syncx.Mutex
 	changed  syncx.Cond
 	workers  []*worker
 	lockstep *lockstep // nil unless the feed is coordinated
-	ready    []slot
-	shown    int       // how many of ready the latest Peek returned
-	shownAt  time.Time // when, until the first Take
+	ready    []slot    // the batches that the user gets next, in order
+	peeked   int       // how many of them the latest Peek returned and Take may still take
+	peekedAt time.Time // when that was; zero after the first Take
 	waiting  int       // the user's calls that are blocked
 	leaving  int       // calls of methodLeave that have no answer yet
-	// complaints are errors of single workers that the user has yet to see.
-	complaints []error
-	final      error
+	// workerErrors are errors of single workers that the user has yet to see.
+	workerErrors []error
+	// final, once it is set, is the answer to every read.
+	final error
 
-	pace                      pace
-	resting                   []*upstream
-	unreported                []*arrival
-	progress, hunger, keeping *alarm
-	// wantedAt is 1 + taken, as of the last time that no batch was ready. watchedAt is
-	// what it was when the hunger alarm was set.
+	pace                                        pace
+	paused                                      []*upstream // they wait to hear that the user is back
+	unreported                                  []*arrival  // the user has taken more of these than their workers know
+	progressAlarm, starvationAlarm, recallAlarm *alarm
+	// wantedAt numbers, from 1, the batch that the user last found missing. watchedAt is what it
+	// was when starvationAlarm was set, so the alarm can tell whether it is still the same wait.
 	wantedAt, watchedAt int64
 
 	taken, missed int64
@@ -86,7 +89,7 @@ type Reader struct {
 // them, so their faults are reported by Next. A host name stands for every node that
 // answers at one of its addresses.
 //
-// If this node has had the end of a worker's feed before, the reader waits briefly for a new
+// If this node has read a worker's feed to its end before, the reader waits briefly for a new
 // one of that name. Failing that it gets nothing from there; see WorkerStats.Reread.
 func (s *Service) Read(name string, addresses []string, options ReadOptions) (*Reader, error) {
 	r, err := s.newReader(name, addresses, options)
@@ -103,14 +106,14 @@ func (s *Service) Read(name string, addresses []string, options ReadOptions) (*R
 	s.activeReaders.Add(1)
 	context.AfterFunc(r.ctx, func() { s.activeReaders.Add(-1) })
 	for _, w := range r.workers {
-		r.followers.Go(w.start)
+		r.goroutines.Go(w.start)
 	}
 	return r, nil
 }
 
 func (s *Service) newReader(name string, addresses []string, options ReadOptions) (_ *Reader, err error) {
 	r := &Reader{
-		service: s, name: name, allowLost: options.AllowLostWorkers, pace: pace{appetite: 1},
+		service: s, name: name, allowLost: options.AllowLostWorkers, pace: pace{credit: 1},
 		connectTimeout: cmp.Or(options.ConnectTimeout, DefaultConnectTimeout),
 	}
 	if err := checkName("its name", name); err != nil {
@@ -121,6 +124,10 @@ func (s *Service) newReader(name string, addresses []string, options ReadOptions
 	}
 	if len(addresses) == 0 || len(addresses) > MaxWorkers {
 		return nil, status.Errorf(status.InvalidArgument, "there are %d addresses of workers, but there must be 1 to %d", len(addresses), MaxWorkers)
+	}
+	if len(addresses) > link.MaxLinks {
+		return nil, status.Errorf(status.ResourceExhausted,
+			"there are %d addresses of workers, but a node can link to at most %d peers; give each reader a share of the workers", len(addresses), link.MaxLinks)
 	}
 	seen := map[string]bool{}
 	for _, address := range addresses {
@@ -135,24 +142,24 @@ func (s *Service) newReader(name string, addresses []string, options ReadOptions
 	}
 	if r.opening.mode == coordinated {
 		r.lockstep = &lockstep{reader: r}
-		r.lockstep.inquiry = newAlarm(&r.mu, timers.FeedInquiry, r.lockstep.inquireAgain, s.logBug)
+		r.lockstep.askAlarm = newAlarm(&r.mu, timers.FeedInquiry, r.lockstep.askAgain, s.logBug)
 	}
 	r.endsSeen = s.ends.of(r.opening)
-	r.keeping = newAlarm(&r.mu, timers.FeedRecall/2, r.returnRecalled, s.logBug)
-	r.progress = newAlarm(&r.mu, timers.FeedDelivery, r.reportProgress, s.logBug)
-	r.hunger = newAlarm(&r.mu, timers.FeedStarved, r.checkHunger, s.logBug)
+	r.recallAlarm = newAlarm(&r.mu, timers.FeedRecall/2, r.returnRecalled, s.logBug)
+	r.progressAlarm = newAlarm(&r.mu, timers.FeedDelivery, r.reportProgress, s.logBug)
+	r.starvationAlarm = newAlarm(&r.mu, timers.FeedStarved, r.checkStarvation, s.logBug)
 	return r, nil
 }
 
-// complain has the user see an error of one worker without waiting for the others.
-// A consumer sees it in its turn instead.
-func (r *Reader) complain(err error) {
+// queueError lets the user see an error of one worker without waiting for the others.
+// A consumer sees it in that worker's turn instead.
+func (r *Reader) queueError(err error) {
 	if r.lockstep == nil {
-		r.complaints = append(r.complaints, err)
+		r.workerErrors = append(r.workerErrors, err)
 	}
 }
 
-// outcome returns nil unless reading is over, given that no batch is ready.
+// outcome returns why reading is over, or nil if it is not. No batch may be ready.
 func (r *Reader) outcome() error {
 	if r.lockstep != nil {
 		if over, err := r.lockstep.outcome(); !over || err != nil {
@@ -182,9 +189,9 @@ func (r *Reader) outcome() error {
 func (r *Reader) finish(err error) {
 	r.final = cmp.Or(r.final, err)
 	r.stop()
-	r.progress.stop()
-	r.hunger.stop()
-	r.keeping.stop()
+	r.progressAlarm.stop()
+	r.starvationAlarm.stop()
+	r.recallAlarm.stop()
 	for _, w := range r.workers {
 		r.leave(w.upstream)
 	}
@@ -222,7 +229,7 @@ func (r *Reader) close() {
 	r.final = cmp.Or(r.final, closed)
 	r.stop()
 	r.mu.Unlock()
-	r.followers.Wait()
+	r.goroutines.Wait()
 
 	ctx, cancel := context.WithTimeout(context.Background(), timers.FeedFarewell)
 	defer cancel()
@@ -235,54 +242,4 @@ func (r *Reader) close() {
 	r.service.mu.Lock()
 	defer r.service.mu.Unlock()
 	delete(r.service.readers, r)
-}
-
-// ReaderStats describes a reader at one moment.
-type ReaderStats struct {
-	Name string `json:"name"`
-	Mode string `json:"mode"`
-	// Taken counts the batches that the user has had, and Missed those that left a
-	// cross-trainer cache before this trainer came to them.
-	Taken  int64 `json:"taken"`
-	Missed int64 `json:"missed"`
-	// Losses counts the times that a worker was lost. LastLosses describes the last 16.
-	Losses     int           `json:"losses"`
-	LastLosses []string      `json:"last_losses"`
-	Workers    []WorkerStats `json:"workers"`
-}
-
-// WorkerStats describes one address of a reader.
-type WorkerStats struct {
-	Address string `json:"address"`
-	// State is "connecting", "reading", "finished", "absent" or "failed".
-	State  string `json:"state"`
-	Fabric string `json:"fabric"`
-	Taken  int64  `json:"taken"`
-	// Reread is true if this node had read that worker's feed to its end before.
-	Reread bool `json:"reread"`
-}
-
-// Stats returns the current figures.
-func (r *Reader) Stats() ReaderStats {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	stats := ReaderStats{
-		Name: r.name, Mode: r.opening.mode.String(), Taken: r.taken, Missed: r.missed,
-		Losses: r.losses, LastLosses: append([]string{}, r.lastLosses...),
-	}
-	for _, w := range r.workers {
-		described := WorkerStats{Address: w.address, State: string(w.state), Taken: w.taken, Reread: w.reread}
-		if w.upstream != nil {
-			described.Fabric = w.upstream.session.Info().Fabric
-		}
-		stats.Workers = append(stats.Workers, described)
-	}
-	return stats
-}
-
-// Losses returns how often a worker has been lost. It is cheap enough for every step.
-func (r *Reader) Losses() int {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.losses
 }

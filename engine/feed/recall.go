@@ -10,46 +10,46 @@ import (
 	"podlink/engine/status"
 )
 
-// Batches that lie unused at one reader move to another that is hungry. The worker asks for
+// Batches that lie unused at one reader move to another that is starved. The worker asks for
 // them, and the reader chooses the moment. Three rules make every feed end:
 //
-//   - A reader settles each recalled delivery after a bounded time, without its user. So a user
-//     who has stopped holds nobody up, and is sent nothing more until it is back.
+//   - A reader settles each recalled delivery after a bounded time, without its user's help. So a
+//     user who has stopped delays nobody for long, and is sent nothing more until it is back.
 //   - That time runs from the delivery's arrival, and a user who is waiting gets the first batch.
 //     So no link is slow enough to keep a batch on the move.
 //   - While no user takes anything, the worker waits twice as long before each recall from the
-//     same reader. So one who only looks in now and then finds a batch in the end, and so does a
-//     reader that gives back at once.
+//     same reader. So a user who only polls now and then finds a batch in the end, even if
+//     its reader gives batches back at once.
 
-// relieveHunger recalls the batches that have been out longest, if a reader needs them.
+// recallForStarved recalls the batches that have been out longest, if a reader needs them.
 // It does so at most once in timers.FeedRecall, as the first recall is often enough.
-func (g *group) relieveHunger() {
-	if g.recall.isSet || !slices.ContainsFunc(g.readers, func(s *subscription) bool { return s.hungry }) {
+func (g *group) recallForStarved() {
+	if g.recallAlarm.isSet || !slices.ContainsFunc(g.readers, func(s *subscription) bool { return s.starved }) {
 		return
 	}
-	var holder *subscription
+	var oldest *subscription
 	for _, s := range g.readers {
-		if len(s.unsettled) > 0 && s.recalled < s.sent && (holder == nil || s.recallDue().Before(holder.recallDue())) {
-			holder = s
+		if len(s.unsettled) > 0 && s.recalled < s.sent && (oldest == nil || s.recallDue().Before(oldest.recallDue())) {
+			oldest = s
 		}
 	}
-	if holder == nil {
+	if oldest == nil {
 		return
 	}
-	if !time.Now().Before(holder.recallDue()) {
-		holder.recall()
+	if !time.Now().Before(oldest.recallDue()) {
+		oldest.recall()
 	}
-	g.recall.set()
+	g.recallAlarm.set()
 }
 
 func (s *subscription) recallDue() time.Time {
-	return s.unsettled[0].sentAt.Add(timers.FeedRecall << s.vainRecalls)
+	return s.unsettled[0].sentAt.Add(timers.FeedRecall << s.fruitlessRecalls)
 }
 
 func (s *subscription) recall() {
 	m := addressTo(s.route, s.sent)
 	s.recalled = s.sent
-	s.vainRecalls++
+	s.fruitlessRecalls++
 	s.feed.mu.Later(func() { methodRecall.Post(s.session, m) })
 }
 
@@ -62,8 +62,8 @@ func (u *upstream) serveRecall(request *rpc.Incoming, deliveries uint64) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if deliveries > u.recalled {
-		u.recalled, u.resting, u.hungryAt = deliveries, true, 0
-		r.resting = append(r.resting, u)
+		u.recalled, u.paused, u.starvedAt = deliveries, true, 0
+		r.paused = append(r.paused, u)
 		r.returnRecalled()
 		r.changed.Broadcast()
 	}
@@ -79,7 +79,7 @@ func (r *Reader) returnRecalled() {
 	for _, s := range r.ready {
 		if a := s.arrival; a != previous && a.sequence < a.from.recalled {
 			if r.keeps(a, now) {
-				r.keeping.set()
+				r.recallAlarm.set()
 			} else {
 				due = append(due, a)
 			}
@@ -94,11 +94,11 @@ func (r *Reader) returnRecalled() {
 	}
 }
 
-// keeps reports whether the user is likely to come for a delivery soon.
+// keeps reports whether a recalled delivery stays for now, because the user is likely to come for it soon.
 func (r *Reader) keeps(a *arrival, now time.Time) bool {
 	if a == r.ready[0].arrival {
-		// A binding decodes what it is shown before it takes the first.
-		decoding := r.shown > 0 && !r.shownAt.IsZero() && now.Sub(r.shownAt) < timers.FeedLongestKeep+2*r.pace.decoding
+		// A binding decodes what it has peeked at before it takes the first.
+		decoding := r.peeked > 0 && !r.peekedAt.IsZero() && now.Sub(r.peekedAt) < timers.FeedLongestKeep+2*r.pace.decoding
 		if decoding || r.waiting > 0 {
 			return true
 		}
@@ -106,14 +106,14 @@ func (r *Reader) keeps(a *arrival, now time.Time) bool {
 	return now.Sub(a.arrivedAt) < min(max(2*r.pace.busy, timers.FeedRecall), timers.FeedLongestKeep)
 }
 
-// rouse tells the workers that recalled their batches that the user is back.
-func (r *Reader) rouse() {
-	for _, u := range r.resting {
-		if u.resting = false; len(r.ready) == 0 {
-			u.reportHunger()
+// resumeRecalled tells the workers that recalled their batches that the user is back.
+func (r *Reader) resumeRecalled() {
+	for _, u := range r.paused {
+		if u.paused = false; len(r.ready) == 0 {
+			u.reportStarved()
 		} else {
 			u.report(report{})
 		}
 	}
-	r.resting = nil
+	r.paused = nil
 }

@@ -19,23 +19,23 @@ import (
 	"podlink/tests/testkit"
 )
 
-// dice is a seeded source that goroutines can share.
-type dice struct {
+// sharedRand is a seeded source that goroutines can share.
+type sharedRand struct {
 	mu sync.Mutex
 	*rand.Rand
 }
 
-func newDice(seed uint64) *dice { return &dice{Rand: rand.New(rand.NewPCG(seed, 0))} }
+func newSharedRand(seed uint64) *sharedRand { return &sharedRand{Rand: rand.New(rand.NewPCG(seed, 0))} }
 
 // between makes every order of magnitude as likely as any other.
-func (d *dice) between(least, most time.Duration) time.Duration {
+func (d *sharedRand) between(least, most time.Duration) time.Duration {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return time.Duration(float64(least) * math.Pow(float64(most)/float64(least), d.Float64()))
 }
 
-// habit is how a user reads.
-type habit struct {
+// pattern is how a user reads.
+type pattern struct {
 	step, decode func() time.Duration
 	// poll, if set, is the pause between calls that do not wait. delay comes before the first.
 	poll, delay time.Duration
@@ -43,7 +43,7 @@ type habit struct {
 	quits int
 }
 
-func (h habit) read(ctx context.Context, r testReader) (numbers []int) {
+func (h pattern) read(ctx context.Context, r testReader) (numbers []int) {
 	time.Sleep(h.delay)
 	for len(numbers) != h.quits && ctx.Err() == nil {
 		within := forever
@@ -80,7 +80,7 @@ type epoch struct {
 	delays
 	workers, batches, size int
 	pause                  time.Duration // of each source
-	users                  []habit
+	users                  []pattern
 }
 
 // run requires every batch to be read once, and returns how many were sent more than that.
@@ -127,14 +127,14 @@ func (e epoch) run(t *testing.T) (resent int) {
 	return returned()
 }
 
-func forSeeds(t *testing.T, seeds uint64, test func(*testing.T, *dice)) {
+func forSeeds(t *testing.T, seeds uint64, test func(*testing.T, *sharedRand)) {
 	for seed := range seeds {
-		runOnFakeClock(t, fmt.Sprint("seed ", seed), func(t *testing.T) { test(t, newDice(seed)) })
+		runOnFakeClock(t, fmt.Sprint("seed ", seed), func(t *testing.T) { test(t, newSharedRand(seed)) })
 	}
 }
 
 func TestAFeedEndsWhateverTheDelays(t *testing.T) {
-	forSeeds(t, 150, func(t *testing.T, d *dice) {
+	forSeeds(t, 150, func(t *testing.T, d *sharedRand) {
 		upTo := func(most time.Duration) func() time.Duration {
 			most = d.between(time.Millisecond, most)
 			least := d.between(time.Microsecond, most)
@@ -145,7 +145,7 @@ func TestAFeedEndsWhateverTheDelays(t *testing.T) {
 			workers: 1 + d.IntN(2), batches: 1 + d.IntN(20), size: []int{small, large, large}[d.IntN(3)], pause: upTo(10 * time.Second)(),
 		}
 		for i := range 2 + d.IntN(3) {
-			user := habit{step: upTo(10 * time.Second), decode: upTo(5 * time.Second), quits: -1}
+			user := pattern{step: upTo(10 * time.Second), decode: upTo(5 * time.Second), quits: -1}
 			if d.IntN(3) == 0 {
 				user.poll = d.between(20*time.Millisecond, 5*time.Second)
 			}
@@ -159,32 +159,32 @@ func TestAFeedEndsWhateverTheDelays(t *testing.T) {
 }
 
 func TestUsersWhoOnlyLookInNowAndThenGetTheLastBatch(t *testing.T) {
-	forSeeds(t, 20, func(t *testing.T, d *dice) {
+	forSeeds(t, 20, func(t *testing.T, d *sharedRand) {
 		// They look in by turns, so each has the batch recalled before the other has found it.
-		user := habit{step: fixed(0), decode: fixed(0), poll: d.between(10*timers.FeedLongestKeep, time.Minute), quits: -1}
+		user := pattern{step: fixed(0), decode: fixed(0), poll: d.between(10*timers.FeedLongestKeep, time.Minute), quits: -1}
 		e := epoch{delays: delays{fixed(time.Millisecond), fixed(user.poll / 3)}, workers: 1, batches: 1, size: large, pause: 3 * user.poll}
-		e.users = []habit{user, user}
+		e.users = []pattern{user, user}
 		e.users[1].delay = user.poll / 2
 		assert.Less(t, e.run(t), 30)
 	})
 }
 
 func TestNothingIsSentTwiceToUsersWhoWait(t *testing.T) {
-	forSeeds(t, 40, func(t *testing.T, d *dice) {
+	forSeeds(t, 40, func(t *testing.T, d *sharedRand) {
 		crossing := d.between(30*time.Millisecond, 10*time.Second)
-		user := habit{step: fixed(time.Millisecond), decode: fixed(d.between(time.Microsecond, timers.FeedLongestKeep/2)), quits: -1}
+		user := pattern{step: fixed(time.Millisecond), decode: fixed(d.between(time.Microsecond, timers.FeedLongestKeep/2)), quits: -1}
 		e := epoch{delays: delays{fixed(d.between(time.Microsecond, 100*time.Millisecond)), fixed(crossing)}, workers: 1, batches: 20, size: large}
-		e.pause, e.users = 2*(crossing+user.decode()), slices.Repeat([]habit{user}, 2+d.IntN(4))
+		e.pause, e.users = 2*(crossing+user.decode()), slices.Repeat([]pattern{user}, 2+d.IntN(4))
 		assert.Zero(t, e.run(t))
 	})
 }
 
 func TestLittleIsSentTwiceWhenASourceBarelyKeepsUp(t *testing.T) {
-	forSeeds(t, 30, func(t *testing.T, d *dice) {
+	forSeeds(t, 30, func(t *testing.T, d *sharedRand) {
 		step, users := d.between(10*time.Millisecond, timers.FeedLongestKeep/2), 2+d.IntN(4)
-		user := habit{step: func() time.Duration { return d.between(step*2/3, step*3/2) }, decode: fixed(0), quits: -1}
+		user := pattern{step: func() time.Duration { return d.between(step*2/3, step*3/2) }, decode: fixed(0), quits: -1}
 		e := epoch{delays: delays{fixed(time.Millisecond), fixed(d.between(time.Millisecond, step))}, workers: 1, batches: 200, size: large}
-		e.pause, e.users = d.between(step*9/10, 2*step)/time.Duration(users), slices.Repeat([]habit{user}, users)
+		e.pause, e.users = d.between(step*9/10, 2*step)/time.Duration(users), slices.Repeat([]pattern{user}, users)
 		assert.LessOrEqual(t, e.run(t), e.batches/10)
 	})
 }
@@ -195,7 +195,7 @@ func TestAUserWhoHasStoppedHoldsTheOthersUpOnlyBriefly(t *testing.T) {
 		w := newSlowNode(t, d)
 		w.serve(counting{end: 10, size: large}, ServeOptions{})
 		stopped := newSlowNode(t, d).read(plain, w)
-		first := habit{step: fixed(time.Hour), decode: fixed(0), quits: 3}.read(t.Context(), stopped)
+		first := pattern{step: fixed(time.Hour), decode: fixed(0), quits: 3}.read(t.Context(), stopped)
 		start := time.Now()
 		assert.Equal(t, testkit.Range(0, 10), append(first, sorted(newSlowNode(t, d).read(plain, w).rest())...))
 		assert.Less(t, time.Since(start), timers.FeedLongestKeep)

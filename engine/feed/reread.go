@@ -14,19 +14,20 @@ import (
 )
 
 // A finished feed gives a reader nothing but its end. That is right for a trainer who comes late.
-// One who has had that end before wants the next epoch, which the worker may not serve yet.
+// A trainer who has seen that end before wants the next epoch, which the worker may not serve yet.
 
 // keptEnds is how many names a node remembers the ends of.
 const keptEnds = 1024
 
-// ends is the feeds whose ends a node's users have had, by what they asked for.
-type ends struct {
+// endHistory remembers which feeds a node's users have read to their end, by what they asked for.
+type endHistory struct {
 	mu     sync.Mutex
 	feeds  map[opening]map[string]identity // by address
 	oldest []opening
 }
 
-func (e *ends) of(o opening) map[identity]bool {
+// of returns the feeds that readers with the same request have read to their end.
+func (e *endHistory) of(o opening) map[identity]bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	seen := map[identity]bool{}
@@ -36,8 +37,8 @@ func (e *ends) of(o opening) map[identity]bool {
 	return seen
 }
 
-// note needs the reader's lock.
-func (e *ends) note(r *Reader) {
+// note records the feeds that a reader has finished. It needs the reader's lock.
+func (e *endHistory) note(r *Reader) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.feeds == nil {
@@ -57,6 +58,7 @@ func (e *ends) note(r *Reader) {
 	}
 }
 
+// briefWait bounds a wait for something that may never come.
 func (r *Reader) briefWait() time.Duration {
 	if r.connectTimeout < 0 {
 		return timers.FeedBriefWait
@@ -66,15 +68,15 @@ func (r *Reader) briefWait() time.Duration {
 
 var errSameFeed = status.Errorf(status.NotFound, "the worker still serves the feed that has ended")
 
-// awaitNextFeed waits briefly while the worker has a feed whose end the user has had. It does
-// not subscribe, since the worker would count each attempt as another reader.
+// awaitNextFeed waits briefly while the worker still serves a feed that this node has read to its end.
+// It does not subscribe, since the worker would count each attempt as another reader.
 func (w *worker) awaitNextFeed() {
 	r := w.reader
 	if len(r.endsSeen) == 0 {
 		return
 	}
 	// Whatever else goes wrong, subscribing will meet it too.
-	_, _ = backoff.Retry(r.ctx, r.briefWait(), isPassing, func(ctx context.Context) error {
+	_, _ = backoff.Retry(r.ctx, r.briefWait(), isTransient, func(ctx context.Context) error {
 		peer, err := r.service.hub.Dial(ctx, w.address)
 		if err != nil {
 			return nil
@@ -96,7 +98,7 @@ func (s *Service) serveIdentify(_ *rpc.Session, name string) (identity, error) {
 	return f.id, nil
 }
 
-// noteReread needs the lock.
+// noteReread warns that the user got nothing from a feed because it had been read to its end before.
 func (w *worker) noteReread() {
 	r := w.reader
 	w.reread = true

@@ -156,8 +156,8 @@ func TestConsumersThatCannotAgreeOnADeadWorkersLastRoundFail(t *testing.T) {
 		// The worker dies having sent one consumer a delivery that it never sends the other.
 		f.mu.Lock()
 		r := f.policies[""].(*rounds)
-		r.seats[0].send(label{skip: 1}, nil)
-		sent := r.seats[0].sent
+		r.consumers[0].send(header{skip: 1}, nil)
+		sent := r.consumers[0].sent
 		f.mu.Unlock()
 		testkit.Eventually(t, func() bool {
 			a.mu.Lock()

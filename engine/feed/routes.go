@@ -20,7 +20,7 @@ type route struct {
 // addressTo puts a subscription's id before a message.
 func addressTo[T any](r route, message T) addressed[T] { return addressed[T]{r.id, message} }
 
-// routes finds the ends on this node. The zero value is empty.
+// routes finds this node's ends of the subscriptions. The zero value is empty.
 type routes[T any] struct {
 	mu   sync.Mutex
 	ends map[*rpc.Session]map[uint64]*T

@@ -1,18 +1,6 @@
-// Package feed serves streams of batches by name, and reads them from any number
-// of workers.
-//
-// A reader subscribes to the feed of each worker. The worker then calls the reader
-// with deliveries, a few at a time, and the reader answers each with the number of
-// batches that its user took. Until then they are the worker's, so whatever becomes
-// of a reader, the rest go to another.
-//
-// The worker's side is Feed, with a subscription for each reader and a policy that
-// shares the batches out: group or rounds. The trainer's side is Reader, with a
-// worker for each address and an upstream for each subscription.
 package feed
 
 import (
-	"cmp"
 	"context"
 	"maps"
 	"net/netip"
@@ -31,10 +19,10 @@ type Service struct {
 	hub           *rpc.Hub
 	meters        meters
 	activeReaders atomic.Int64
-	ends          ends
+	ends          endHistory
 	resolve       func(ctx context.Context, address string) ([]netip.AddrPort, error)
 
-	mu            sync.Mutex // never held while taking a feed's or a reader's lock
+	mu            sync.Mutex // never locked before a feed's or a reader's lock
 	closed        bool
 	feeds         map[string]*Feed
 	readers       map[*Reader]struct{}
@@ -72,7 +60,7 @@ func NewService(hub *rpc.Hub) *Service {
 	methodAgree.ServeBlocking(hub, s.serveAgree)
 	methodReport.Serve(hub, byRoute(&s.subscriptions, (*subscription).serveReport))
 	methodLeave.Serve(hub, byRoute(&s.subscriptions, (*subscription).serveLeave))
-	methodHoldup.Serve(hub, byRoute(&s.subscriptions, (*subscription).serveHoldup))
+	methodWaitReason.Serve(hub, byRoute(&s.subscriptions, (*subscription).serveWaitReason))
 	methodPing.ServeInline(hub, servePing)
 	methodDeliver.Serve(hub, byRoute(&s.upstreams, (*upstream).serveDeliver))
 	methodRecall.Serve(hub, byRoute(&s.upstreams, (*upstream).serveRecall))
@@ -81,27 +69,6 @@ func NewService(hub *rpc.Hub) *Service {
 }
 
 var errNodeClosed = status.Errorf(status.Cancelled, "the node is closed")
-
-// Stats describes a service at one moment.
-type Stats struct {
-	Served  []ServedStats `json:"served"`
-	Readers []ReaderStats `json:"readers"`
-}
-
-// Stats returns the current figures.
-func (s *Service) Stats() Stats {
-	stats := Stats{Served: []ServedStats{}, Readers: []ReaderStats{}}
-	feeds, readers := s.members()
-	for _, f := range feeds {
-		stats.Served = append(stats.Served, f.Stats())
-	}
-	for _, r := range readers {
-		stats.Readers = append(stats.Readers, r.Stats())
-	}
-	slices.SortFunc(stats.Served, func(a, b ServedStats) int { return cmp.Compare(a.Name, b.Name) })
-	slices.SortFunc(stats.Readers, func(a, b ReaderStats) int { return cmp.Compare(a.Name, b.Name) })
-	return stats
-}
 
 func (s *Service) members() ([]*Feed, []*Reader) {
 	s.mu.Lock()

@@ -20,28 +20,30 @@ type subscription struct {
 	window       int
 	stopWatching func() bool
 	// wanted ends when the reader has no more use for the deliveries that are on their way.
-	wanted context.Context //nolint:containedctx // their life
-	giveUp context.CancelFunc
+	wanted           context.Context //nolint:containedctx // it spans all deliveries
+	cancelDeliveries context.CancelFunc
 
-	sent      uint64
+	sent      uint64 // deliveries so far
 	lastSent  time.Time
 	unsettled []*delivery
-	appetite  int
-	hungry    bool
-	// A reader whose batches were recalled rests until its user asks for one.
-	recalled, awake uint64
-	// vainRecalls counts the recalls from this reader since any user took a batch.
-	vainRecalls int
-	roster      uint64
+	credit    int
+	starved   bool
+	// recalled is the latest recall that was sent, and resumed the latest since which the user has
+	// asked for a batch. The reader is sent nothing until resumed catches up.
+	recalled, resumed uint64
+	// fruitlessRecalls counts the recalls from this reader since any user took a batch.
+	fruitlessRecalls int
+	workerSet        uint64 // see report
 
 	// over is set when nothing more will be sent, and informed once the reader knows.
 	over, informed bool
-	farewells      []*rpc.Incoming
+	// leaveCalls are answered once every delivery is settled.
+	leaveCalls []*rpc.Incoming
 }
 
-// delivery is batches that were sent and are still the worker's.
+// delivery is a group of batches that were sent, and that still belong to the worker.
 type delivery struct {
-	label
+	header
 	elements []taskrunner.Element
 	weight   int
 	sentAt   time.Time
@@ -64,12 +66,13 @@ func (s *subscription) update(change func()) {
 	}
 }
 
+// hasRoom reports whether the reader may be sent another delivery.
 func (s *subscription) hasRoom() bool {
 	total := 0
 	for _, d := range s.unsettled {
 		total += d.weight
 	}
-	return s.awake >= s.recalled && (len(s.unsettled) < 2 || len(s.unsettled) < windowDeliveries && total < s.window)
+	return s.resumed >= s.recalled && (len(s.unsettled) < 2 || len(s.unsettled) < windowDeliveries && total < s.window)
 }
 
 // fitting returns how many elements go into one delivery, taking every stride-th and at most limit.
@@ -85,15 +88,15 @@ func (s *subscription) fitting(elements []taskrunner.Element, stride, limit int)
 	return n
 }
 
-// send takes the elements over.
-func (s *subscription) send(about label, elements []taskrunner.Element) {
-	d := &delivery{label: about, elements: elements, sentAt: time.Now()}
+// send makes a delivery of the elements, and takes their references over.
+func (s *subscription) send(about header, elements []taskrunner.Element) {
+	d := &delivery{header: about, elements: elements, sentAt: time.Now()}
 	d.sequence = s.sent
 	for i := range elements {
 		d.weight += weight(elements[i].Batch)
 	}
 	s.sent++
-	s.unsettled, s.lastSent, s.hungry = append(s.unsettled, d), d.sentAt, false
+	s.unsettled, s.lastSent, s.starved = append(s.unsettled, d), d.sentAt, false
 	s.feed.mu.Later(func() { s.transmit(d) })
 }
 
@@ -108,7 +111,7 @@ func (s *subscription) transmit(d *delivery) {
 		defer expanded.Release()
 		elements = []taskrunner.Element{{Batch: expanded}}
 	}
-	request := addressTo(s.route, deliveryRequest{label: d.label, elements: elements, pool: s.feed.pool})
+	request := addressTo(s.route, deliveryRequest{header: d.header, elements: elements, pool: s.feed.pool})
 	methodDeliver.Start(s.session, request, call.Options{Wanted: s.wanted}, func(m receipt, err error) { s.settle(d, m, err) })
 }
 
@@ -116,9 +119,9 @@ func (s *subscription) transmit(d *delivery) {
 func (s *subscription) settle(d *delivery, m receipt, err error) {
 	s.update(func() {
 		switch {
-		case err != nil && s.wanted.Err() != nil:
-		case err == nil && m.appetite > 0:
-			s.appetite = m.appetite
+		case err != nil && s.wanted.Err() != nil: // this side cancelled it
+		case err == nil && m.credit > 0:
+			s.credit = m.credit
 		case err == nil || status.CodeOf(err) == status.NotFound:
 			s.leave(errReaderClosed)
 		case s.session.Err() != nil:
@@ -139,6 +142,7 @@ func (s *subscription) settle(d *delivery, m receipt, err error) {
 
 func (d *delivery) markTaken(n int) { d.taken = max(d.taken, min(n, len(d.elements))) }
 
+// count adds the batches that the user took to the feed's figures.
 func (s *subscription) count(d *delivery) {
 	bytes := 0
 	for i := range d.taken {
@@ -149,7 +153,7 @@ func (s *subscription) count(d *delivery) {
 	s.feed.service.meters.servedBytes.Add(bytes)
 }
 
-// end tells the reader that nothing more will come, unless that is settled already.
+// end tells the reader that nothing more will come, unless the subscription is over already.
 func (s *subscription) end(m ending) {
 	if !s.over {
 		s.stop(m.err)
@@ -157,10 +161,10 @@ func (s *subscription) end(m ending) {
 	}
 }
 
-// breakOff is end for a reader that may be waiting for a delivery which failed.
+// breakOff ends the subscription at once, since the reader may be waiting for a delivery that failed.
 func (s *subscription) breakOff(why error) {
 	s.stop(why)
-	s.giveUp()
+	s.cancelDeliveries()
 	s.announce(ending{kind: broken, err: why})
 }
 
@@ -171,10 +175,10 @@ func (s *subscription) announce(m ending) {
 	})
 }
 
-// leave is end for a reader that has gone.
+// leave ends the subscription of a reader that has gone, and so needs no telling.
 func (s *subscription) leave(why error) {
 	s.stop(why)
-	s.giveUp()
+	s.cancelDeliveries()
 	s.markInformed()
 }
 
@@ -192,10 +196,10 @@ func (s *subscription) markInformed() {
 
 func (s *subscription) remove() {
 	f := s.feed
-	for _, request := range s.farewells {
+	for _, request := range s.leaveCalls {
 		f.mu.Later(func() { methodLeave.Answer(request, call.None{}) })
 	}
-	s.farewells = nil
+	s.leaveCalls = nil
 	if _, present := f.subscriptions[s]; present {
 		delete(f.subscriptions, s)
 		f.service.subscriptions.remove(s.route)
@@ -212,9 +216,9 @@ func (s *subscription) serveReport(request *rpc.Incoming, m report) error {
 				d.markTaken(m.taken)
 			}
 		}
-		s.hungry = s.hungry || m.hungry && m.received == s.sent
-		s.awake = max(s.awake, m.recalled)
-		s.roster = max(s.roster, m.roster)
+		s.starved = s.starved || m.starved && m.received == s.sent
+		s.resumed = max(s.resumed, m.recalled)
+		s.workerSet = max(s.workerSet, m.workerSet)
 	})
 	methodReport.Answer(request, call.None{})
 	return nil
@@ -222,7 +226,7 @@ func (s *subscription) serveReport(request *rpc.Incoming, m report) error {
 
 func (s *subscription) serveLeave(request *rpc.Incoming, _ call.None) error {
 	s.update(func() {
-		s.farewells = append(s.farewells, request)
+		s.leaveCalls = append(s.leaveCalls, request)
 		s.leave(errReaderClosed)
 	})
 	return nil

@@ -10,11 +10,6 @@ import (
 	"podlink/engine/tensor"
 )
 
-// reportEachUpTo is the largest credit at which a reader reports every batch as it is taken.
-// Batches that the worker has not heard of are repeated if the trainer is killed, but a user
-// with more credit is too fast for a call each, and reports once in a period.
-const reportEachUpTo = 16
-
 // slot is a batch in line for the user.
 type slot struct {
 	arrival *arrival
@@ -25,7 +20,7 @@ func (s slot) batch() tensor.Batch { return s.arrival.batches[s.index] }
 
 // Next waits for a batch, which the caller must release. It returns ErrEnd at a clean
 // end. After an error of one worker it may be called again to go on with the others,
-// and the end is then that error too. A context that ends takes nothing.
+// and it then returns that error again in place of ErrEnd. If ctx ends, no batch is lost.
 func (r *Reader) Next(ctx context.Context) (tensor.Batch, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -33,25 +28,26 @@ func (r *Reader) Next(ctx context.Context) (tensor.Batch, error) {
 		return tensor.Batch{}, err
 	}
 	batch := r.ready[0].batch().Retain()
-	r.shown = 0
+	r.peeked = 0
 	r.takeFirst()
 	return batch, nil
 }
 
-// Peek is Next for a binding to which calls are dear. It returns one batch or many, to
-// be released, and takes none: call Take before passing each of them on.
+// Peek waits like Next, but returns one batch or several without taking any. It is for a language
+// binding, where each call that may block is costly. The caller must release every batch, and must
+// call Take before it passes one on to the user.
 func (r *Reader) Peek(ctx context.Context) ([]tensor.Batch, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.shown = 0
-	if err := r.await(ctx, r.pace.appetite); err != nil {
+	r.peeked = 0
+	if err := r.await(ctx, r.pace.credit); err != nil {
 		return nil, err
 	}
 	if errors.Is(ctx.Err(), context.Canceled) {
-		// The caller may have peeked again since, and must not take what this one shows.
+		// The caller may have peeked again since, and Take must follow that later Peek.
 		return nil, r.interrupted(ctx)
 	}
-	next := r.ready[:min(len(r.ready), r.pace.appetite)]
+	next := r.ready[:min(len(r.ready), r.pace.credit)]
 	batches, total := make([]tensor.Batch, 0, len(next)), 0
 	for _, s := range next {
 		if total += weight(s.batch()); len(batches) > 0 && total > maxDeliveryWeight {
@@ -59,7 +55,7 @@ func (r *Reader) Peek(ctx context.Context) ([]tensor.Batch, error) {
 		}
 		batches = append(batches, s.batch().Retain())
 	}
-	r.shown, r.shownAt = len(batches), time.Now()
+	r.peeked, r.peekedAt = len(batches), time.Now()
 	return batches, nil
 }
 
@@ -68,13 +64,13 @@ func (r *Reader) Peek(ctx context.Context) ([]tensor.Batch, error) {
 func (r *Reader) Take() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if !r.shownAt.IsZero() {
-		r.pace.decoding, r.shownAt = time.Since(r.shownAt), time.Time{}
+	if !r.peekedAt.IsZero() {
+		r.pace.decoding, r.peekedAt = time.Since(r.peekedAt), time.Time{}
 	}
-	if r.shown == 0 || r.final != nil {
+	if r.peeked == 0 || r.final != nil {
 		return false
 	}
-	r.shown--
+	r.peeked--
 	r.takeFirst()
 	return true
 }
@@ -85,10 +81,10 @@ func (r *Reader) await(ctx context.Context, wanted int) error {
 		if r.lockstep != nil {
 			r.lockstep.merge(wanted)
 		}
-		if err := r.nextComplaint(); err != nil {
+		if err := r.nextWorkerError(); err != nil {
 			return err
 		}
-		r.rouse()
+		r.resumeRecalled()
 		if len(r.ready) > 0 {
 			return nil
 		}
@@ -100,9 +96,9 @@ func (r *Reader) await(ctx context.Context, wanted int) error {
 			break
 		}
 		r.wantedAt = r.taken + 1
-		r.watchHunger()
+		r.watchStarvation()
 		if r.lockstep != nil {
-			r.lockstep.inquire()
+			r.lockstep.askWaitReason()
 		}
 		if ctx.Err() != nil {
 			return r.interrupted(ctx)
@@ -123,16 +119,17 @@ func (r *Reader) interrupted(ctx context.Context) error {
 	if r.lockstep == nil {
 		return err
 	}
-	return withHoldup(err, r.lockstep.holdup())
+	return withWaitReason(err, r.lockstep.waitReason())
 }
 
-func (r *Reader) nextComplaint() (err error) {
-	if len(r.complaints) > 0 {
-		err, r.complaints = r.complaints[0], r.complaints[1:]
+func (r *Reader) nextWorkerError() (err error) {
+	if len(r.workerErrors) > 0 {
+		err, r.workerErrors = r.workerErrors[0], r.workerErrors[1:]
 	}
 	return err
 }
 
+// takeFirst counts the first ready batch as taken, and settles its delivery or reports the progress.
 func (r *Reader) takeFirst() {
 	first := r.ready[0]
 	r.ready[0], r.ready = slot{}, r.ready[1:]
@@ -150,55 +147,17 @@ func (r *Reader) takeFirst() {
 		a.settle()
 	case a.taken == a.reported+1:
 		r.unreported = append(r.unreported, a)
-		if !r.progress.isSet || r.pace.appetite <= reportEachUpTo {
+		if !r.progressAlarm.isSet || r.pace.credit <= reportEachUpTo {
 			r.reportProgress()
 		}
 	}
-}
-
-// reportProgress runs at once for the first batch after a pause, and then by its alarm.
-func (r *Reader) reportProgress() {
-	r.progress.delay = r.service.period()
-	for _, a := range r.unreported {
-		if a.request != nil {
-			a.reported = a.taken
-			a.from.report(report{delivery: a.sequence, taken: a.taken})
-		}
-		r.progress.set()
-	}
-	r.unreported = slices.Delete(r.unreported, 0, len(r.unreported))
 }
 
 // dropSettled forgets the batches that have gone back to their workers.
 func (r *Reader) dropSettled() {
 	isSettled := func(s slot) bool { return s.arrival.request == nil }
 	if first := slices.IndexFunc(r.ready, isSettled); first >= 0 {
-		r.shown = min(r.shown, first)
+		r.peeked = min(r.peeked, first)
 		r.ready = slices.DeleteFunc(r.ready, isSettled)
-	}
-}
-
-func (r *Reader) watchHunger() {
-	if !r.hunger.isSet {
-		r.watchedAt = r.wantedAt
-		r.hunger.set()
-	}
-}
-
-func (r *Reader) checkHunger() {
-	switch {
-	case r.wantedAt != r.taken+1 || len(r.ready) > 0:
-	case r.wantedAt != r.watchedAt:
-		r.watchHunger()
-	case r.lockstep != nil:
-		if u := r.lockstep.awaited(); u != nil && len(u.waiting) == 0 {
-			u.reportHunger()
-		}
-	default:
-		for _, w := range r.workers {
-			if w.upstream != nil {
-				w.upstream.reportHunger()
-			}
-		}
 	}
 }

@@ -29,29 +29,30 @@ type upstream struct {
 	unsettled []*arrival
 	ending    *ending
 	endCalls  []*rpc.Incoming
-	retired   bool
+	retired   bool // no more deliveries are accepted
 
-	recalled uint64
-	resting  bool   // the worker sends nothing until it hears from the user
-	hungryAt uint64 // 1 + received, as of the last report of hunger
-	missed   int64
+	recalled  uint64 // the deliveries before this one are recalled
+	paused    bool   // the worker sends nothing until it hears from the user
+	starvedAt uint64 // 1 + received, as of the last report of starvation
+	missed    int64
 
 	// For lockstep: the deliveries that it has not used up, and how many it has begun.
-	waiting   []*arrival
-	begun     uint64
-	undecided bool
-	holdup    string // why the worker sends no more just now, if it has said
+	waiting    []*arrival
+	begun      uint64
+	undecided  bool   // the worker is lost, and the consumers are voting on its last round
+	waitReason string // why the worker sends no more just now, if it has said
 }
 
 // arrival is a delivery as a reader sees it.
 type arrival struct {
-	label
+	header
 	from    *upstream
 	request *rpc.Incoming // nil once it is settled
 	buffers []memory.Buffer
 	batches []tensor.Batch
 
-	arrivedAt               time.Time
+	arrivedAt time.Time
+	// These count the batches that lockstep has queued, the user has taken, and the worker has heard of.
 	merged, taken, reported int
 }
 
@@ -64,11 +65,11 @@ func (u *upstream) failure() error {
 	if u == nil || u.undecided || !u.isComplete() || u.ending.kind < failed {
 		return nil
 	}
-	return u.worker.describe(lasting(u.ending.err))
+	return u.worker.describe(permanent(u.ending.err))
 }
 
 func (u *upstream) serveDeliver(request *rpc.Incoming, m deliveryRequest) (err error) {
-	a := &arrival{label: m.label, from: u, request: request}
+	a := &arrival{header: m.header, from: u, request: request}
 	r := u.reader()
 	if a.buffers, err = r.ownBuffers(u.session, m.buffers); err == nil {
 		a.batches, err = unpack(wire.NewReader(m.runs), a.buffers)
@@ -91,7 +92,7 @@ func (r *Reader) ownBuffers(from *rpc.Session, borrowed []memory.Buffer) ([]memo
 	if from.Info().Fabric != inproc.Name {
 		return buffers, nil
 	}
-	// These are the worker's own, except the first, which was packed for this reader.
+	// Within one process these are the worker's own buffers, except the first, which was packed for this reader.
 	for i := 1; i < len(buffers); i++ {
 		if segment, _ := buffers[i].Segment(); segment == nil && r.opening.mode != crossTrainer {
 			continue // not worth a copy, as no other reader is meant to see it
@@ -106,6 +107,7 @@ func (r *Reader) ownBuffers(from *rpc.Session, borrowed []memory.Buffer) ([]memo
 	return buffers, nil
 }
 
+// arrive accepts a delivery. A small one may overtake a large one, so they are admitted in sequence.
 func (u *upstream) arrive(a *arrival) error {
 	r := u.reader()
 	r.mu.Lock()
@@ -126,10 +128,11 @@ func (u *upstream) arrive(a *arrival) error {
 	return nil
 }
 
+// admit passes a delivery's batches on towards the user.
 func (u *upstream) admit(a *arrival) {
 	r := u.reader()
 	if r.lockstep != nil {
-		u.waiting, u.holdup = append(u.waiting, a), ""
+		u.waiting, u.waitReason = append(u.waiting, a), ""
 		if a.skip > 0 {
 			a.settle() // or a consumer that is busy would keep the worker from sending more
 		}
@@ -140,7 +143,7 @@ func (u *upstream) admit(a *arrival) {
 		r.ready = append(r.ready, slot{a, i})
 	}
 	if a.sequence < u.recalled {
-		r.keeping.set()
+		r.recallAlarm.set()
 	}
 }
 
@@ -148,9 +151,9 @@ func (u *upstream) admit(a *arrival) {
 func (a *arrival) settle() {
 	u, request := a.from, a.request
 	r := u.reader()
-	m := receipt{taken: a.taken, appetite: r.pace.appetite}
+	m := receipt{taken: a.taken, credit: r.pace.credit}
 	if u.retired {
-		m.appetite = 0
+		m.credit = 0
 	}
 	a.request = nil
 	u.unsettled = slices.DeleteFunc(u.unsettled, func(other *arrival) bool { return other == a })
@@ -180,21 +183,6 @@ func (u *upstream) retire() {
 	u.answerEndCalls()
 }
 
-func (u *upstream) report(m report) {
-	m.received = u.received
-	if !u.resting {
-		m.recalled = u.recalled
-	}
-	u.reader().mu.Later(func() { methodReport.Post(u.session, addressTo(u.route, m)) })
-}
-
-func (u *upstream) reportHunger() {
-	if u.ending == nil && !u.retired && u.hungryAt != u.received+1 {
-		u.hungryAt, u.resting = u.received+1, false
-		u.report(report{hungry: true})
-	}
-}
-
 func (u *upstream) serveEnd(request *rpc.Incoming, m ending) error {
 	r := u.reader()
 	r.mu.Lock()
@@ -206,7 +194,7 @@ func (u *upstream) serveEnd(request *rpc.Incoming, m ending) error {
 		m.deliveries, u.retired = 0, true
 		u.settleFrom(u.received)
 	}
-	if m.kind == split && r.lockstep != nil {
+	if m.kind == consumerLost && r.lockstep != nil {
 		r.lockstep.cast(u, veto, vetoArbiters)
 	}
 	u.ending, u.endCalls = &m, append(u.endCalls, request)
@@ -229,6 +217,7 @@ func (u *upstream) answerEndCalls() {
 	u.endCalls = nil
 }
 
+// noteMissed takes in the worker's count of the batches that this trainer has missed there.
 func (u *upstream) noteMissed(total int64) {
 	if more := total - u.missed; more > 0 {
 		r := u.reader()

@@ -22,7 +22,7 @@ const (
 	faulty     workerState = "failed"
 )
 
-// worker is one address of a reader, through all the lives of the node there. The
+// worker is one address of a reader, across restarts of the node there. The
 // reader's lock guards it.
 type worker struct {
 	reader  *Reader
@@ -41,16 +41,16 @@ func (w *worker) describe(err error) error {
 	return status.Annotate(err, "read feed %q from %q", w.reader.name, w.address)
 }
 
-// start is follow for an address that the user gave.
+// start is the goroutine of an address that the user gave, which may stand for several workers.
 func (w *worker) start() {
 	defer status.Recover(func(bug error) { w.giveUp(faulty, bug) })
-	if w.persist(w.resolve) {
-		w.follow()
+	if w.keepTrying(w.resolve) {
+		w.keepSubscribed()
 	}
 }
 
-// follow keeps a subscription going until the feed there ends or the reader does.
-func (w *worker) follow() {
+// keepSubscribed keeps a subscription going until the feed there ends or the reader does.
+func (w *worker) keepSubscribed() {
 	defer status.Recover(func(bug error) { w.giveUp(faulty, bug) })
 	w.awaitNextFeed()
 	for again := true; again; {
@@ -59,27 +59,27 @@ func (w *worker) follow() {
 			u, err = w.subscribe(ctx)
 			return err
 		}
-		if !w.persist(subscribe) {
+		if !w.keepTrying(subscribe) {
 			return
 		}
-		again = w.attend(u)
+		again = w.awaitEnd(u)
 		u.session.Peer().Release()
 	}
 }
 
-// persist reports whether a step succeeded. Past the connect time-out the worker counts as
-// absent, and is still looked for.
-func (w *worker) persist(step func(context.Context) error) bool {
+// keepTrying repeats a step, and reports whether it succeeded. Past the connect time-out the worker
+// counts as absent, and is still looked for.
+func (w *worker) keepTrying(step func(context.Context) error) bool {
 	r := w.reader
-	for patience := r.connectTimeout; r.ctx.Err() == nil; patience = -1 {
-		timedOut, err := backoff.Retry(r.ctx, patience, isPassing, step)
+	for timeout := r.connectTimeout; r.ctx.Err() == nil; timeout = -1 {
+		timedOut, err := backoff.Retry(r.ctx, timeout, isTransient, step)
 		if timedOut && status.CodeOf(err) != status.NotFound {
-			err = status.Errorf(status.Unavailable, "no worker answered within %v; check the address, or allow more time: %v", patience, err)
+			err = status.Errorf(status.Unavailable, "no worker answered within %v; check the address, or allow more time: %v", timeout, err)
 		}
 		switch {
 		case err == nil:
 			return true
-		case isPassing(err) && r.lockstep == nil:
+		case isTransient(err) && r.lockstep == nil:
 			w.giveUp(absent, err)
 		default:
 			w.giveUp(faulty, err)
@@ -89,13 +89,13 @@ func (w *worker) persist(step func(context.Context) error) bool {
 	return false
 }
 
-// isPassing reports whether a later attempt to subscribe may succeed.
-func isPassing(err error) bool {
+// isTransient reports whether a later attempt to subscribe may succeed.
+func isTransient(err error) bool {
 	code := status.CodeOf(err)
 	return code == status.NotFound || code == status.Unavailable || code == status.DeadlineExceeded
 }
 
-// subscribe leaves the caller to release the upstream's peer.
+// subscribe connects and opens a subscription. The caller releases the peer of its session.
 func (w *worker) subscribe(ctx context.Context) (*upstream, error) {
 	session, err := w.reader.service.hub.Connect(ctx, w.address)
 	if err != nil {
@@ -108,7 +108,7 @@ func (w *worker) subscribe(ctx context.Context) (*upstream, error) {
 	return u, err
 }
 
-// open has no deadline: a worker that does not answer soon loses its session.
+// open asks for a subscription. It needs no deadline, since a silent worker loses its session.
 func (w *worker) open(session *rpc.Session) (*upstream, error) {
 	r := w.reader
 	u := &upstream{route: route{session, random.Uint64()}, worker: w, complete: make(chan struct{}), early: map[uint64]*arrival{}}
@@ -128,11 +128,11 @@ func (w *worker) open(session *rpc.Session) (*upstream, error) {
 		return nil, err
 	}
 	u.feed = feed
-	w.adopt(u)
+	w.setUpstream(u)
 	return u, nil
 }
 
-func (w *worker) adopt(u *upstream) {
+func (w *worker) setUpstream(u *upstream) {
 	r := w.reader
 	// A worker that was only out of reach has kept all that this reader had not taken.
 	if earlier := w.upstream; earlier != nil && earlier.feed == u.feed {
@@ -150,8 +150,8 @@ func (w *worker) adopt(u *upstream) {
 	r.changed.Broadcast()
 }
 
-// attend waits for a subscription to be over, and reports whether to make another.
-func (w *worker) attend(u *upstream) (again bool) {
+// awaitEnd waits for a subscription to be over, and reports whether to make another.
+func (w *worker) awaitEnd(u *upstream) (again bool) {
 	r := w.reader
 	defer r.service.upstreams.remove(u.route)
 	select {
@@ -159,7 +159,7 @@ func (w *worker) attend(u *upstream) (again bool) {
 	case <-u.session.Context().Done():
 	case <-r.ctx.Done():
 	}
-	switch complete := w.conclude(u); {
+	switch complete := w.recordEnd(u); {
 	case r.ctx.Err() != nil:
 		return false
 	case !complete && r.lockstep != nil:
@@ -170,19 +170,19 @@ func (w *worker) attend(u *upstream) (again bool) {
 	}
 }
 
-// conclude records how a subscription ended, and reports whether the worker said so.
-func (w *worker) conclude(u *upstream) (complete bool) {
+// recordEnd records how a subscription ended, and reports whether the worker announced that end.
+func (w *worker) recordEnd(u *upstream) (complete bool) {
 	r := w.reader
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	defer r.changed.Broadcast()
 	complete = u.isComplete()
 	switch {
-	case r.ctx.Err() != nil:
+	case r.ctx.Err() != nil: // the reader has stopped
 	case !complete && r.lockstep != nil:
 		u.retired, w.state = true, absent
 	case !complete:
-		u.retire() // if the worker lives, it gives these batches to others
+		u.retire() // if the worker incarnations, it gives these batches to others
 		r.noteLoss(w, u.session.Err())
 	case u.ending.kind == withdrawn:
 		r.noteLoss(w, u.ending.err)
@@ -194,11 +194,12 @@ func (w *worker) conclude(u *upstream) (complete bool) {
 		}
 	default:
 		w.state, w.err = faulty, u.failure()
-		r.complain(w.err)
+		r.queueError(w.err)
 	}
 	return complete
 }
 
+// giveUp records that the reader waits for this worker no longer, and why.
 func (w *worker) giveUp(state workerState, why error) {
 	r := w.reader
 	r.mu.Lock()
@@ -207,17 +208,17 @@ func (w *worker) giveUp(state workerState, why error) {
 	switch {
 	case r.ctx.Err() != nil:
 		return
-	case state == absent && w.loss != nil:
+	case state == absent && w.loss != nil: // the loss is recorded already
 	case state == absent && r.allowLost:
 		r.noteLoss(w, why)
 	default:
 		w.err = w.describe(why)
-		r.complain(w.err)
+		r.queueError(w.err)
 	}
 	w.state = state
 }
 
-// noteLoss needs the lock.
+// noteLoss records that a worker was lost before its end.
 func (r *Reader) noteLoss(w *worker, cause error) {
 	w.loss = status.Annotate(cause, "read feed %q: worker %q was lost, and any batches that it still had", r.name, w.address)
 	if r.lockstep == nil {

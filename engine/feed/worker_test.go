@@ -1,12 +1,14 @@
 package feed
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"podlink/engine/link"
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
 	"podlink/engine/taskrunner"
@@ -136,5 +138,19 @@ func TestClosingTheNodeEndsABlockedRead(t *testing.T) {
 		_, err := r.Next(soon(t))
 		assert.Equal(t, status.Cancelled, status.CodeOf(err))
 		testkit.Eventually(t, func() bool { return f.Stats().Readers == 0 })
+	})
+}
+
+func TestMoreWorkersThanANodeHasLinksAreRefused(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
+		var addresses []string
+		for port := range link.MaxLinks + 1 {
+			addresses = append(addresses, fmt.Sprint("127.0.0.1:", 1000+port))
+		}
+		n := newNode(t)
+		_, err := n.Read("f", addresses, plain)
+		testkit.RequireCode(t, status.ResourceExhausted, err, "4097 addresses", "at most 4096 peers")
+		_, err = n.newReader("f", addresses[1:], plain)
+		assert.NoError(t, err)
 	})
 }

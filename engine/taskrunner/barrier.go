@@ -17,10 +17,10 @@ type call struct {
 	err      error
 }
 
-// attendance holds the calls for one round, by consumer.
-type attendance map[int64][]*call
+// roundCalls lists the waiting calls for one round, by consumer.
+type roundCalls map[int64][]*call
 
-func (a attendance) lastArrival() (last *call) {
+func (a roundCalls) lastArrival() (last *call) {
 	for _, calls := range a {
 		if c := calls[len(calls)-1]; last == nil || c.order > last.order {
 			last = c
@@ -29,12 +29,12 @@ func (a attendance) lastArrival() (last *call) {
 	return last
 }
 
-// barrier holds the waiting calls by round, and nothing about any others.
-type barrier map[int64]attendance
+// barrier lists the waiting calls by round. It remembers nothing about calls that are over.
+type barrier map[int64]roundCalls
 
 func (b barrier) add(c *call) {
 	if b[c.RoundIndex] == nil {
-		b[c.RoundIndex] = attendance{}
+		b[c.RoundIndex] = roundCalls{}
 	}
 	b[c.RoundIndex][c.ConsumerIndex] = append(b[c.RoundIndex][c.ConsumerIndex], c)
 }
@@ -62,10 +62,10 @@ func (b barrier) lowestAbove(floor, n int64) (lowest int64, found bool) {
 	return lowest, found
 }
 
-// straddled finds the round in which a worker restarted: the lowest that is
-// asked for, if all n consumers are on it or the next. The first of those ahead
-// knows whether it was skipped.
-func (b barrier) straddled(n int64) (round int64, firstAhead *call) {
+// splitRound finds the round in which a worker restarted. That is the lowest round that is asked
+// for, provided that each of the n consumers asks for it or the next. firstAhead is the call of the
+// lowest consumer that is on the next round, which knows whether this one was skipped.
+func (b barrier) splitRound(n int64) (round int64, firstAhead *call) {
 	round, found := b.lowestAbove(noRound, 1)
 	if !found || round == math.MaxInt64 || int64(len(b[round])+len(b[round+1])) < n {
 		return 0, nil

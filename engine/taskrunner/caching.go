@@ -22,13 +22,13 @@ type Caching struct {
 	windowBytes int64
 	start       int64 // the position of the oldest element, counting all ever admitted
 	cursors     map[string]int64
-	sinceSweep  int  // evictions and new cursors
+	sinceSweep  int  // counts evictions and new cursors; see setCursor
 	fetching    bool // a call is waiting for the source, and will get its error if it fails
 
 	hits, misses int64
 }
 
-// NewCaching returns a runner whose window holds charges of up to budget bytes.
+// NewCaching returns a runner whose window has room for charges of up to budget bytes.
 // It takes the source over.
 func NewCaching(source *Source, budget int64, options Options) (*Caching, error) {
 	if budget < 0 {

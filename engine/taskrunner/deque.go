@@ -2,7 +2,7 @@ package taskrunner
 
 // deque is a ring that grows. The zero value is empty.
 type deque[T any] struct {
-	items       []T // a power of two
+	items       []T // its length is a power of two
 	head, count int
 }
 

@@ -20,9 +20,9 @@ type outcome struct {
 	err   error
 }
 
-func isEnd(err error) bool { return err == ErrEnd } //nolint:errorlint // a queue holds it unwrapped
+func isEnd(err error) bool { return err == ErrEnd } //nolint:errorlint // the queue stores it unwrapped
 
-// queue holds the outcomes that have been produced and not yet read.
+// queue has the outcomes that have been produced and not yet read.
 type queue struct {
 	outcomes deque[outcome]
 	bytes    int64
@@ -45,14 +45,14 @@ func (q *queue) setLimits(options Options, minElements int64) {
 
 func (q *queue) elements() int { return q.outcomes.count - q.failures }
 
-// full stops the producer. So does a failure, or a source that has ended or is
-// broken would be asked a thousand times for nothing.
+// full reports whether the producer must pause. A queued failure counts as full, or a source
+// that has ended or is broken would be asked a thousand times for nothing.
 func (q *queue) full() bool {
 	n := q.outcomes.count
 	return q.failures > 0 || int64(n) >= q.minElements && (n >= q.maxElements || q.bytes >= q.maxBytes)
 }
 
-// low restarts the producer. The gap between the two lets it run in bursts.
+// low reports whether a paused producer may go on. The gap between low and full lets it run in bursts.
 func (q *queue) low() bool {
 	n := q.outcomes.count
 	return q.failures == 0 && (int64(n) < q.minElements || n <= q.maxElements/2 && q.bytes <= q.maxBytes/2)
@@ -71,7 +71,7 @@ func (q *queue) addFailure(err error) {
 	q.failures++
 }
 
-// failure numbers an end of sequence; other errors take no index.
+// failure returns the outcome for an error. An end of sequence takes an index, and other errors do not.
 func (q *queue) failure(err error) outcome {
 	o := outcome{err: err}
 	if isEnd(err) {
@@ -90,7 +90,7 @@ func (q *queue) putBack(e Element) {
 // ready reports whether pop may be called.
 func (q *queue) ready() bool { return q.outcomes.count > 0 || q.final != nil }
 
-// nextElement returns what pop would, if that is an element.
+// nextElement returns the next outcome without taking it, or nil unless that is an element.
 func (q *queue) nextElement() *outcome {
 	if q.outcomes.count == 0 || q.outcomes.at(0).err != nil {
 		return nil
@@ -98,8 +98,8 @@ func (q *queue) nextElement() *outcome {
 	return q.outcomes.at(0)
 }
 
-// pop takes the next outcome. It fills in the caller's Element, since returning
-// one costs a tenth of a whole call in copies.
+// pop takes the next outcome. It fills in the caller's Element, because copying
+// a returned one would add a tenth to the cost of a read.
 func (q *queue) pop(into *Element) error {
 	if q.outcomes.count == 0 {
 		*into = q.failure(q.final).Element

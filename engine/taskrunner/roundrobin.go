@@ -157,6 +157,8 @@ func (r *RoundRobin) answerDecided() {
 	}
 }
 
+// startNext starts a round that all consumers ask for, or the one that a restart has split.
+// It reports whether it did.
 func (r *RoundRobin) startNext() bool {
 	if round, full := r.pending.lowestAbove(r.round, r.consumers); full {
 		r.begin(round)
@@ -170,7 +172,7 @@ func (r *RoundRobin) startNext() bool {
 	if r.round != noRound {
 		return false
 	}
-	round, firstAhead := r.pending.straddled(r.consumers)
+	round, firstAhead := r.pending.splitRound(r.consumers)
 	if firstAhead == nil {
 		return false
 	}

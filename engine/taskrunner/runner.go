@@ -3,10 +3,11 @@
 // read at their own pace, or in coordinated rounds.
 //
 // A Source is the bounded queue between a producer and one runner, and its lock
-// is the runner's too. Nothing waits, and no host code runs, with the lock held.
+// is the runner's too. Nothing waits, and no host code runs, under that lock.
+//
 // Every method may be called from any goroutine. A call whose context ends is
-// withdrawn: it consumes nothing and no longer counts towards a round. One whose
-// deadline has passed already still gets what needs no waiting.
+// withdrawn: it consumes nothing and no longer counts towards a round. A call whose
+// deadline has already passed still gets an element that is ready.
 package taskrunner
 
 import (
@@ -24,7 +25,7 @@ var ErrEnd = errors.New("the source has ended")
 // DefaultCacheBytes is the budget that Create gives a caching runner.
 const DefaultCacheBytes = 10 << 30
 
-// Request holds the fields of tf.data service's GetElementRequest that runners read.
+// Request has the fields of tf.data service's GetElementRequest that runners read.
 type Request struct {
 	// ConsumerIndex, RoundIndex and SkippedPreviousRound are for round-robin.
 	ConsumerIndex        int64
@@ -85,7 +86,7 @@ type Runner interface {
 	// GetNext answers one request.
 	GetNext(ctx context.Context, request Request) (Result, error)
 	// Cancel gives CANCELLED to waiting and later calls, releases what the runner
-	// holds and tells the source to stop. It does not wait, and may be repeated.
+	// has and tells the source to stop. It does not wait, and may be repeated.
 	Cancel()
 	// Close is Cancel, and then closes the source; see Source.Close.
 	Close()
@@ -103,7 +104,7 @@ type Options struct {
 	StopAtEnd bool
 }
 
-// Task holds the fields of tf.data service's TaskDef and WorkerConfig that
+// Task has the fields of tf.data service's TaskDef and WorkerConfig that
 // choose a runner.
 type Task struct {
 	// NumConsumers, if present, selects round-robin.
@@ -133,7 +134,7 @@ func Create(task Task, source *Source, options Options) (Runner, error) {
 	}
 }
 
-// asRunner keeps a nil pointer out of the interface.
+// asRunner returns a nil interface on failure, rather than one that wraps a nil pointer.
 func asRunner[R Runner](runner R, err error) (Runner, error) {
 	if err != nil {
 		return nil, err

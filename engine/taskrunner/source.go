@@ -35,15 +35,16 @@ type Iterator interface {
 type Source struct {
 	cardinality int64
 	iterator    Iterator
-	ctx         context.Context //nolint:containedctx // the life of the stream
+	ctx         context.Context //nolint:containedctx // ends when the source is cancelled
 	stop        context.CancelFunc
 	failed      context.Context //nolint:containedctx // see Failed
 	markFailed  context.CancelCauseFunc
 	closing     chan struct{} // closed by Close
-	finished    chan struct{} // closed after the iterator
+	finished    chan struct{} // closed once the iterator is closed
 	pool        atomic.Pointer[memory.Pool]
 
-	mu            syncx.ReleasingMutex[tensor.Batch]
+	mu syncx.ReleasingMutex[tensor.Batch]
+	// Readers wait for an outcome, and producers for room in the queue.
 	readers, room syncx.Cond
 	queue         queue
 	runner        listener
@@ -53,15 +54,15 @@ type Source struct {
 	taken, closed bool
 }
 
-// listener is a runner as its source sees it. The lock is held in every call.
+// listener is a runner as its source sees it. Every method needs the lock.
 type listener interface {
 	// sourceChanged follows every addition to the queue.
 	sourceChanged()
-	// sourceCancelled gives up whatever the runner holds.
+	// sourceCancelled releases the elements that the runner still has.
 	sourceCancelled()
 }
 
-// Pull returns a source that reads it in the background once a runner has it.
+// Pull returns a source that reads an iterator in the background, once a runner has the source.
 func Pull(it Iterator, cardinality int64) *Source {
 	s := Push(cardinality)
 	s.iterator = it
@@ -161,7 +162,8 @@ func (s *Source) noteFailure(failure error) {
 	}
 }
 
-// Failed ends, with that cause, at the stream's first error, before any call has got it.
+// Failed returns a context that ends at the stream's first error, with that error as its cause.
+// It ends when the error is queued, which may be long before a call gets it.
 func (s *Source) Failed() context.Context { return s.failed }
 
 func (s *Source) changed() {
@@ -170,6 +172,7 @@ func (s *Source) changed() {
 	}
 }
 
+// awaitRoom lets a producer go on at once unless the queue is full. Then it waits until the queue is low.
 func (s *Source) awaitRoom(ctx context.Context) error {
 	for mustWait := s.queue.full(); ; mustWait = !s.queue.low() {
 		switch {
@@ -201,11 +204,11 @@ func (s *Source) popElement() (e Element) {
 	return e
 }
 
-// interruption says why a read must take nothing, if so. A deadline that has
-// passed is no such reason: it only forbids waiting.
+// interruption returns why a read must take nothing, or nil. A deadline that has passed is
+// no such reason, since it only forbids waiting.
 func (s *Source) interruption(ctx context.Context) error {
 	if s.cancelled == nil && ctx.Err() == context.Canceled {
-		return withdrawn(ctx)
+		return waitError(ctx)
 	}
 	return s.cancelled
 }
@@ -213,13 +216,13 @@ func (s *Source) interruption(ctx context.Context) error {
 // awaitChange blocks a read until something may have changed, or says why not.
 func (s *Source) awaitChange(ctx context.Context) error {
 	if ctx.Err() != nil {
-		return withdrawn(ctx)
+		return waitError(ctx)
 	}
 	s.readers.Wait(ctx, &s.mu)
 	return s.interruption(ctx)
 }
 
-func withdrawn(ctx context.Context) error {
+func waitError(ctx context.Context) error {
 	return status.Annotate(status.FromContext(ctx), "wait for an element")
 }
 
@@ -275,6 +278,7 @@ func (s *Source) start(runner listener, options Options, roundSize int64) error 
 	return nil
 }
 
+// run is the goroutine of a source that has an iterator.
 func (s *Source) run() {
 	defer close(s.finished)
 	defer status.Recover(s.Fail)
@@ -299,7 +303,7 @@ func (s *Source) pullAll() {
 }
 
 func (s *Source) cancel(reason error) {
-	defer s.stop() // after the reason is set, so that no reader sees how a pull reacts
+	defer s.stop() // only after the reason is set, or a reader could get the cancelled iterator's error
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.cancelled != nil {

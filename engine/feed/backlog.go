@@ -11,9 +11,9 @@ import (
 	"podlink/engine/taskrunner"
 )
 
-// supply is the batches that a policy has taken from the runner and not yet sent.
+// backlog has the batches that a policy has taken from the runner and not yet sent.
 // The feed's lock guards it.
-type supply struct {
+type backlog struct {
 	feed    *Feed
 	trainer string
 	policy  policy
@@ -22,63 +22,65 @@ type supply struct {
 	// final is why the runner has no more: taskrunner.ErrEnd or the source's error.
 	final     error
 	nextIndex int64
-	missed    int64
+	missed    int64 // batches that left a cross-trainer cache before this backlog came to them
 
 	// wanted is how many batches to ask the runner for next.
-	wanted  int
-	filling bool
+	wanted   int
+	fetching bool
 }
 
-// want has up to n more batches fetched, and the policy advanced when they come.
-func (s *supply) want(n int) {
-	s.wanted = n
-	if n > 0 && !s.filling && s.final == nil {
-		s.filling = true
-		s.feed.fillers.Go(s.fill)
+// want asks for up to n more batches in the background. The policy advances when they come.
+func (b *backlog) want(n int) {
+	b.wanted = n
+	if n > 0 && !b.fetching && b.final == nil {
+		b.fetching = true
+		b.feed.fetchers.Go(b.fetch)
 	}
 }
 
-func (s *supply) fill() {
-	f := s.feed
+func (b *backlog) fetch() {
+	f := b.feed
 	defer status.Recover(f.service.logBug)
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for s.wanted > 0 && s.final == nil && !f.closed {
-		elements, err := s.takeUnlocked(s.wanted)
+	for b.wanted > 0 && b.final == nil && !f.closed {
+		elements, err := b.takeUnlocked(b.wanted)
 		if f.closed {
 			f.release(elements)
 			break
 		}
-		s.add(elements)
+		b.add(elements)
 		if err != nil {
-			s.final = cmp.Or(f.failure, err)
+			b.final = cmp.Or(f.failure, err)
 			f.changed.Broadcast()
 		}
-		s.policy.advance()
+		b.policy.advance()
 	}
-	s.filling = false
+	b.fetching = false
 }
 
-func (s *supply) add(elements []taskrunner.Element) {
+func (b *backlog) add(elements []taskrunner.Element) {
 	if len(elements) == 0 {
 		return
 	}
-	s.missed += elements[0].Index - s.nextIndex
-	s.nextIndex = elements[len(elements)-1].Index + 1
-	if len(s.queue) > 0 {
-		elements = append(s.queue, elements...)
+	b.missed += elements[0].Index - b.nextIndex
+	b.nextIndex = elements[len(elements)-1].Index + 1
+	if len(b.queue) > 0 {
+		elements = append(b.queue, elements...)
 	}
-	s.queue = elements
+	b.queue = elements
 }
 
-func (s *supply) takeUnlocked(n int) ([]taskrunner.Element, error) {
-	f := s.feed
+// takeUnlocked unlocks the feed while it waits for the runner.
+func (b *backlog) takeUnlocked(n int) ([]taskrunner.Element, error) {
+	f := b.feed
 	f.mu.Unlock()
 	defer f.mu.Lock()
 	defer f.service.meters.sourceWait.Since(time.Now())
-	elements, err := f.take(s.trainer, n)
+	elements, err := f.take(b.trainer, n)
 	if errors.Is(err, taskrunner.ErrEnd) {
-		// A runner gives an error to one caller only. Whoever got one records it first.
+		// A runner gives an error to one caller only, and the others may then see a clean end.
+		// Waiting for every take in progress makes sure that such an error is recorded first.
 		f.taking.Lock()
 		defer f.taking.Unlock()
 	}
@@ -106,23 +108,23 @@ func (f *Feed) take(trainer string, n int) (elements []taskrunner.Element, err e
 }
 
 // pop removes the first n batches.
-func (s *supply) pop(n int) (first []taskrunner.Element) {
-	first, s.queue = s.queue[:n:n], s.queue[n:]
+func (b *backlog) pop(n int) (first []taskrunner.Element) {
+	first, b.queue = b.queue[:n:n], b.queue[n:]
 	return first
 }
 
-// putBack has batches that no user took sent again, in the source's order.
-func (s *supply) putBack(elements []taskrunner.Element) {
+// putBack queues batches that no user took, to be sent again in the source's order.
+func (b *backlog) putBack(elements []taskrunner.Element) {
 	if len(elements) == 0 {
 		return
 	}
-	s.feed.returned += int64(len(elements))
-	s.feed.service.meters.returned.Add(len(elements))
-	s.queue = slices.Concat(elements, s.queue)
-	slices.SortFunc(s.queue, func(a, b taskrunner.Element) int { return cmp.Compare(a.Index, b.Index) })
+	b.feed.returned += int64(len(elements))
+	b.feed.service.meters.returned.Add(len(elements))
+	b.queue = slices.Concat(elements, b.queue)
+	slices.SortFunc(b.queue, func(x, y taskrunner.Element) int { return cmp.Compare(x.Index, y.Index) })
 }
 
-// release needs the lock.
+// release releases the elements once the lock is unlocked.
 func (f *Feed) release(elements []taskrunner.Element) {
 	if len(elements) > 0 {
 		f.mu.Later(func() {
