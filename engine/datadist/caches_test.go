@@ -15,6 +15,7 @@ import (
 	"podlink/engine/memory"
 	"podlink/engine/status"
 	"podlink/engine/tensor"
+	"podlink/tests/testkit"
 )
 
 func TestAllocateChecksInOrder(t *testing.T) {
@@ -75,7 +76,7 @@ func TestTensorsAreSizedAlignedAndZeroed(t *testing.T) {
 			assert.Zero(t, address%512)
 			_, err = tensor.New(got.DType, got.Shape, got.Data)
 			assert.NoError(t, err)
-			scramble(got.Data.Bytes()) // the next cache reuses this memory
+			testkit.Scramble(got.Data.Bytes()) // the next cache reuses this memory
 			got.Release()
 		}
 		require.NoError(t, n.Deallocate(pack(int64(1))))

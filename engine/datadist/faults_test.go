@@ -11,6 +11,7 @@ import (
 
 	"podlink/engine/link"
 	"podlink/engine/rpc/rpctest"
+	"podlink/tests/testkit"
 )
 
 // Transfers are cancelled, or their connection is cut, at random moments. One that
@@ -47,13 +48,13 @@ func TestInterruptedTransfers(t *testing.T) {
 			// 27 is for one that was cancelled while the link still served the one before.
 			require.Contains(t, []link.Code{0, 27, 1000, 1001}, CodeOf(err), "transfer %d: %v", id, err)
 
-			eventually(t, "the link is back", func() bool { return decoder.Pull(t.Context(), pull(1)) == nil })
+			testkit.Eventually(t, func() bool { return decoder.Pull(t.Context(), pull(1)) == nil }, "the link is back")
 			for i, data := range destination.tensors {
 				require.True(t, err != nil || bytes.Equal(source.tensors[i], data), "transfer %d succeeded with wrong bytes", id)
 				require.True(t, left == nil || bytes.Equal(left[i], data), "pull %d wrote after it had returned", id)
 			}
 			require.NoError(t, decoder.Deallocate(pack(id)))
 		}
-		eventually(t, "no transfer keeps a cache", func() bool { return decoder.Stats().Caches == 1 })
+		testkit.Eventually(t, func() bool { return decoder.Stats().Caches == 1 }, "no transfer keeps a cache")
 	})
 }

@@ -3,19 +3,17 @@ package datadist
 import (
 	"cmp"
 	"encoding/binary"
-	"math/rand/v2"
 	"net/netip"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
-	"go.uber.org/goleak"
 
 	"podlink/engine/link"
 	"podlink/engine/rpc"
 	"podlink/engine/rpc/rpctest"
 	"podlink/hccl"
 	hccltest "podlink/tests/hccl"
+	"podlink/tests/testkit"
 )
 
 const (
@@ -28,7 +26,7 @@ const (
 	uint8Type = int32(4)
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) { testkit.Main(m) }
 
 var promptIP, decoderIP = [4]byte{127, 0, 0, 1}, [4]byte{127, 0, 0, 2}
 
@@ -149,11 +147,6 @@ func (n node) linkRequest(operator uint32, port uint16) link.Code {
 
 func (n node) port() uint16 { return netip.MustParseAddrPort(n.hub.Address()).Port() }
 
-func eventually(t testing.TB, what string, condition func() bool) {
-	t.Helper()
-	require.Eventually(t, condition, time.Minute, time.Millisecond, what)
-}
-
 func linkedPair(t testing.TB, fabricName string) (prompt, decoder node) {
 	if fabricName == hccl.Name {
 		network := hccltest.NewNetwork()
@@ -164,7 +157,7 @@ func linkedPair(t testing.TB, fabricName string) (prompt, decoder node) {
 		decoder = newNode(t, rpctest.NewHub(t, fabricName, rpctest.Options{}))
 	}
 	require.Equal(t, link.OK, decoder.linkRequest(linkOperator, prompt.port()))
-	eventually(t, "the prompt node files the link", func() bool { return prompt.hub.Links().Find(decoderID, false) != nil })
+	testkit.Eventually(t, func() bool { return prompt.hub.Links().Find(decoderID, false) != nil }, "the prompt node files the link")
 	return prompt, decoder
 }
 
@@ -198,14 +191,9 @@ func (n node) make(a allocation) (c testCache) {
 		got, err := n.Get(pack(a.id, i))
 		require.NoError(n.t, err)
 		n.t.Cleanup(got.Release)
-		c.tensors = append(c.tensors, scramble(got.Data.Bytes()))
+		c.tensors = append(c.tensors, testkit.Scramble(got.Data.Bytes()))
 	}
 	return c
-}
-
-func scramble(data []byte) []byte {
-	_, _ = rand.NewChaCha8([32]byte(pack(rand.Uint64(), [24]byte{}))).Read(data)
-	return data
 }
 
 func (c testCache) snapshot() (copies [][]byte) {
@@ -228,15 +216,10 @@ func (n node) push(p pushing) error { return n.Push(n.t.Context(), p.pack()) }
 // awaitServed waits until the node is done with that many pulls and pushes of its peers.
 func (n node) awaitServed(requests int64) {
 	n.t.Helper()
-	eventually(n.t, "the requests are served", func() bool {
+	testkit.Eventually(n.t, func() bool {
 		s := n.Stats()
 		return s.PullsServed.Succeeded+s.PullsServed.Failed+s.PushesTaken.Succeeded+s.PushesTaken.Failed >= requests
-	})
+	}, "the requests are served")
 }
 
 // start runs an operation beside the test.
-func start(operation func() error) <-chan error {
-	done := make(chan error, 1)
-	go func() { done <- operation() }()
-	return done
-}

@@ -12,6 +12,7 @@ import (
 
 	"podlink/engine/link"
 	hccltest "podlink/tests/hccl"
+	"podlink/tests/testkit"
 )
 
 // original plays an LLM-DataDist node, one message at a time. It makes the vendor's
@@ -93,7 +94,7 @@ func originalDecoder(t *testing.T) (*original, node, *hccltest.Device) {
 	o.conn = o.open(decoderIP)
 	o.call("Connect", *o.conn, pin(o, &hcclAddress{ip: promptIP, port: hcclPort}))
 	o.send(pack(decoderID))
-	eventually(t, "the link is filed", func() bool { return prompt.hub.Links().Find(decoderID, false) != nil })
+	testkit.Eventually(t, func() bool { return prompt.hub.Links().Find(decoderID, false) != nil }, "the link is filed")
 	return o, prompt, device
 }
 

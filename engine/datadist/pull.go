@@ -45,7 +45,7 @@ func (s *Service) pull(ctx context.Context, p pullRequest, start time.Time) erro
 
 	ctx, cancel := s.operationContext(ctx, start.Add(p.timeout))
 	defer cancel(nil)
-	op, err := s.hold(ctx, p.peer, true)
+	op, err := s.useLink(ctx, p.peer, true)
 	if err != nil {
 		return err
 	}

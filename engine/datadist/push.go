@@ -40,7 +40,7 @@ func (s *Service) push(ctx context.Context, p pushRequest, start time.Time) erro
 
 	ctx, cancel := s.operationContext(ctx, start.Add(p.timeout))
 	defer cancel(nil)
-	op, err := s.hold(ctx, p.peer, false)
+	op, err := s.useLink(ctx, p.peer, false)
 	if err != nil {
 		return err
 	}

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"time"
 
+	"podlink/engine/internal/timers"
 	"podlink/engine/kvcache"
 	"podlink/engine/link"
 	"podlink/engine/wire"
@@ -16,7 +17,7 @@ const (
 	// MaxTensors is the most tensors in one cache.
 	MaxTensors = kvcache.MaxTensors
 
-	defaultTimeout = time.Second
+	defaultTimeout = timers.DataDistTransfer
 )
 
 // The sizes of packed requests, without their lists. They are little-endian.

@@ -15,6 +15,7 @@ import (
 	"sync"
 	"time"
 
+	"podlink/engine/internal/timers"
 	"podlink/engine/link"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
@@ -43,8 +44,8 @@ type Service struct {
 	// ctx ends when Close begins.
 	ctx    context.Context
 	cancel context.CancelCauseFunc
-	// patience is how long a peer may hold up the serving of its own request.
-	patience time.Duration
+	// serveTimeout is how long a peer may delay the serving of its own request.
+	serveTimeout time.Duration
 
 	table table
 
@@ -55,7 +56,7 @@ type Service struct {
 
 // NewService starts to answer the pulls and pushes that reach a hub.
 func NewService(hub *rpc.Hub) *Service {
-	s := &Service{hub: hub, log: hub.Log(), patience: defaultPatience}
+	s := &Service{hub: hub, log: hub.Log(), serveTimeout: timers.DataDistServe}
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
 	s.table.init()
 	s.tallies.register(hub.Metrics())

@@ -67,7 +67,7 @@ type table struct {
 func (t *table) init() { t.caches, t.keys = map[int64]*cache{}, map[key]*keyEntry{} }
 
 // change runs edit with the lock held, and then frees the caches that it names, if
-// their time has come. Freeing may call the host, and so happens without the lock.
+// nothing keeps them any more. Freeing may call the host, and so happens without the lock.
 func (t *table) change(edit func() []*cache) {
 	var freed []*cache
 	t.mu.Lock()

@@ -3,10 +3,11 @@ package datadist
 import (
 	"context"
 	"errors"
-	"iter"
 	"time"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/mover"
+	"podlink/engine/internal/syncx"
 	"podlink/engine/link"
 	"podlink/engine/memory"
 	"podlink/engine/status"
@@ -15,12 +16,11 @@ import (
 
 const (
 	// A request from a peer has no time-out, so serving it may take the service's
-	// patience, and beyond that as long as its bytes take at slowestBytesPerSecond.
-	defaultPatience       = 30 * time.Second
+	// serveTimeout, and beyond that as long as its bytes take at this rate.
 	slowestBytesPerSecond = 10 << 20
 
-	// sendWindow bounds the messages that are handed to the fabric at once.
-	sendWindow = 4096
+	// messagesAtOnce bounds the messages that are handed to the fabric together.
+	messagesAtOnce = 4096
 )
 
 // serve answers a peer's request: a pull if the peer dialed, and else a push.
@@ -34,7 +34,7 @@ func (s *Service) serve(op *link.Operation, request []byte) error {
 // servingContext limits the time for serving a transfer of that many bytes.
 func (s *Service) servingContext(bytes float64) (context.Context, context.CancelFunc) {
 	const day = 24 * 60 * 60
-	return context.WithTimeout(s.ctx, s.patience+time.Duration(min(bytes/slowestBytesPerSecond, day)*float64(time.Second)))
+	return context.WithTimeout(s.ctx, s.serveTimeout+time.Duration(min(bytes/slowestBytesPerSecond, day)*float64(time.Second)))
 }
 
 // refuse sends a peer the answer that turns its request down.
@@ -47,18 +47,18 @@ func (s *Service) refuse(op *link.Operation, answer []byte, why error) error {
 
 // operationContext limits a local operation, which also ends with the service.
 func (s *Service) operationContext(parent context.Context, deadline time.Time) (ctx context.Context, cancel context.CancelCauseFunc) {
-	limited, stopTimer := context.WithDeadline(parent, deadline)
+	joined, stopJoining := syncx.Join(parent, s.ctx)
+	limited, stopTimer := context.WithDeadline(joined, deadline)
 	ctx, end := context.WithCancelCause(limited)
-	stopWatching := context.AfterFunc(s.ctx, func() { end(errClosed) })
 	return ctx, func(cause error) {
 		end(cause)
-		stopWatching()
 		stopTimer()
+		stopJoining()
 	}
 }
 
-// hold takes the link to a cluster, which must run in the given direction.
-func (s *Service) hold(ctx context.Context, cluster uint64, dialed bool) (*link.Operation, error) {
+// useLink takes exclusive use of the link to a cluster, which must run in the given direction.
+func (s *Service) useLink(ctx context.Context, cluster uint64, dialed bool) (*link.Operation, error) {
 	l := s.hub.Links().Find(cluster, dialed)
 	switch {
 	case l == nil:
@@ -111,42 +111,30 @@ func (o outflow) bytes() float64 {
 	return size * float64(len(o.tensors))
 }
 
-func (o outflow) messages() iter.Seq[[]byte] {
-	return func(yield func([]byte) bool) {
-		for _, data := range o.tensors {
-			for _, s := range o.spans {
-				if !yield(s.of(data)) {
-					return
-				}
-			}
-		}
-	}
-}
-
 // send sends the data, after the messages in first, and waits until the peer has it.
 // A failure breaks the link, since the peer would take later messages for the rest.
 // When send returns, the tensors are no longer read.
-func (o outflow) send(ctx context.Context, op *link.Operation, first []fabric.Scatter) (err error) {
-	gate := new(memory.Gate)
-	defer func() {
-		if err != nil {
-			op.Break(err)
-			gate.Close()
+func (o outflow) send(ctx context.Context, op *link.Operation, first []fabric.Scatter) error {
+	gate, total := new(memory.Gate), len(o.tensors)*len(o.spans)
+	size := min(total, messagesAtOnce)
+	messages, pieces := append(make([]fabric.Scatter, 0, len(first)+size), first...), make([][]byte, size)
+	// Messages must arrive in order, so the window has one batch of them at a time.
+	batches := max(1, (total+messagesAtOnce-1)/messagesAtOnce)
+	err := mover.InWindow(ctx, 1, batches, func(ctx context.Context, batch int) error {
+		start := batch * messagesAtOnce
+		for i := range min(size, total-start) {
+			pieces[i] = o.spans[(start+i)%len(o.spans)].of(o.tensors[(start+i)/len(o.spans)])
+			messages = append(messages, fabric.Scatter{Pieces: pieces[i : i+1], Gate: gate})
 		}
-	}()
-	size := min(len(o.tensors)*len(o.spans), sendWindow)
-	window, pieces := append(make([]fabric.Scatter, 0, len(first)+size), first...), make([][]byte, 0, size)
-	for data := range o.messages() {
-		if len(pieces) == size {
-			if err := op.Exchange(ctx, window, nil); err != nil {
-				return err
-			}
-			window, pieces = window[:0], pieces[:0]
-		}
-		pieces = append(pieces, data)
-		window = append(window, fabric.Scatter{Pieces: pieces[len(pieces)-1:], Gate: gate})
+		err := op.Exchange(ctx, messages, nil)
+		messages = messages[:0]
+		return err
+	})
+	if err != nil {
+		op.Break(err)
+		gate.Close()
 	}
-	return op.Exchange(ctx, window, nil)
+	return err
 }
 
 // inflow is where the data of a transfer lands: in the same pieces of each tensor.

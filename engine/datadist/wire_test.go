@@ -13,6 +13,7 @@ import (
 
 	"podlink/engine/link"
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
 // A pull recorded from LLM-DataDist: blocks 1, 2 and 5 into 0, 3 and 4, of 2 tensors
@@ -54,23 +55,23 @@ func (n node) dotted(a allocation) testCache {
 
 func (n node) awaitBroken() {
 	n.t.Helper()
-	eventually(n.t, "the link breaks", func() bool { return n.hub.Links().Links()[0].Stats().State == link.StateBroken })
+	testkit.Eventually(n.t, func() bool { return n.hub.Links().Links()[0].Stats().State == link.StateBroken }, "the link breaks")
 }
 
 func TestRecordedPullAsDecoder(t *testing.T) {
 	prompt, decoder, _ := originalPrompt(t)
 	c := decoder.dotted(recordedCache)
-	pulled := start(func() error { return decoder.pull(recordedPull) })
+	pulled := testkit.Start(func() error { return decoder.pull(recordedPull) })
 	assert.Equal(t, recordedRequest, prompt.receive())
 	prompt.send(recordedAnswer)
 	prompt.send(texts("11112222", "5555", "aaaabbbb", "eeee")...)
 	require.NoError(t, <-pulled)
 	assert.Equal(t, texts("1111........22225555....", "aaaa........bbbbeeee...."), c.tensors)
 
-	checked := start(func() error { return codeError(decoder.hub.Links().HandleCheck(pack(promptID, ample))) })
+	checked := testkit.Start(func() error { return codeError(decoder.hub.Links().HandleCheck(pack(promptID, ample))) })
 	assert.Equal(t, []byte{0xff}, prompt.receive())
 	require.NoError(t, <-checked)
-	unlinked := start(func() error { return codeError(decoder.linkRequest(unlinkOperator, hcclPort)) })
+	unlinked := testkit.Start(func() error { return codeError(decoder.linkRequest(unlinkOperator, hcclPort)) })
 	assert.Empty(t, prompt.receive())
 	require.NoError(t, <-unlinked)
 }
@@ -96,7 +97,7 @@ func TestRecordedPullAsPrompt(t *testing.T) {
 func TestEveryFieldOfAPullReachesTheWire(t *testing.T) {
 	prompt, decoder, _ := originalPrompt(t)
 	c := decoder.dotted(allocation{id: 1, tensors: 3, shape: []int64{2, 4}})
-	pulled := start(func() error {
+	pulled := testkit.Start(func() error {
 		return decoder.pull(pulling{
 			source: new(int64(11)), sourceRow: 12, request: new(uint64(13)), prefix: new(uint64(14)), model: 15,
 			withOffset: 1, sourceOffset: 16, row: 1, offset: 1, tensors: list(2, 0), sourceTensors: list(17, 18),
@@ -126,7 +127,7 @@ func TestDecoderDropsWhatItDidNotAskFor(t *testing.T) {
 		{"a short message", recordedAnswer, append(texts("1111"), data[1:]...), 1000},
 		{"a message as long as a push request", recordedAnswer, append(texts(strings.Repeat("x", 96)), data[1:]...), 1000},
 	} {
-		pulled := start(func() error { return decoder.pull(recordedPull) })
+		pulled := testkit.Start(func() error { return decoder.pull(recordedPull) })
 		require.Equal(t, recordedRequest, prompt.receive(), tt.name)
 		prompt.send(tt.answer)
 		prompt.send(tt.data...)
@@ -134,7 +135,7 @@ func TestDecoderDropsWhatItDidNotAskFor(t *testing.T) {
 		assert.Equal(t, texts(strings.Repeat(".", 24), strings.Repeat(".", 24)), c.tensors, tt.name)
 	}
 
-	pulled := start(func() error { return decoder.pull(recordedPull) })
+	pulled := testkit.Start(func() error { return decoder.pull(recordedPull) })
 	prompt.receive()
 	prompt.send(pushOnWire(4, 1, 1, 0, 4))
 	err := <-pulled
@@ -152,7 +153,7 @@ func TestLateDataLandsNowhere(t *testing.T) {
 	requireCode(t, 1, decoder.pull(hasty)) // waits for the first one's answer, and sends nothing
 
 	ctx, cancel := context.WithCancel(t.Context())
-	cancelled := start(func() error { return decoder.Pull(ctx, recordedPull.pack()) })
+	cancelled := testkit.Start(func() error { return decoder.Pull(ctx, recordedPull.pack()) })
 	require.Equal(t, recordedRequest, prompt.receive())
 	prompt.send(recordedAnswer)
 	prompt.send(texts("latelate", "late", "latelate", "late")...)
@@ -160,12 +161,12 @@ func TestLateDataLandsNowhere(t *testing.T) {
 	require.Equal(t, recordedRequest, prompt.receive())
 	prompt.send(recordedAnswer)
 	prompt.send(texts("11112222", "5555")...)
-	eventually(t, "the receives end", func() bool { return decoder.hub.Links().Links()[0].Stats().Traffic["receives_completed"] == 8 })
+	testkit.Eventually(t, func() bool { return decoder.hub.Links().Links()[0].Stats().Traffic["receives_completed"] == 8 }, "the receives end")
 	cancel()
 	assert.Equal(t, status.Cancelled, status.CodeOf(<-cancelled))
 	second := c.snapshot()[1]
 
-	pulled := start(func() error { return decoder.pull(pulling{sourceBlocks: list(0), blocks: list(5)}) })
+	pulled := testkit.Start(func() error { return decoder.pull(pulling{sourceBlocks: list(0), blocks: list(5)}) })
 	prompt.send(texts("latelate", "late")...)
 	prompt.receive()
 	prompt.send(answerOnWire(none, 0, 2), []byte("good"), []byte("good"))
@@ -191,7 +192,7 @@ func TestHCCLFailures(t *testing.T) {
 		decoder, prompt, device := originalDecoder(t)
 		prompt.make(recordedCache)
 		device.Script("isend * 0 0 4")
-		pushed := start(func() error { return prompt.push(pushing{}) })
+		pushed := testkit.Start(func() error { return prompt.push(pushing{}) })
 		decoder.receive()
 		decoder.send(agreed)
 		requireCode(t, 1001, <-pushed)
@@ -256,7 +257,7 @@ func TestATransferKeepsItsCache(t *testing.T) {
 func TestServingHasADeadline(t *testing.T) {
 	t.Run("a decoder that does not receive", func(t *testing.T) {
 		decoder, prompt, _ := originalDecoder(t)
-		prompt.patience = 10 * time.Millisecond
+		prompt.serveTimeout = 10 * time.Millisecond
 		prompt.make(allocation{id: 1, tensors: 2, shape: []int64{1, 1 << 16}, ids: list(7)})
 		decoder.post(pullOnWire(-1, 0, 7, 0, list(none, 1<<16)))
 		prompt.awaitServed(1)
@@ -265,7 +266,7 @@ func TestServingHasADeadline(t *testing.T) {
 	})
 	t.Run("a prompt node that does not send", func(t *testing.T) {
 		prompt, decoder, _ := originalPrompt(t)
-		decoder.patience = 10 * time.Millisecond
+		decoder.serveTimeout = 10 * time.Millisecond
 		decoder.make(recordedCache)
 		prompt.post(pushOnWire(4, 1, 1, 0, 4))
 		decoder.awaitServed(1)
@@ -278,7 +279,7 @@ func TestServingHasADeadline(t *testing.T) {
 func TestCloseEndsTransfers(t *testing.T) {
 	prompt, decoder, _ := originalPrompt(t)
 	decoder.make(recordedCache)
-	pulled := start(func() error { return decoder.pull(recordedPull) })
+	pulled := testkit.Start(func() error { return decoder.pull(recordedPull) })
 	prompt.receive()
 	decoder.Close()
 	assert.ErrorIs(t, <-pulled, link.ErrHandlerClosed)
@@ -289,7 +290,7 @@ func TestPushOnTheWire(t *testing.T) {
 	decoder, prompt, _ := originalDecoder(t)
 	c := prompt.make(allocation{id: 1, tensors: 4, shape: []int64{6, 4}})
 
-	pushed := start(func() error {
+	pushed := testkit.Start(func() error {
 		return prompt.push(pushing{sourceLayer: 1, destination: new(int64(11)), row: 12, layer: 13, sourceBlocks: list(1, 2, 5), blocks: list(9, 3, 4)})
 	})
 	assert.Equal(t, pack(list(0, 0, 40, 2, 3, 11, 12, 13, 2), list(2, 36, 4), list(2, 12, 4), list(1, 16, 4)), decoder.receive())
@@ -299,7 +300,7 @@ func TestPushOnTheWire(t *testing.T) {
 	}
 	require.NoError(t, <-pushed)
 
-	pushed = start(func() error {
+	pushed = testkit.Start(func() error {
 		return prompt.push(pushing{destination: byAddress, addresses: [2]uint64{0x1000, 0x2000}, length: 3})
 	})
 	assert.Equal(t, pack(list(0x1000, 0x2000, 3, 1, 1, none, 0, 0, 2), list(1, 0, 3)), decoder.receive())
@@ -358,9 +359,9 @@ func TestDecoderChecksEveryPiece(t *testing.T) {
 func TestScatteredBlocksReachTheWireUnderTheirOwnNumbers(t *testing.T) {
 	prompt, decoder, _ := originalPrompt(t)
 	c := decoder.dotted(allocation{id: 1, tensors: 1, shape: []int64{140, 4096}})
-	pulled := start(func() error { return decoder.pull(pulling{sourceBlocks: steps(100, 1, 70), blocks: steps(0, 2, 70)}) })
+	pulled := testkit.Start(func() error { return decoder.pull(pulling{sourceBlocks: steps(100, 1, 70), blocks: steps(0, 2, 70)}) })
 	require.Equal(t, pullOnWire(-1, 0, none, 1, list(100, 64*4096, 164, 6*4096)), prompt.receive())
-	data := scramble(make([]byte, 70*4096))
+	data := testkit.Scramble(make([]byte, 70*4096))
 	prompt.send(answerOnWire(none, 0, 2), data[:64*4096], data[64*4096:])
 	require.NoError(t, <-pulled)
 	for i := range 70 {

@@ -18,10 +18,14 @@ var errCacheClosed = status.Errorf(status.FailedPrecondition, "the cache is clos
 // take part in transfers. Its methods may be called from any goroutine.
 type Cache struct {
 	layout Layout
-	// Each tensor has a reference of its own.
+	// regions says where each tensor lies.
+	regions []memory.Region
+	// tensors has a reference to each tensor in host memory.
 	tensors []memory.Buffer
 	// whole spans the tensors of an allocated cache, and shares their references.
-	whole   memory.Buffer
+	whole memory.Buffer
+	// release, if set, gives a device's memory back.
+	release func()
 	gate    memory.Gate
 	closing sync.Once
 	entry   atomic.Pointer[entry]
@@ -39,7 +43,17 @@ func Allocate(layout Layout) (*Cache, error) {
 		return nil, err
 	}
 	defer whole.Release()
-	return &Cache{layout: layout, tensors: memory.RetainAll(layout.cut(whole)), whole: whole}, nil
+	c := newHostCache(layout, layout.cut(whole))
+	c.whole = whole
+	return c, nil
+}
+
+func newHostCache(layout Layout, tensors []memory.Buffer) *Cache {
+	c := &Cache{layout: layout, regions: make([]memory.Region, len(tensors)), tensors: memory.RetainAll(tensors)}
+	for i, data := range tensors {
+		c.regions[i] = memory.HostRegion(data.Bytes())
+	}
+	return c
 }
 
 // Wrap makes a cache of the caller's tensors, and takes references of its own.
@@ -51,7 +65,7 @@ func Wrap(tensors []tensor.Tensor) (*Cache, error) {
 	if err := layout.check(); err != nil {
 		return nil, err
 	}
-	buffers := make([]memory.Buffer, len(tensors))
+	buffers, addresses := make([]memory.Buffer, len(tensors)), make([]uintptr, len(tensors))
 	for i, t := range tensors {
 		switch {
 		case t.DType != layout.DType:
@@ -61,30 +75,52 @@ func Wrap(tensors []tensor.Tensor) (*Cache, error) {
 		case t.Data.Len() != layout.TensorBytes():
 			return nil, status.Errorf(status.InvalidArgument, "tensor %d has %d bytes, but its shape needs %d", i, t.Data.Len(), layout.TensorBytes())
 		}
-		buffers[i] = t.Data
+		buffers[i], addresses[i] = t.Data, uintptr(unsafe.Pointer(unsafe.SliceData(t.Data.Bytes())))
 	}
-	if err := checkApart(buffers); err != nil {
+	if err := checkApart(addresses, layout.TensorBytes()); err != nil {
 		return nil, err
 	}
-	return &Cache{layout: layout, tensors: memory.RetainAll(buffers)}, nil
+	return newHostCache(layout, buffers), nil
 }
 
-func checkApart(buffers []memory.Buffer) error {
-	order := make([]int, len(buffers))
+// WrapDevice makes a cache of the caller's tensors in a device's memory, one at each
+// address. If it succeeds, Close calls release once the device has finished with them.
+// release may be nil.
+func WrapDevice(layout Layout, device memory.Device, addresses []memory.DeviceAddress, release func()) (*Cache, error) {
+	if err := layout.check(); err != nil {
+		return nil, err
+	}
+	if device == nil {
+		return nil, status.Errorf(status.InvalidArgument, "the device is nil; use Wrap for host memory")
+	}
+	if len(addresses) != layout.Tensors {
+		return nil, status.Errorf(status.InvalidArgument, "the layout has %d tensors, but there are %d addresses", layout.Tensors, len(addresses))
+	}
+	if err := checkApart(addresses, layout.TensorBytes()); err != nil {
+		return nil, err
+	}
+	layout.Shape = slices.Clone(layout.Shape)
+	c := &Cache{layout: layout, release: release}
+	for _, address := range addresses {
+		c.regions = append(c.regions, memory.DeviceRegion(device, address, layout.TensorBytes()))
+	}
+	return c, nil
+}
+
+// checkApart refuses tensors of that size which overlap.
+func checkApart[A uintptr | memory.DeviceAddress](addresses []A, size int) error {
+	order := make([]int, len(addresses))
 	for i := range order {
 		order[i] = i
 	}
-	start := func(i int) uintptr { return addressOf(buffers[i].Bytes()) }
-	slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(start(a), start(b)) })
+	slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(addresses[a], addresses[b]) })
 	for i, next := range order[1:] {
-		if start(next)-start(order[i]) < uintptr(buffers[next].Len()) {
+		if addresses[next]-addresses[order[i]] < A(size) {
 			return status.Errorf(status.InvalidArgument, "tensors %d and %d share memory", order[i], next)
 		}
 	}
 	return nil
 }
-
-func addressOf(data []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(data))) }
 
 // Layout describes the cache.
 func (c *Cache) Layout() Layout { return c.layout }
@@ -96,11 +132,15 @@ func (c *Cache) ReadOnly() bool { return slices.ContainsFunc(c.tensors, memory.B
 func (c *Cache) Gate() *memory.Gate { return &c.gate }
 
 // Bytes returns the memory of a tensor, to be touched only from inside the gate.
-func (c *Cache) Bytes(tensor int) []byte { return c.tensors[tensor].Bytes() }
+// It is nil for a cache on a device.
+func (c *Cache) Bytes(tensor int) []byte { return c.regions[tensor].Bytes() }
 
 // Tensors returns a new reference to each tensor. Those of an allocated cache
 // outlive Close.
 func (c *Cache) Tensors() ([]tensor.Tensor, error) {
+	if device := c.regions[0].Device(); device != nil {
+		return nil, status.Errorf(status.FailedPrecondition, "the cache lies on %s, and a tensor is in host memory", device)
+	}
 	if !c.gate.Enter() {
 		return nil, errCacheClosed
 	}
@@ -122,5 +162,8 @@ func (c *Cache) Close() {
 			e.service.remove(e)
 		}
 		memory.ReleaseAll(c.tensors)
+		if c.release != nil {
+			c.release()
+		}
 	})
 }

@@ -8,6 +8,7 @@ import (
 
 	"podlink/engine/kvcache"
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
 func TestTransfersThatTimedOutDoNotCrossTheLink(t *testing.T) {
@@ -31,7 +32,7 @@ func TestTransfersThatTimedOutDoNotCrossTheLink(t *testing.T) {
 			open := valve.Shut()
 			defer open()
 			for range tt.count {
-				requireFailure(t, outcome(tt.start(remote, request)), status.DeadlineExceeded)
+				testkit.RequireCode(t, status.DeadlineExceeded, outcome(tt.start(remote, request)))
 			}
 			open()
 

@@ -6,38 +6,10 @@ import (
 
 	"podlink/engine/rpc"
 	"podlink/engine/status"
-	"podlink/engine/wire"
 )
 
-// claim is a peer's hold, as its owner describes it.
-type claim struct {
-	key   string
-	cache uint64
-	grant ticket
-	part  side
-}
-
-func readClaim(r *wire.Reader, key string) (claim, error) {
-	c := claim{key: key, cache: r.U64(), grant: readTicket(r), part: readSide(r)}
-	return c, r.Finish()
-}
-
-func (p *partner) claim(ctx context.Context, key string) (claim, error) {
-	r, err := p.call(ctx, claimMethod, wire.Writer(key))
-	if err != nil {
-		return claim{}, err
-	}
-	return readClaim(r, key)
-}
-
-// settle succeeds only if the hold still stands, and ends it unless it is kept.
-func (p *partner) settle(ctx context.Context, c claim, keep bool, tag string) error {
-	var w wire.Writer
-	w.Text(c.key)
-	w.U64(c.grant.id)
-	w.Bool(keep)
-	w.Text(tag)
-	_, err := p.call(ctx, settleMethod, w)
+func (p *partner) settle(ctx context.Context, s settlement) error {
+	_, err := settleMethod.Call(ctx, p.session, s)
 	return err
 }
 
@@ -45,7 +17,7 @@ func (p *partner) settle(ctx context.Context, c claim, keep bool, tag string) er
 // ends if this node dies.
 func (s *Service) Claim(ctx context.Context, peer *rpc.Peer, key string) (blocks int, err error) {
 	err = s.withHold(ctx, peer, key, func(p *partner) error {
-		c, err := p.claim(ctx, key)
+		c, err := claimMethod.Call(ctx, p.session, key)
 		blocks = len(c.part.blocks)
 		return err
 	})
@@ -58,7 +30,7 @@ func (s *Service) Decline(ctx context.Context, peer *rpc.Peer, key string) error
 		return explainHold("decline", peer, key, err)
 	}
 	return explainHold("decline", peer, key, s.withHold(ctx, peer, key, func(p *partner) error {
-		_, err := p.call(ctx, declineMethod, wire.Writer(key))
+		_, err := declineMethod.Call(ctx, p.session, key)
 		return err
 	}))
 }
@@ -102,20 +74,20 @@ func (s *Service) PullHeld(peer *rpc.Peer, key string, request Request, keep boo
 	}
 	s.pulls.add(name, t)
 	t.run(func(ctx context.Context) error {
-		// Before it takes a turn, which the earlier ones may need.
+		// Wait before taking a turn with the peer, since the earlier pulls may need one.
 		if err := awaitPulls(ctx, earlier); err != nil {
 			return err
 		}
 		return t.inTurn(ctx, peer, func(p *partner) error {
-			c, err := p.claim(ctx, key)
+			c, err := claimMethod.Call(ctx, p.session, key)
 			if err = cmp.Or(err, checkNoneLost(earlier, t.plan.from.layers)); err != nil {
 				return err
 			}
 			switch err := t.readClaimed(ctx, p, c); {
 			case err == nil:
-				return p.settle(ctx, c, keep, tag)
+				return p.settle(ctx, settlement{key, c.grant.ID, keep, tag})
 			case isRevoked(err):
-				return cmp.Or(p.settle(ctx, c, true, ""), err) // the owner knows why
+				return cmp.Or(p.settle(ctx, settlement{key: key, grantID: c.grant.ID, keep: true}), err) // the owner knows why
 			default:
 				return err
 			}
@@ -126,7 +98,7 @@ func (s *Service) PullHeld(peer *rpc.Peer, key string, request Request, keep boo
 }
 
 func (t *Transfer) readClaimed(ctx context.Context, p *partner, c claim) error {
-	src, err := p.open(ctx, c.cache, c.grant.id)
+	src, err := p.open(ctx, c.cache, c.grant.ID)
 	if err != nil {
 		return err
 	}

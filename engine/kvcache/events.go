@@ -3,9 +3,10 @@ package kvcache
 import (
 	"context"
 
+	"podlink/engine/internal/call"
+	"podlink/engine/internal/mover"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
-	"podlink/engine/wire"
 )
 
 // EventKind says what happened to a cache.
@@ -48,7 +49,7 @@ func (s *Service) WaitForEvent(ctx context.Context) error {
 
 // checkEventRoom needs the lock.
 func (s *Service) checkEventRoom() error {
-	if s.events.Len()+len(s.holds) >= MaxEvents {
+	if s.events.Len()+s.countHolds() >= MaxEvents {
 		return status.Errorf(status.ResourceExhausted, "the cache's node has %d holds and unread events, which is the limit; it must take its events", MaxEvents)
 	}
 	return nil
@@ -73,35 +74,26 @@ func (s *Service) announce(kind EventKind, e *entry, from *rpc.Session, tag stri
 func peerName(session *rpc.Session) string { return session.Stats().Name }
 
 // notify tells the owner of a cache about a transfer that is complete.
-func (p *partner) notify(ctx context.Context, remote *source, kind EventKind, tag string) error {
+func (src *source) notify(ctx context.Context, kind EventKind, tag string) error {
 	if tag == "" {
 		return nil
 	}
-	var w wire.Writer
-	w.U64(remote.ticket.id)
-	w.Bool(kind == Written)
-	w.Text(tag)
-	_, err := p.call(ctx, notifyMethod, w)
-	return err
+	_, err := notifyMethod.Call(ctx, src.partner.session, notice{src.grant.ID, kind == Written, tag})
+	return mover.RecognizeRevoked(err)
 }
 
-func (s *Service) serveNotify(from *rpc.Session, body []byte) (rpc.Message, error) {
-	r := wire.NewReader(body)
-	id, written, tag := r.U64(), r.Bool(), r.Text()
-	if err := r.Finish(); err != nil {
-		return rpc.Message{}, err
-	}
+func (s *Service) serveNotify(from *rpc.Session, n notice) (call.None, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	g, err := s.granted(id, from)
+	g, err := s.granted(n.cache, from)
 	switch {
 	case err != nil:
-	case !written:
-		err = s.announce(Read, g.entry, from, tag)
+	case !n.written:
+		err = s.announce(Read, g.entry, from, n.tag)
 	case !g.writable():
 		err = errReadOnly
 	default:
-		err = s.announce(Written, g.entry, from, tag)
+		err = s.announce(Written, g.entry, from, n.tag)
 	}
-	return rpc.Message{}, err
+	return call.None{}, err
 }

@@ -8,6 +8,7 @@ import (
 
 	"podlink/engine/kvcache"
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
 var large = bytesLayout(2, 512, 32<<10)
@@ -15,7 +16,7 @@ var large = bytesLayout(2, 512, 32<<10)
 // untilCaught repeats an attempt to interrupt a transfer until one is in time.
 func untilCaught(t *testing.T, attempt func(t *testing.T) (caught bool)) {
 	for start, caught := time.Now(), false; !caught; {
-		require.Less(t, time.Since(start), 2*patience, "every transfer ended before it was interrupted")
+		require.Less(t, time.Since(start), 2*testkit.Timeout, "every transfer ended before it was interrupted")
 		if !t.Run("attempt", func(t *testing.T) { caught = attempt(t) }) {
 			return
 		}
@@ -71,7 +72,7 @@ func TestNothingWritesAfterTheFence(t *testing.T) {
 						if s.transfer.Err() == nil || !s.transfer.Fenced() {
 							return false
 						}
-						requireFailure(t, s.transfer.Err(), tt.code)
+						testkit.RequireCode(t, tt.code, s.transfer.Err())
 						p.drain(t)
 						require.Equal(t, s.destination.size(), s.destination.count(poison))
 						return true
@@ -101,7 +102,7 @@ func TestASourceThatIsClosedAndReusedNeverYieldsSuccess(t *testing.T) {
 					require.Equal(t, destination.size(), destination.count(1))
 					return false
 				}
-				requireFailure(t, transfer.Err(), status.FailedPrecondition, "closed")
+				testkit.RequireCode(t, status.FailedPrecondition, transfer.Err(), "closed")
 				return true
 			})
 		}
@@ -122,7 +123,7 @@ func TestClosingTheNodeFencesItsTransfers(t *testing.T) {
 			near.fill(poison)
 			p.far.Close()
 			require.Equal(t, near.size(), near.count(poison))
-			requireFailure(t, outcome(remote.Pull(near.everything())), status.FailedPrecondition, "closed")
+			testkit.RequireCode(t, status.FailedPrecondition, outcome(remote.Pull(near.everything())), "closed")
 			return transfer.Err() != nil
 		})
 	}

@@ -2,30 +2,26 @@ package kvcache_test
 
 import (
 	"bytes"
-	"context"
 	"math/rand/v2"
 	"slices"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"go.uber.org/goleak"
 
 	"podlink/engine"
 	"podlink/engine/kvcache"
 	"podlink/engine/memory"
 	"podlink/engine/rpc"
-	"podlink/engine/status"
 	"podlink/engine/tensor"
+	"podlink/tests/fakedevice"
 	hccltest "podlink/tests/hccl"
+	"podlink/tests/testkit"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) { testkit.Main(m) }
 
-const (
-	patience = time.Minute
-	poison   = 0xEE
-)
+const poison = 0xEE
 
 // pair is two linked nodes. near dialed far.
 type pair struct {
@@ -33,10 +29,12 @@ type pair struct {
 	peer      *rpc.Peer
 	// registered says which kind of cache the test makes.
 	registered bool
+	// A node that has a device keeps its caches there.
+	nearDevice, farDevice *fakedevice.Device
 }
 
 func newNode(t testing.TB, options engine.Options) *engine.Node {
-	options.PeerTimeout = patience
+	options.PeerTimeout = testkit.Timeout
 	node, err := engine.NewNode(options)
 	require.NoError(t, err)
 	t.Cleanup(node.Close)
@@ -65,14 +63,31 @@ func newPair(t testing.TB, fabric string, registered bool) *pair {
 // onEveryPath runs a test on each fabric, and with each kind of cache where that matters.
 func onEveryPath(t *testing.T, test func(t *testing.T, p *pair)) {
 	for _, path := range []struct {
-		name, fabric string
-		registered   bool
+		name, fabric                      string
+		registered, nearDevice, farDevice bool
 	}{
-		{"inproc", "inproc", false}, {"inproc registered", "inproc", true},
-		{"shm", "shm", false}, {"shm registered", "shm", true},
-		{"tcp", "tcp", false}, {"hccl", "hccl", true},
+		{name: "inproc", fabric: "inproc"},
+		{name: "inproc registered", fabric: "inproc", registered: true},
+		{name: "shm", fabric: "shm"},
+		{name: "shm registered", fabric: "shm", registered: true},
+		{name: "tcp", fabric: "tcp"},
+		{name: "hccl", fabric: "hccl", registered: true},
+		{name: "shm and a device", fabric: "shm", nearDevice: true},
+		{name: "shm registered and a device", fabric: "shm", registered: true, nearDevice: true},
+		{name: "tcp and two devices", fabric: "tcp", nearDevice: true, farDevice: true},
 	} {
-		t.Run(path.name, func(t *testing.T) { test(t, newPair(t, path.fabric, path.registered)) })
+		t.Run(path.name, func(t *testing.T) {
+			var near, far *fakedevice.Device // made first, so that they outlast the nodes
+			if path.nearDevice {
+				near = fakedevice.New(t)
+			}
+			if path.farDevice {
+				far = fakedevice.New(t)
+			}
+			p := newPair(t, path.fabric, path.registered)
+			p.nearDevice, p.farDevice = near, far
+			test(t, p)
+		})
 	}
 }
 
@@ -86,12 +101,27 @@ type cache struct {
 	data [][]byte
 }
 
-type cleaner interface {
-	require.TestingT
-	Cleanup(func())
+func (p *pair) addCache(t fakedevice.T, node *engine.Node, name string, layout kvcache.Layout, access kvcache.Access) (c cache) {
+	if device := map[*engine.Node]*fakedevice.Device{p.near: p.nearDevice, p.far: p.farDevice}[node]; device != nil {
+		c = newDeviceCache(t, device, layout)
+	} else {
+		c = p.newHostCache(t, layout)
+	}
+	t.Cleanup(c.Close)
+	c.fill(0)
+	require.NoError(t, node.Caches().Add(name, c.Cache, access))
+	return c
 }
 
-func (p *pair) addCache(t cleaner, node *engine.Node, name string, layout kvcache.Layout, access kvcache.Access) cache {
+func newDeviceCache(t fakedevice.T, device *fakedevice.Device, layout kvcache.Layout) cache {
+	addresses, data := make([]memory.DeviceAddress, layout.Tensors), make([][]byte, layout.Tensors)
+	for i := range addresses {
+		addresses[i], data[i] = device.Alloc(t, layout.TensorBytes())
+	}
+	return cache{testkit.Must(kvcache.WrapDevice(layout, device, addresses, nil)), data}
+}
+
+func (p *pair) newHostCache(t fakedevice.T, layout kvcache.Layout) cache {
 	var c cache
 	var err error
 	if p.registered {
@@ -112,9 +142,6 @@ func (p *pair) addCache(t cleaner, node *engine.Node, name string, layout kvcach
 		c.data = append(c.data, held.Data.Bytes())
 		t.Cleanup(held.Release)
 	}
-	t.Cleanup(c.Close)
-	c.fill(0)
-	require.NoError(t, node.Caches().Add(name, c.Cache, access))
 	return c
 }
 
@@ -167,21 +194,15 @@ func (c cache) size() int { return len(c.data) * len(c.data[0]) }
 // awaitFirstByte spins, so as to return while a transfer is still under way.
 func (c cache) awaitFirstByte(t testing.TB, value byte) {
 	for start := time.Now(); bytes.IndexByte(c.data[0][:1], value) < 0; time.Sleep(0) {
-		require.Less(t, time.Since(start), patience, "no byte arrived")
+		require.Less(t, time.Since(start), testkit.Timeout, "no byte arrived")
 	}
 }
 
-func firstBlocks(n int) []int64 {
-	blocks := make([]int64, n)
-	for i := range blocks {
-		blocks[i] = int64(i)
-	}
-	return blocks
-}
+func firstBlocks(n int) []int64 { return testkit.Range(0, int64(n)) }
 
 func (c cache) everything() kvcache.Request {
 	blocks := firstBlocks(c.Layout().Blocks())
-	return kvcache.Request{Local: c.Cache, LocalBlocks: blocks, RemoteBlocks: blocks, Timeout: patience}
+	return kvcache.Request{Local: c.Cache, LocalBlocks: blocks, RemoteBlocks: blocks, Timeout: testkit.Timeout}
 }
 
 // outcome is the refusal of a transfer, or else its result.
@@ -192,19 +213,9 @@ func outcome(transfer *kvcache.Transfer, err error) error {
 	return transfer.Err()
 }
 
-func requireFailure(t testing.TB, err error, code status.Code, parts ...string) {
-	t.Helper()
-	require.Equal(t, code, status.CodeOf(err), "error: %v", err)
-	for _, part := range parts {
-		require.ErrorContains(t, err, part)
-	}
-}
-
 func nextEvent(t testing.TB, node *engine.Node) kvcache.Event {
 	t.Helper()
-	ctx, stop := context.WithTimeout(context.Background(), patience)
-	defer stop()
-	event, err := node.Caches().NextEvent(ctx)
+	event, err := node.Caches().NextEvent(testkit.Within(t, testkit.Timeout))
 	require.NoError(t, err)
 	event.Peer = ""
 	return event

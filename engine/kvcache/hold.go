@@ -5,37 +5,10 @@ import (
 	"slices"
 	"time"
 
+	"podlink/engine/internal/call"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
-	"podlink/engine/wire"
 )
-
-// Reason says why a hold ended.
-type Reason uint8
-
-// The reasons.
-const (
-	Pulled Reason = iota + 1
-	Declined
-	Expired
-	// PeerDied says that every peer that had claimed the hold is gone.
-	PeerDied
-	// Withdrawn says that the owner ended the hold, or closed its cache.
-	Withdrawn
-)
-
-var reasonNames = [...]string{"", "pulled", "declined", "expired", "peer_died", "withdrawn"}
-
-// String returns a name such as "expired".
-func (r Reason) String() string { return reasonNames[r] }
-
-// err is what a peer hears that comes for a hold which has ended.
-func (r Reason) err() error {
-	return status.Errorf(status.Aborted, "the hold %s", [...]string{
-		Pulled: "was pulled already", Declined: "was declined", Expired: "expired",
-		PeerDied: "ended when the peer that had claimed it was lost", Withdrawn: "was withdrawn by its owner",
-	}[r])
-}
 
 // hold is a grant that peers find by key. Its sessions are those that claimed it.
 type hold struct {
@@ -43,36 +16,6 @@ type hold struct {
 	key           string
 	start, expiry time.Time
 	timer         *time.Timer
-}
-
-// endedHolds remembers why the latest holds ended.
-type endedHolds struct {
-	byKey map[string]*endedHold
-	byID  map[uint64]*endedHold
-	order []*endedHold
-}
-
-type endedHold struct {
-	key    string
-	id     uint64
-	reason Reason
-}
-
-const rememberedHolds = 4096
-
-func (e *endedHolds) add(h *endedHold) {
-	if e.byKey == nil {
-		e.byKey, e.byID = map[string]*endedHold{}, map[uint64]*endedHold{}
-	}
-	if len(e.order) == rememberedHolds {
-		oldest := e.order[0]
-		e.order = e.order[1:]
-		delete(e.byID, oldest.id)
-		if e.byKey[oldest.key] == oldest {
-			delete(e.byKey, oldest.key)
-		}
-	}
-	e.byKey[h.key], e.byID[h.id], e.order = h, h, append(e.order, h)
 }
 
 // Hold publishes blocks under a key until a peer pulls or declines them, or the
@@ -120,7 +63,7 @@ func (s *Service) publish(h *hold, peer *rpc.Peer) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if _, err := s.liveHold(h.key); err == nil {
+	if s.settledHold(h.key) != nil {
 		return status.Errorf(status.AlreadyExists, "this node has a hold with that key")
 	}
 	if err := s.checkEventRoom(); err != nil {
@@ -136,10 +79,10 @@ func (s *Service) publish(h *hold, peer *rpc.Peer) error {
 	}
 	s.holds[h.key] = h
 	h.timer = time.AfterFunc(time.Until(h.expiry), func() {
-		defer status.Recover(func(err error) { s.hub.Log().Error("could not end a hold", "error", err) })
+		defer status.Recover(s.logFailure("end a hold"))
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.release(h, Expired, "")
+		s.release(h, Expired, "", nil)
 	})
 	return nil
 }
@@ -154,37 +97,84 @@ func (s *Service) addClaimant(h *hold, session *rpc.Session) error {
 	return err
 }
 
-// Withdraw ends a hold early, and reports whether it still stood.
+// Withdraw ends a hold early, and reports whether it was still valid. Either way its
+// blocks are free when Withdraw returns.
 func (s *Service) Withdraw(key string) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	h, err := s.liveHold(key)
-	if err == nil {
-		s.release(h, Withdrawn, "")
+	h := s.settledHold(key)
+	if h != nil {
+		s.release(h, Withdrawn, "", nil)
+		s.awaitDrained(h)
 	}
-	return err == nil
+	return h != nil
 }
 
-// release needs the lock, and may be repeated.
-func (s *Service) release(h *hold, reason Reason, peer string) {
+// release needs the lock, and may be repeated. It ends a hold at once for its peers.
+// The owner hears of it when this node has stopped reading the blocks, which may take
+// as long as a device's copy. Then answer runs, unless it is nil.
+func (s *Service) release(h *hold, reason Reason, peer string, answer func()) {
 	if s.holds[h.key] != h {
 		return
 	}
 	delete(s.holds, h.key)
 	h.timer.Stop()
 	s.revoke(&h.grant)
-	s.ended.add(&endedHold{h.key, h.id, reason})
-	s.meters.released[reason].Add(1)
-	s.meters.held.Since(h.start)
-	s.events.Put(Event{Kind: Released, Cache: h.entry.name, Peer: peer, Key: h.key, Reason: reason})
+	s.ended.add(&endedHold{h.key, h.ID, reason})
+	s.draining[h.key] = h
+
+	announce := func() {
+		s.mu.Lock()
+		delete(s.draining, h.key)
+		s.meters.released[reason].Add(1)
+		s.meters.held.Since(h.start)
+		s.events.Put(Event{Kind: Released, Cache: h.entry.name, Peer: peer, Key: h.key, Reason: reason})
+		s.drained.Broadcast()
+		s.mu.Unlock()
+		if answer != nil {
+			answer()
+		}
+	}
+	s.mu.Later(func() {
+		if h.gate.TryClose() {
+			announce()
+			return
+		}
+		// This may be a connection's reader, which must not wait.
+		s.inBackground("end a hold", func() {
+			h.gate.Close()
+			announce()
+		})
+	})
 }
+
+// awaitDrained needs the lock, and gives it up while it waits for a hold's Released event.
+func (s *Service) awaitDrained(h *hold) {
+	for s.draining[h.key] == h {
+		s.drained.Wait(context.Background(), &s.mu)
+	}
+}
+
+// settledHold is liveHold, but first waits for a hold with that key which is draining.
+// So the events of one key come in order. It returns nil if there is no hold.
+func (s *Service) settledHold(key string) *hold {
+	for {
+		if h, _ := s.liveHold(key); s.draining[key] == nil {
+			return h
+		}
+		s.awaitDrained(s.draining[key])
+	}
+}
+
+// countHolds needs the lock. A hold counts until its Released event.
+func (s *Service) countHolds() int { return len(s.holds) + len(s.draining) }
 
 // abandonHolds needs the lock.
 func (s *Service) abandonHolds(session *rpc.Session) {
 	for _, h := range s.holds {
 		if at := slices.Index(h.sessions, session); at >= 0 {
 			if h.sessions = slices.Delete(h.sessions, at, at+1); len(h.sessions) == 0 {
-				s.release(h, PeerDied, peerName(session))
+				s.release(h, PeerDied, peerName(session), nil)
 			}
 		}
 	}
@@ -196,7 +186,7 @@ func (s *Service) liveHold(key string) (*hold, error) {
 		if time.Now().Before(h.expiry) {
 			return h, nil
 		}
-		s.release(h, Expired, "")
+		s.release(h, Expired, "", nil)
 	}
 	if ended := s.ended.byKey[key]; ended != nil {
 		return nil, ended.reason.err()
@@ -204,54 +194,45 @@ func (s *Service) liveHold(key string) (*hold, error) {
 	return nil, status.Errorf(status.NotFound, "the peer has no hold with that key: it was never made, or expired or ended long ago")
 }
 
-func (s *Service) serveClaim(from *rpc.Session, body []byte) (rpc.Message, error) {
-	s.mu.Lock()
-	h, err := s.liveHold(string(body))
-	if err == nil {
-		err = s.addClaimant(h, from)
-	}
-	s.mu.Unlock()
-	if err != nil {
-		return rpc.Message{}, err
-	}
-	var w wire.Writer
-	w.U64(h.entry.grant.id)
-	h.write(&w)
-	h.part.write(&w)
-	return rpc.Message{Body: w}, nil
-}
-
-// serveSettle decides a pull's race with the end of its hold.
-func (s *Service) serveSettle(from *rpc.Session, body []byte) (rpc.Message, error) {
-	r := wire.NewReader(body)
-	key, id, keep, tag := r.Text(), r.U64(), r.Bool(), r.Text()
-	if err := r.Finish(); err != nil {
-		return rpc.Message{}, err
-	}
+func (s *Service) serveClaim(from *rpc.Session, key string) (claim, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	h, err := s.liveHold(key)
-	if ended := s.ended.byID[id]; ended != nil {
-		return rpc.Message{}, ended.reason.err()
+	if err != nil {
+		return claim{}, err
 	}
-	if err != nil || h.id != id {
-		return rpc.Message{}, status.Errorf(status.Aborted, "the hold expired or ended long ago")
-	}
-	if err := s.announce(Read, h.entry, from, tag); err != nil {
-		return rpc.Message{}, err
-	}
-	if !keep {
-		s.release(h, Pulled, peerName(from))
-	}
-	return rpc.Message{}, nil
+	return claim{h.entry.grant.ID, h.Grant, h.part}, s.addClaimant(h, from)
 }
 
-func (s *Service) serveDecline(from *rpc.Session, body []byte) (rpc.Message, error) {
+// serveSettle decides a pull's race with the end of its hold.
+func (s *Service) serveSettle(in *rpc.Incoming, pull settlement) error {
+	answer := func() { settleMethod.Answer(in, call.None{}) }
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	h, err := s.liveHold(string(body))
-	if err == nil {
-		s.release(h, Declined, peerName(from))
+	h, err := s.liveHold(pull.key)
+	if ended := s.ended.byID[pull.grantID]; ended != nil {
+		return ended.reason.err()
 	}
-	return rpc.Message{}, err
+	if err != nil || h.ID != pull.grantID {
+		return status.Errorf(status.Aborted, "the hold expired or ended long ago")
+	}
+	if err := s.announce(Read, h.entry, in.Session, pull.tag); err != nil {
+		return err
+	}
+	if pull.keep {
+		s.mu.Later(answer)
+	} else {
+		s.release(h, Pulled, peerName(in.Session), answer)
+	}
+	return nil
+}
+
+func (s *Service) serveDecline(in *rpc.Incoming, key string) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	h, err := s.liveHold(key)
+	if err == nil {
+		s.release(h, Declined, peerName(in.Session), func() { declineMethod.Answer(in, call.None{}) })
+	}
+	return err
 }

@@ -9,6 +9,7 @@ import (
 
 	"podlink/engine/kvcache"
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
 func released(key string, reason kvcache.Reason) kvcache.Event {
@@ -28,12 +29,12 @@ func TestAHoldIsPulledByKeyLayerByLayer(t *testing.T) {
 	onEveryPath(t, func(t *testing.T, p *pair) {
 		near, far := p.heldCaches(t, bytesLayout(2, 8, 4))
 		far.scramble(1)
-		require.NoError(t, p.far.Caches().Hold("r", far.Cache, []int64{5, 2, 3}, patience, nil))
-		requireFailure(t, p.far.Caches().Hold("r", far.Cache, nil, patience, nil), status.AlreadyExists, `hold "r"`)
+		require.NoError(t, p.far.Caches().Hold("r", far.Cache, []int64{5, 2, 3}, testkit.Timeout, nil))
+		testkit.RequireCode(t, status.AlreadyExists, p.far.Caches().Hold("r", far.Cache, nil, testkit.Timeout, nil), `hold "r"`)
 		blocks, err := p.near.Caches().Claim(t.Context(), p.peer, "r")
 		require.NoError(t, err)
 		require.Equal(t, 3, blocks)
-		requireFailure(t, outcome(p.pullHeld("r", near, 0)), status.InvalidArgument, "3 blocks", "has 1")
+		testkit.RequireCode(t, status.InvalidArgument, outcome(p.pullHeld("r", near, 0)), "3 blocks", "has 1")
 
 		for layer := range 2 {
 			require.Equal(t, 1, p.far.Caches().Stats().Holds)
@@ -43,8 +44,8 @@ func TestAHoldIsPulledByKeyLayerByLayer(t *testing.T) {
 			require.Equal(t, kvcache.Event{Kind: kvcache.Read, Tag: request.Tag}, nextEvent(t, p.far))
 		}
 		require.Equal(t, released("r", kvcache.Pulled), nextEvent(t, p.far))
-		requireFailure(t, outcome(p.pullHeld("r", near, 0, 1, 2)), status.Aborted, "pulled already")
-		requireFailure(t, outcome(p.pullHeld("s", near)), status.NotFound, `pull hold "s"`)
+		testkit.RequireCode(t, status.Aborted, outcome(p.pullHeld("r", near, 0, 1, 2)), "pulled already")
+		testkit.RequireCode(t, status.NotFound, outcome(p.pullHeld("s", near)), `pull hold "s"`)
 	})
 }
 
@@ -55,21 +56,21 @@ func TestTheOwnerHearsOnceWhyAHoldEnded(t *testing.T) {
 		hold := func(key string, lease time.Duration) {
 			require.NoError(t, owner.Hold(key, far.Cache, []int64{1}, lease, nil))
 		}
-		hold("declined", patience)
+		hold("declined", testkit.Timeout)
 		require.NoError(t, p.near.Caches().Decline(t.Context(), p.peer, "declined"))
 		require.Equal(t, released("declined", kvcache.Declined), nextEvent(t, p.far))
-		requireFailure(t, p.near.Caches().Decline(t.Context(), p.peer, "declined"), status.Aborted, "was declined")
+		testkit.RequireCode(t, status.Aborted, p.near.Caches().Decline(t.Context(), p.peer, "declined"), "was declined")
 
 		hold("late", time.Millisecond)
 		require.Equal(t, released("late", kvcache.Expired), nextEvent(t, p.far))
-		requireFailure(t, outcome(p.pullHeld("late", near, 0)), status.Aborted, "the hold expired")
+		testkit.RequireCode(t, status.Aborted, outcome(p.pullHeld("late", near, 0)), "the hold expired")
 
-		hold("withdrawn", patience)
+		hold("withdrawn", testkit.Timeout)
 		require.Equal(t, []bool{true, false}, []bool{owner.Withdraw("withdrawn"), owner.Withdraw("withdrawn")})
 		require.Equal(t, released("withdrawn", kvcache.Withdrawn), nextEvent(t, p.far))
 
-		hold("claimed", patience)
-		hold("unclaimed", patience)
+		hold("claimed", testkit.Timeout)
+		hold("unclaimed", testkit.Timeout)
 		_, err := p.near.Caches().Claim(t.Context(), p.peer, "claimed")
 		require.NoError(t, err)
 		p.near.Close()
@@ -77,14 +78,14 @@ func TestTheOwnerHearsOnceWhyAHoldEnded(t *testing.T) {
 		p.far.Close()
 		require.Equal(t, released("unclaimed", kvcache.Withdrawn), nextEvent(t, p.far))
 		_, err = owner.NextEvent(t.Context())
-		requireFailure(t, err, status.FailedPrecondition, "closed")
+		testkit.RequireCode(t, status.FailedPrecondition, err, "closed")
 	})
 }
 
 func TestAHoldForAPeerEndsWithThatPeer(t *testing.T) {
 	p := newPair(t, "tcp", false)
 	near, _ := p.heldCaches(t, bytesLayout(1, 8, 4))
-	require.NoError(t, p.near.Caches().Hold("r", near.Cache, []int64{1}, patience, p.peer))
+	require.NoError(t, p.near.Caches().Hold("r", near.Cache, []int64{1}, testkit.Timeout, p.peer))
 	p.far.Close()
 	require.Equal(t, released("r", kvcache.PeerDied), nextEvent(t, p.near))
 }
@@ -107,7 +108,7 @@ func TestAPullThatRacesWithExpiryNeverSucceedsWithReusedBytes(t *testing.T) {
 				require.Equal(t, near.size(), near.count(1))
 				lease = lease * 2 / 3
 			} else {
-				requireFailure(t, transfer.Err(), status.Aborted, "the hold expired")
+				testkit.RequireCode(t, status.Aborted, transfer.Err(), "the hold expired")
 				lease = lease * 3 / 2
 			}
 		}
@@ -121,7 +122,7 @@ func TestAHoldIsReleasedOnceAcrossCutConnections(t *testing.T) {
 		near, far := p.heldCaches(t, bytesLayout(2, 256, 32<<10))
 		for value := byte(1); value < 5; value++ {
 			far.fill(value)
-			require.NoError(t, p.far.Caches().Hold("r", far.Cache, firstBlocks(256), patience, nil))
+			require.NoError(t, p.far.Caches().Hold("r", far.Cache, firstBlocks(256), testkit.Timeout, nil))
 			transfer, err := p.pullHeld("r", near, firstBlocks(256)...)
 			require.NoError(t, err)
 			near.awaitFirstByte(t, value)
@@ -139,13 +140,13 @@ func TestUnreadEventsAreBounded(t *testing.T) {
 	p := newPair(t, "inproc", false)
 	near, far, remote := p.caches(t, bytesLayout(1, 1, 1))
 	for i := range kvcache.MaxEvents {
-		require.NoError(t, p.far.Caches().Hold(fmt.Sprint(i), far.Cache, nil, 10*patience, nil))
+		require.NoError(t, p.far.Caches().Hold(fmt.Sprint(i), far.Cache, nil, 10*testkit.Timeout, nil))
 	}
 	require.True(t, p.far.Caches().Withdraw("0"))
 	request := near.everything()
 	request.Tag = "one too many"
-	requireFailure(t, outcome(remote.Pull(request)), status.ResourceExhausted, "must take its events")
-	requireFailure(t, p.far.Caches().Hold("more", far.Cache, nil, patience, nil), status.ResourceExhausted)
+	testkit.RequireCode(t, status.ResourceExhausted, outcome(remote.Pull(request)), "must take its events")
+	testkit.RequireCode(t, status.ResourceExhausted, p.far.Caches().Hold("more", far.Cache, nil, testkit.Timeout, nil))
 	nextEvent(t, p.far)
 	require.NoError(t, outcome(remote.Pull(request)))
 }

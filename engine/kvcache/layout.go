@@ -7,7 +7,6 @@ import (
 	"podlink/engine/memory"
 	"podlink/engine/status"
 	"podlink/engine/tensor"
-	"podlink/engine/wire"
 )
 
 const (
@@ -81,18 +80,4 @@ func checkSameBlocks(source, destination Layout) error {
 		return status.Errorf(status.InvalidArgument, "the block shape is %v in the source, but %v in the destination", source.Shape[1:], destination.Shape[1:])
 	}
 	return nil
-}
-
-func (l Layout) write(w *wire.Writer) {
-	w.Count(l.Tensors)
-	tensor.WriteSpec(w, l.DType, l.Shape)
-}
-
-func readLayout(r *wire.Reader) Layout {
-	l := Layout{Tensors: int(r.U32())}
-	l.DType, l.Shape, _ = tensor.ReadSpec(r)
-	if err := l.check(); err != nil {
-		r.Failf("%v", err)
-	}
-	return l
 }

@@ -9,6 +9,7 @@ import (
 	"podlink/engine/kvcache"
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
 func newValvedPair(t *testing.T) (*pair, *rpctest.Valve) {
@@ -30,7 +31,7 @@ func (p *pair) pullLayers(t *testing.T, near cache, first, end int, keep bool) *
 }
 
 func (p *pair) holdAll(t *testing.T, far cache) {
-	require.NoError(t, p.far.Caches().Hold("r", far.Cache, firstBlocks(far.Layout().Blocks()), patience, nil))
+	require.NoError(t, p.far.Caches().Hold("r", far.Cache, firstBlocks(far.Layout().Blocks()), testkit.Timeout, nil))
 }
 
 func TestAHoldEndsOnlyAfterThePeersEarlierPulls(t *testing.T) {
@@ -65,7 +66,7 @@ func TestAHoldIsKeptIfAnEarlierPullFailsToBringItsLayers(t *testing.T) {
 	defer open()
 	early, last := p.pullLayers(t, near, 0, 3, true), p.pullLayers(t, near, 3, 4, false)
 	early.Cancel()
-	requireFailure(t, last.Err(), status.Aborted, "an earlier pull", "the hold is kept", "cancelled")
+	testkit.RequireCode(t, status.Aborted, last.Err(), "an earlier pull", "the hold is kept", "cancelled")
 	require.Equal(t, 1, p.far.Caches().Stats().Holds)
 
 	// A pull that has all the lost layers itself goes on.
@@ -85,7 +86,7 @@ func TestAPullThatWaitsForEarlierOnesCanBeCancelled(t *testing.T) {
 	defer open()
 	early, last := p.pullLayers(t, near, 0, 3, true), p.pullLayers(t, near, 3, 4, false)
 	last.Cancel()
-	requireFailure(t, last.Err(), status.Cancelled)
+	testkit.RequireCode(t, status.Cancelled, last.Err())
 	open()
 	require.NoError(t, early.Err())
 	require.Equal(t, 1, p.far.Caches().Stats().Holds)

@@ -1,9 +1,12 @@
 package kvcache
 
-import "podlink/engine/status"
+import (
+	"podlink/engine/internal/mover"
+	"podlink/engine/status"
+)
 
-// plan is what a transfer copies. Its bytes are counted tensor by tensor, and in
-// each tensor in the order of the lists.
+// plan is what a transfer copies, as a mover.Plan. Its bytes are counted tensor by
+// tensor, and in each tensor in the order of the lists.
 type plan struct {
 	from, to side
 	// anyDepth lets the caches differ in their number of tensors.
@@ -43,66 +46,35 @@ func (p *plan) fit(source, destination Layout) error {
 	return nil
 }
 
-// bytes cannot overflow, since no block of the destination is written twice.
-func (p *plan) bytes() int { return p.tensors * len(p.to.blocks) * p.blockBytes }
+// Bytes cannot overflow, since no block of the destination is written twice.
+func (p *plan) Bytes() int { return p.tensors * len(p.to.blocks) * p.blockBytes }
 
-// extent is a run of bytes that is unbroken in both caches.
-type extent struct {
-	layer          int // counted from the first of the plan
-	from, to, size int
-}
-
-// maxExtents is the most in one step. With a few pieces more, a step still takes
-// one vectored system call.
-const maxExtents = 1020
-
-// steps cuts a plan into parts of one size, but for the last.
-type steps struct {
-	*plan
-	size, count int
-}
-
-func (p *plan) steps(maxBytes int) steps {
-	size := maxBytes
-	if p.blockBytes <= maxBytes {
-		size = min(maxBytes/p.blockBytes, maxExtents) * p.blockBytes
-	}
-	return steps{p, size, (p.bytes() + size - 1) / size}
-}
-
-// mostExtents bounds those of one step. A part of one block may reach into the next.
-func (s steps) mostExtents() int {
-	return (s.size+s.blockBytes-1)/s.blockBytes + min(s.size%s.blockBytes, 1)
-}
-
-// extents appends those of one step to a list, with adjacent blocks merged.
-func (s steps) extents(list []extent, step int) []extent {
-	start := step * s.size
-	index, skip := start/s.blockBytes, start%s.blockBytes
-	layer, at := index/len(s.to.blocks), index%len(s.to.blocks)
-	for left := min(s.size, s.bytes()-start); left > 0; skip = 0 {
-		next := extent{
-			layer: layer, size: min(s.blockBytes-skip, left),
-			from: int(s.from.blocks[at])*s.blockBytes + skip, to: int(s.to.blocks[at])*s.blockBytes + skip,
+// Next merges the blocks that are adjacent in both caches.
+func (p *plan) Next(list []mover.Extent, start, maxBytes, maxRuns int) (_ []mover.Extent, end int) {
+	index, skip := start/p.blockBytes, start%p.blockBytes
+	layer, at := index/len(p.to.blocks), index%len(p.to.blocks)
+	limit := start + min(maxBytes, p.Bytes()-start)
+	var last *mover.Extent // of this layer
+	for end = start; end < limit; skip = 0 {
+		size := min(p.blockBytes-skip, limit-end)
+		from, to := int(p.from.blocks[at])*p.blockBytes+skip, int(p.to.blocks[at])*p.blockBytes+skip
+		switch {
+		case last != nil && last.From.Offset+last.Size == from && last.To.Offset+last.Size == to:
+			last.Size += size
+		case maxRuns == 0:
+			return list, end
+		default:
+			list = append(list, mover.Extent{
+				From: mover.Place{Region: p.from.layers.First + layer, Offset: from},
+				To:   mover.Place{Region: p.to.layers.First + layer, Offset: to},
+				Size: size, Count: 1,
+			})
+			last, maxRuns = &list[len(list)-1], maxRuns-1
 		}
-		if last := len(list) - 1; last >= 0 && list[last].adjoins(next) {
-			list[last].size += next.size
-		} else {
-			list = append(list, next)
-		}
-		left -= next.size
-		if at++; at == len(s.to.blocks) {
-			layer, at = layer+1, 0
+		end += size
+		if at++; at == len(p.to.blocks) {
+			layer, at, last = layer+1, 0, nil
 		}
 	}
-	return list
-}
-
-func (e extent) adjoins(next extent) bool {
-	return e.from+e.size == next.from && e.to+e.size == next.to && e.layer == next.layer
-}
-
-// destination returns the memory that an extent is written to.
-func (p *plan) destination(cache *Cache, e extent) []byte {
-	return cache.Bytes(p.to.layers.First + e.layer)[e.to : e.to+e.size]
+	return list, end
 }

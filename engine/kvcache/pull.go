@@ -4,7 +4,15 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"podlink/engine/fabric"
+	"podlink/engine/internal/mover"
+	"podlink/engine/status"
 )
+
+// shortPullBytes is the largest pull that its caller's goroutine starts. A longer one
+// takes so long to plan that the caller should not wait for that.
+const shortPullBytes = 1 << 20
 
 // Pull starts copying blocks of the remote cache into a local one. A refusal that
 // needs the peer's answer comes from the transfer, still before any byte moves.
@@ -13,10 +21,10 @@ func (r *Remote) Pull(request Request) (*Transfer, error) {
 	if err != nil {
 		return nil, err
 	}
-	// A pull of one step needs no goroutine, which takes longer to wake than the step to run.
+	// A short pull gets no goroutine, which would take longer to wake than the copy to run.
 	tag := request.Tag
-	simple := src != nil && tag == ""
-	if simple && t.copyNow(src) {
+	short := src != nil && tag == "" && t.plan.Bytes() <= shortPullBytes
+	if short && t.copyNow(src) {
 		t.dropLists()
 		*t = Transfer{}
 		spareTransfers.Put(t)
@@ -25,75 +33,61 @@ func (r *Remote) Pull(request Request) (*Transfer, error) {
 	if err := t.admit(); err != nil {
 		return nil, t.explain(err)
 	}
-	if !simple || !t.askNow(src) {
+	if short && src.partner.running.TryAcquire(1) {
+		r.startShortPull(t, src)
+	} else {
 		r.run(t, func(ctx context.Context, src *source) error {
-			if err := t.read(ctx, src, src.ticket); err != nil {
+			if err := t.read(ctx, src, src.grant); err != nil {
 				return err
 			}
-			return recognizeRevoked(src.partner.notify(ctx, src, Read, tag))
+			return src.notify(ctx, Read, tag)
 		})
 	}
 	t.abortAfter(request.Timeout)
 	return t, nil
 }
 
-// copyNow reports whether it has done the whole pull. If not, the long way finds
-// out what the failure means.
+// copyNow reports whether it has done the whole pull.
 func (t *Transfer) copyNow(src *source) bool {
-	r, way := t.newReading(src, src.ticket, stepBytes), src.path()
-	if way == streamed || r.count != 1 {
-		return false
-	}
 	t.start = time.Now()
-	if src.partner.checkAlive() != nil || r.copyStep(way, 0) != nil {
+	if !src.CopyNow(t.jobUnder(src.grant)) {
 		return false
 	}
-	t.record(t.arrived(way, nil))
+	t.record(nil)
 	return true
 }
 
-// askNow reports whether it has made the pull's only call.
-func (t *Transfer) askNow(src *source) bool {
-	r, running := t.newReading(src, src.ticket, streamStepBytes), src.partner.running
-	if src.path() != streamed || r.count != 1 || !running.tryAcquire() {
-		return false
-	}
-	r.ask(t.context(), r.chunk(0, 1), func(err error) {
-		running.release()
-		t.finish(t.arrived(streamed, err))
+// startShortPull gives back the transfer's turn with the peer when it is done.
+func (r *Remote) startShortPull(t *Transfer, src *source) {
+	ctx := t.context()
+	src.Start(ctx, t.jobUnder(src.grant), func(err error) {
+		src.partner.running.Release(1)
+		if !errors.Is(err, mover.ErrExited) {
+			t.complete(recognizeClosed(err))
+			return
+		}
+		go func() {
+			defer status.Recover(t.complete)
+			t.complete(r.checkRestart(ctx, err))
+		}()
 	})
-	return true
 }
 
 // read copies the plan's bytes from a source, under a grant.
-func (t *Transfer) read(ctx context.Context, src *source, grant ticket) error {
-	if way := src.path(); way != streamed {
-		err := src.partner.checkAlive()
-		if err == nil {
-			err = t.newReading(src, grant, stepBytes).copyAll(way)
-		}
-		if err != nil && !isRevoked(err) {
-			// A peer that dies in mid-copy looks like one that cannot be read.
-			if gone := src.partner.checkAlive(); gone != nil {
-				return gone
-			}
-		}
-		if !errors.Is(err, errNoAccess) {
-			return t.arrived(way, err)
-		}
-		src.fallBack(err)
-	}
-	return t.arrived(streamed, t.newReading(src, grant, streamStepBytes).streamAll(ctx))
+func (t *Transfer) read(ctx context.Context, src *source, grant mover.Grant) error {
+	return recognizeClosed(src.Copy(ctx, t.jobUnder(grant)))
 }
 
-func (t *Transfer) newReading(src *source, grant ticket, maxBytes int) *reading {
-	return &reading{steps: t.plan.steps(maxBytes), transfer: t, source: src, grant: grant}
+func (t *Transfer) jobUnder(grant mover.Grant) *mover.Job {
+	t.job = mover.Job{Plan: &t.plan, To: t.entry.cache.regions, Gate: &t.gate, Grant: grant}
+	return &t.job
 }
 
-// arrived counts the plan's bytes if err is nil, and returns err.
-func (t *Transfer) arrived(way path, err error) error {
-	if err == nil {
-		t.entry.service.meters.written[way].Add(t.plan.bytes())
+// recognizeClosed explains a closed gate. If that was the transfer's and not the
+// cache's, the transfer has ended with a reason of its own.
+func recognizeClosed(err error) error {
+	if errors.Is(err, fabric.ErrFenced) {
+		return errCacheClosed
 	}
 	return err
 }

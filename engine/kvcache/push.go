@@ -6,14 +6,16 @@ import (
 	"slices"
 	"time"
 
+	"podlink/engine/internal/call"
+	"podlink/engine/internal/mover"
+	"podlink/engine/internal/timers"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
-	"podlink/engine/wire"
 )
 
-// FencePatience is how long a push that ends early waits for the peer's word that
+// FencePatience is how long a push that ends early waits for the peer to confirm that
 // it writes no more.
-const FencePatience = time.Second
+const FencePatience = timers.KVFence
 
 var errReadOnly = status.Errorf(status.PermissionDenied, "the cache is read-only")
 
@@ -33,36 +35,10 @@ func (r *Remote) Push(request Request) (*Transfer, error) {
 			return err
 		}
 		// Only this side knows that the blocks stayed as they were until the end.
-		return recognizeRevoked(destination.partner.notify(ctx, destination, Written, tag))
+		return destination.notify(ctx, Written, tag)
 	})
 	t.abortAfter(request.Timeout)
 	return t, nil
-}
-
-// offer asks a peer to read blocks under a grant.
-type offer struct {
-	destination, source uint64
-	grant               ticket
-	plan                plan
-}
-
-func (o *offer) encode() wire.Writer {
-	w := make(wire.Writer, 0, 64+8*len(o.plan.to.blocks))
-	w.U64(o.destination)
-	w.U64(o.source)
-	o.grant.write(&w)
-	w.Bool(o.plan.anyDepth)
-	o.plan.from.write(&w)
-	o.plan.to.write(&w)
-	return w
-}
-
-func readOffer(body []byte) (offer, error) {
-	r := wire.NewReader(body)
-	o := offer{destination: r.U64(), source: r.U64(), grant: readTicket(r)}
-	o.plan.anyDepth = r.Bool()
-	o.plan.from, o.plan.to = readSide(r), readSide(r)
-	return o, r.Finish()
 }
 
 func (t *Transfer) push(ctx context.Context, destination *source) error {
@@ -70,7 +46,7 @@ func (t *Transfer) push(ctx context.Context, destination *source) error {
 		return status.FromContext(ctx)
 	}
 	s, session := t.entry.service, destination.partner.session
-	if err := destination.partner.checkAlive(); err != nil {
+	if err := destination.partner.movers.CheckAlive(); err != nil {
 		return err
 	}
 	g := &grant{entry: t.entry, part: t.plan.from, sessions: []*rpc.Session{session}}
@@ -83,23 +59,21 @@ func (t *Transfer) push(ctx context.Context, destination *source) error {
 	}
 	revoke := func() {
 		s.mu.Lock()
-		defer s.mu.Unlock()
 		s.revoke(g)
+		s.mu.Unlock()
+		g.gate.Close()
 	}
 	defer revoke()
 
-	o := offer{destination: destination.ticket.id, source: t.entry.grant.id, grant: g.ticket, plan: t.plan}
+	o := offer{destination: destination.grant.ID, source: t.entry.grant.ID, grant: g.Grant, plan: t.plan}
 	answer := make(chan error, 1)
-	call := session.Start(rpc.Request{Method: pushMethod, Message: rpc.Message{Body: o.encode()}}, func(reply rpc.Message, err error) {
-		reply.Release()
-		answer <- err
-	})
+	pending := pushMethod.Start(session, o, call.Options{}, func(_ call.None, err error) { answer <- err })
 	select {
 	case err = <-answer:
 	case <-ctx.Done():
 		// From here on the peer can begin no further step, even if it is frozen now.
 		revoke()
-		call.Cancel()
+		pending.Cancel()
 		select {
 		case err = <-answer:
 		case <-time.After(FencePatience):
@@ -114,7 +88,7 @@ func (t *Transfer) push(ctx context.Context, destination *source) error {
 	case ctx.Err() != nil:
 		return status.FromContext(ctx)
 	default:
-		return recognizeRevoked(err)
+		return mover.RecognizeRevoked(err)
 	}
 }
 
@@ -124,22 +98,16 @@ func (t *Transfer) leaveUnfenced(cause error) error {
 	return status.Errorf(status.CodeOf(cause), "%w; the peer has not confirmed the end, so it may still store the bytes that it had begun to fetch", cause)
 }
 
-// servePush answers only once the blocks are fenced, which is the word that an
-// ended push waits for.
-func (s *Service) servePush(ctx context.Context, request *rpc.Incoming) (rpc.Message, error) {
-	request.Release()
-	o, err := readOffer(request.Body)
+// servePush answers only once the blocks are fenced. That answer is the confirmation
+// that a push which has ended early waits for.
+func (s *Service) servePush(ctx context.Context, from *rpc.Session, o offer) (call.None, error) {
+	t, p, err := s.acceptOffer(&o, from)
 	if err != nil {
-		return rpc.Message{}, err
-	}
-	request.Body = nil
-	t, p, err := s.acceptOffer(&o, request.Session)
-	if err != nil {
-		return rpc.Message{}, err
+		return call.None{}, err
 	}
 	defer context.AfterFunc(ctx, func() { t.abort(status.FromContext(ctx)) })()
 	t.run(func(ctx context.Context) error {
-		src, err := p.open(ctx, o.source, o.grant.id)
+		src, err := p.open(ctx, o.source, o.grant.ID)
 		if err == nil {
 			err = t.fit(src.Layout)
 		}
@@ -148,11 +116,11 @@ func (s *Service) servePush(ctx context.Context, request *rpc.Incoming) (rpc.Mes
 		}
 		return t.read(ctx, src, o.grant)
 	})
-	return rpc.Message{}, t.Err()
+	return call.None{}, t.Err()
 }
 
 func (s *Service) acceptOffer(o *offer, from *rpc.Session) (*Transfer, *partner, error) {
-	p, err := s.meet(from)
+	p, err := s.partnerFor(from)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -176,11 +144,11 @@ func (s *Service) acceptOffer(o *offer, from *rpc.Session) (*Transfer, *partner,
 	return t, p, nil
 }
 
-// explainToPusher swaps the points of view: errRevoked is about the peer's cache.
+// explainToPusher words an error for the peer, whose remote cache is our local one.
 func explainToPusher(err error) error {
 	switch {
 	case errors.Is(err, errCacheClosed), errors.Is(err, errServiceClosed):
-		return errRevoked
+		return mover.ErrRevoked
 	case isRevoked(err):
 		return status.Errorf(status.FailedPrecondition, "the source cache is closed")
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync"
 
+	"podlink/engine/internal/syncx"
 	"podlink/engine/status"
 )
 
@@ -12,7 +13,7 @@ type Queue[T any] struct {
 	mu      sync.Mutex
 	items   []T
 	err     error
-	changed chan struct{} // nil while nobody waits
+	changed syncx.Cond
 }
 
 // NewQueue returns an empty queue.
@@ -24,7 +25,7 @@ func (q *Queue[T]) Put(item T) {
 	defer q.mu.Unlock()
 	if q.err == nil {
 		q.items = append(q.items, item)
-		q.wake()
+		q.changed.Broadcast()
 	}
 }
 
@@ -33,14 +34,7 @@ func (q *Queue[T]) Close(cause error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.err = cause
-	q.wake()
-}
-
-func (q *Queue[T]) wake() {
-	if q.changed != nil {
-		close(q.changed)
-		q.changed = nil
-	}
+	q.changed.Broadcast()
 }
 
 // Len returns the number of items.
@@ -53,38 +47,25 @@ func (q *Queue[T]) Len() int {
 // Take waits for an item and returns up to limit of them. It returns what is
 // there even if ctx has ended.
 func (q *Queue[T]) Take(ctx context.Context, limit int) ([]T, error) {
-	for {
-		items, changed, err := q.poll(limit)
-		if changed == nil {
-			return items, err
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for len(q.items) == 0 {
+		if q.err != nil {
+			return nil, q.err
 		}
-		select {
-		case <-changed:
-		case <-ctx.Done():
+		if ctx.Err() != nil {
 			return nil, status.FromContext(ctx)
 		}
+		q.changed.Wait(ctx, &q.mu)
 	}
+	n := min(limit, len(q.items))
+	items := q.items[:n:n]
+	q.items = q.items[n:]
+	return items, nil
 }
 
 // Wait is Take that takes nothing.
 func (q *Queue[T]) Wait(ctx context.Context) error {
 	_, err := q.Take(ctx, 0)
 	return err
-}
-
-func (q *Queue[T]) poll(limit int) (items []T, changed <-chan struct{}, err error) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if len(q.items) > 0 {
-		n := min(limit, len(q.items))
-		items, q.items = q.items[:n:n], q.items[n:]
-		return items, nil, nil
-	}
-	if q.err != nil {
-		return nil, nil, q.err
-	}
-	if q.changed == nil {
-		q.changed = make(chan struct{})
-	}
-	return nil, q.changed, nil
 }

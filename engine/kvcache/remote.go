@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sync/atomic"
 
+	"podlink/engine/internal/mover"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
 )
@@ -23,7 +24,7 @@ type Remote struct {
 	explainers [pushing + 1]func(error) error
 }
 
-type binding struct{ cache, life uint64 }
+type binding struct{ cache, incarnation uint64 }
 
 // Remote names a peer's cache. It makes no call.
 func (s *Service) Remote(peer *rpc.Peer, name string) (*Remote, error) {
@@ -54,26 +55,23 @@ func (r *Remote) Describe(ctx context.Context) (Description, error) {
 
 // ready returns the source if it is open on a live session.
 func (r *Remote) ready() *source {
-	if src := r.latest.Load(); src != nil && src.gate.Enter() {
-		src.gate.Leave()
-		if src.partner.session.Err() == nil {
-			return src
-		}
+	if src := r.latest.Load(); src != nil && src.Usable() {
+		return src
 	}
 	return nil
 }
 
 func (r *Remote) open(ctx context.Context, p *partner) (*source, error) {
-	life := p.session.Info().Life
+	incarnation := p.session.Info().Life
 	if r.bound.Load() == nil {
-		id, err := p.find(ctx, r.name)
+		id, err := findMethod.Call(ctx, p.session, r.name)
 		if err != nil {
 			return nil, err
 		}
-		r.bound.CompareAndSwap(nil, &binding{id, life})
+		r.bound.CompareAndSwap(nil, &binding{id, incarnation})
 	}
 	bound := r.bound.Load()
-	if bound.life != life {
+	if bound.incarnation != incarnation {
 		return nil, errRestarted
 	}
 	src, err := p.open(ctx, bound.cache, bound.cache)
@@ -136,22 +134,27 @@ func (r *Remote) run(t *Transfer, work func(ctx context.Context, src *source) er
 			t.begun = true
 			return work(ctx, src)
 		})
-		if errors.Is(err, errExited) {
-			if next := r.peer.Refresh(ctx); next != nil && next.Info().Life != r.bound.Load().life {
-				return errRestarted
-			}
-		}
-		return err
+		return r.checkRestart(ctx, err)
 	})
+}
+
+// checkRestart finds out whether a peer that has exited is back, which makes the cache stale.
+func (r *Remote) checkRestart(ctx context.Context, err error) error {
+	if errors.Is(err, mover.ErrExited) {
+		if next := r.peer.Refresh(ctx); next != nil && next.Info().Life != r.bound.Load().incarnation {
+			return errRestarted
+		}
+	}
+	return err
 }
 
 // inTurn runs work once the transfer has its turn with a peer.
 func (t *Transfer) inTurn(ctx context.Context, peer *rpc.Peer, work func(*partner) error) error {
 	return t.entry.service.withPartner(ctx, peer, &t.begun, func(p *partner) error {
-		if err := p.running.acquire(ctx); err != nil {
-			return err
+		if p.running.Acquire(ctx, 1) != nil {
+			return status.FromContext(ctx)
 		}
-		defer p.running.release()
+		defer p.running.Release(1)
 		return work(p)
 	})
 }

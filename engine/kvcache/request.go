@@ -6,8 +6,12 @@ import (
 	"sync"
 	"time"
 
+	"podlink/engine/internal/timers"
 	"podlink/engine/status"
 )
+
+// DefaultTimeout is the limit that NewRequest gives a transfer.
+const DefaultTimeout = timers.KVTransfer
 
 // Request describes a pull or a push. Its lists are copied before the call returns.
 type Request struct {
@@ -20,8 +24,13 @@ type Request struct {
 	Layers, RemoteLayers Layers
 	// Tag, if not empty, reaches the peer as an Event once all bytes have arrived.
 	Tag string
-	// Timeout ends the transfer as Cancel would. With 0 there is none.
+	// Timeout ends the transfer as Cancel would. With 0 or less there is none.
 	Timeout time.Duration
+}
+
+// NewRequest returns a request with the defaults that it has in every language.
+func NewRequest(local *Cache, localBlocks, remoteBlocks []int64) Request {
+	return Request{Local: local, LocalBlocks: localBlocks, RemoteBlocks: remoteBlocks, Timeout: DefaultTimeout}
 }
 
 // newTransfer checks all that can be checked without the peer.
@@ -61,8 +70,8 @@ func (s *Service) newTransfer(d direction, request Request, explain func(error) 
 	return t, checkText("tag", request.Tag)
 }
 
-// longLists saves the page faults of fresh memory, which would be most of the
-// time that it takes to submit one.
+// longLists reuses the memory of long block lists. The page faults of fresh memory
+// would be most of the time that it takes to start their transfer.
 var longLists = sync.Pool{New: func() any { return new([]int32) }}
 
 const longListBlocks = 4096
@@ -79,7 +88,7 @@ func (t *Transfer) roomForLists(blocks int) []int32 {
 	return *t.lists
 }
 
-// dropLists is for whoever reads the plan last.
+// dropLists frees the block lists, once nothing reads the plan any more.
 func (t *Transfer) dropLists() {
 	t.plan.from.blocks, t.plan.to.blocks = nil, nil
 	if t.lists != nil {
@@ -96,7 +105,7 @@ func (t *Transfer) fit(remote Layout) error {
 	}
 	err := t.plan.fit(source, destination)
 	if err == nil {
-		t.bytes.Store(int64(t.plan.bytes()))
+		t.bytes.Store(int64(t.plan.Bytes()))
 	}
 	return err
 }

@@ -8,9 +8,10 @@ import (
 	"podlink/engine"
 	"podlink/engine/kvcache"
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
-func TestTheFirstCallAfterARestartReachesTheNewLife(t *testing.T) {
+func TestTheFirstCallAfterARestartReachesTheNewIncarnation(t *testing.T) {
 	layout := bytesLayout(1, 2, 64)
 	for name, call := range map[string]func(t *testing.T, p *pair, near cache, old *kvcache.Remote){
 		"open": func(t *testing.T, p *pair, _ cache, _ *kvcache.Remote) {
@@ -27,16 +28,16 @@ func TestTheFirstCallAfterARestartReachesTheNewLife(t *testing.T) {
 			require.NoError(t, p.near.Caches().Decline(t.Context(), p.peer, "r"))
 		},
 		"hold for the peer": func(t *testing.T, p *pair, near cache, _ *kvcache.Remote) {
-			require.NoError(t, p.near.Caches().Hold("own", near.Cache, []int64{0}, patience, p.peer))
+			require.NoError(t, p.near.Caches().Hold("own", near.Cache, []int64{0}, testkit.Timeout, p.peer))
 			require.NoError(t, p.near.Caches().Decline(t.Context(), p.peer, "r"))
-			require.True(t, p.near.Caches().Withdraw("own"), "the hold ended with the old life")
+			require.True(t, p.near.Caches().Withdraw("own"), "the hold ended with the old incarnation")
 		},
 		"stale pull": func(t *testing.T, _ *pair, near cache, old *kvcache.Remote) {
-			requireFailure(t, outcome(old.Pull(near.everything())), status.FailedPrecondition, "stale", "restarted")
+			testkit.RequireCode(t, status.FailedPrecondition, outcome(old.Pull(near.everything())), "stale", "restarted")
 		},
 		"stale push": func(t *testing.T, _ *pair, near cache, old *kvcache.Remote) {
 			push, err := old.Push(near.everything())
-			requireFailure(t, outcome(push, err), status.FailedPrecondition, "stale", "restarted")
+			testkit.RequireCode(t, status.FailedPrecondition, outcome(push, err), "stale", "restarted")
 			require.True(t, push.Fenced())
 		},
 	} {

@@ -4,9 +4,7 @@
 // pull. So a fence is a local gate, and holds whatever the peer is doing.
 //
 // A peer reads under a grant: of a whole cache, of a hold's blocks or of a push's.
-// On one host it copies from the owner's memory by itself, and checks on a shared
-// board, before and after each step, that the grant still stands. Elsewhere it
-// asks for the bytes, and the owner sends them from inside the grant's gate.
+// This package checks what may be read and plans it; package mover copies it.
 package kvcache
 
 import (
@@ -14,6 +12,8 @@ import (
 	"slices"
 	"sync"
 
+	"podlink/engine/internal/mover"
+	"podlink/engine/internal/syncx"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
 )
@@ -26,18 +26,6 @@ const (
 	MaxEvents = 1 << 16
 	// MaxTextBytes bounds a name, a key or a tag.
 	MaxTextBytes = 1024
-)
-
-const (
-	findMethod    = "kv.find"
-	openMethod    = "kv.open"
-	closedMethod  = "kv.closed"
-	readMethod    = "kv.read"
-	pushMethod    = "kv.push"
-	notifyMethod  = "kv.notify"
-	claimMethod   = "kv.claim"
-	settleMethod  = "kv.settle"
-	declineMethod = "kv.decline"
 )
 
 var errServiceClosed = status.Errorf(status.FailedPrecondition, "the node is closed")
@@ -63,16 +51,20 @@ type Service struct {
 	tasks  sync.WaitGroup
 	pulls  heldPulls
 
-	mu        sync.Mutex
+	mu        syncx.Mutex
 	closed    bool
-	board     board
+	table     mover.GrantTable
 	entries   map[*entry]struct{}
 	names     map[string]*entry
 	grants    map[uint64]*grant
-	holds     map[string]*hold
-	ended     endedHolds
 	partners  map[*rpc.Session]*partner
 	transfers int
+
+	holds map[string]*hold
+	// draining has the holds that have ended, but whose blocks this node is still reading.
+	draining map[string]*hold
+	drained  syncx.Cond
+	ended    endedHolds
 }
 
 // entry is a cache in a service.
@@ -81,7 +73,7 @@ type entry struct {
 	cache   *Cache
 	name    string
 	access  Access
-	// grant's id is the cache's identity.
+	// grant's ID is the cache's identity.
 	grant *grant
 	// transfers is nil once the cache is closed. The service's lock guards it.
 	transfers map[*Transfer]struct{}
@@ -90,33 +82,21 @@ type entry struct {
 // NewService registers the package's methods with a hub.
 func NewService(hub *rpc.Hub) *Service {
 	s := &Service{
-		hub: hub, meters: newMeters(hub.Metrics()), events: NewQueue[Event](),
+		hub: hub, meters: newMeters(hub), events: NewQueue[Event](),
 		entries: map[*entry]struct{}{}, names: map[string]*entry{}, grants: map[uint64]*grant{},
-		holds: map[string]*hold{}, partners: map[*rpc.Session]*partner{},
+		holds: map[string]*hold{}, draining: map[string]*hold{}, partners: map[*rpc.Session]*partner{},
 		pulls: heldPulls{byHold: map[holdName]map[*Transfer]struct{}{}},
 	}
-	hub.Handle(findMethod, rpc.Handler{Serve: answering(s.serveFind), Repeatable: true})
-	hub.Handle(openMethod, rpc.Handler{Serve: answering(s.serveOpen), Repeatable: true})
-	hub.Handle(closedMethod, rpc.Handler{Serve: answering(s.serveClosed), Repeatable: true})
-	hub.Handle(readMethod, rpc.Handler{Serve: answering(s.serveRead), Repeatable: true})
-	hub.Handle(claimMethod, rpc.Handler{Serve: answering(s.serveClaim), Repeatable: true})
-	hub.Handle(settleMethod, rpc.Handler{Serve: answering(s.serveSettle)})
-	hub.Handle(declineMethod, rpc.Handler{Serve: answering(s.serveDecline)})
-	hub.Handle(notifyMethod, rpc.Handler{Serve: answering(s.serveNotify)})
-	hub.Handle(pushMethod, rpc.Handler{Serve: rpc.Blocking(s.servePush)})
+	findMethod.ServeInline(hub, s.serveFind)
+	openMethod.ServeInline(hub, s.serveOpen)
+	closedMethod.ServeInline(hub, s.serveClosed)
+	pushMethod.ServeBlocking(hub, s.servePush)
+	notifyMethod.ServeInline(hub, s.serveNotify)
+	claimMethod.ServeInline(hub, s.serveClaim)
+	settleMethod.Serve(hub, s.serveSettle)
+	declineMethod.Serve(hub, s.serveDecline)
+	mover.ServeReads(hub, s.findGranted)
 	return s
-}
-
-// answering serves a method that answers at once, from the request's body alone.
-func answering(serve func(from *rpc.Session, body []byte) (rpc.Message, error)) func(*rpc.Incoming) {
-	return func(request *rpc.Incoming) {
-		request.Release()
-		if reply, err := serve(request.Session, request.Body); err != nil {
-			request.Fail(err)
-		} else {
-			request.Reply(reply)
-		}
-	}
 }
 
 func checkText(what, text string) error {
@@ -128,10 +108,16 @@ func checkText(what, text string) error {
 
 // Add lets a cache take part in transfers, and serves it to peers under a name.
 // With no name, peers reach only the blocks that are pushed or held. The cache is
-// closed with the service, if not before.
+// closed with the service, if not before. One whose memory is read-only is Immutable.
 func (s *Service) Add(name string, cache *Cache, access Access) error {
 	if err := checkText("name", name); err != nil {
 		return err
+	}
+	if access > Immutable {
+		return status.Errorf(status.InvalidArgument, "%d is not a kind of access", access)
+	}
+	if cache.ReadOnly() {
+		access = Immutable
 	}
 	if !cache.gate.Enter() {
 		return errCacheClosed
@@ -180,7 +166,7 @@ func (s *Service) remove(e *entry) {
 	e.transfers = nil
 	for _, h := range s.holds {
 		if h.entry == e {
-			s.release(h, Withdrawn, "")
+			s.release(h, Withdrawn, "", nil)
 		}
 	}
 	for _, g := range s.grants {
@@ -194,10 +180,15 @@ func (s *Service) remove(e *entry) {
 			readers = append(readers, session)
 		}
 	}
+	for _, h := range slices.Collect(maps.Values(s.draining)) {
+		if h.entry == e {
+			s.awaitDrained(h)
+		}
+	}
 	s.mu.Unlock()
 
 	for _, session := range readers {
-		announceClosed(session, e)
+		closedMethod.Post(session, e.grant.ID)
 	}
 	for t := range transfers {
 		t.abort(errCacheClosed)
@@ -207,21 +198,23 @@ func (s *Service) remove(e *entry) {
 	}
 }
 
-// spawn runs work on a goroutine that Close waits for. fail gets a panic, or the
-// news that the service is closed.
-func (s *Service) spawn(work func(), fail func(error)) {
+// inBackground runs work on a goroutine that Close waits for, or else on this one.
+func (s *Service) inBackground(what string, work func()) {
+	guarded := func() {
+		defer status.Recover(s.logFailure(what))
+		work()
+	}
 	s.mu.Lock()
-	closed := s.closed
-	if !closed {
-		s.tasks.Go(func() {
-			defer status.Recover(fail)
-			work()
-		})
+	defer s.mu.Unlock()
+	if s.closed {
+		s.mu.Later(guarded)
+	} else {
+		s.tasks.Go(guarded)
 	}
-	s.mu.Unlock()
-	if closed {
-		fail(errServiceClosed)
-	}
+}
+
+func (s *Service) logFailure(what string) func(error) {
+	return func(err error) { s.hub.Log().Error("could not "+what, "error", err) }
 }
 
 // Close closes every cache, while the links are still up. Events that were not
@@ -231,11 +224,11 @@ func (s *Service) Close() {
 	s.closed = true
 	entries := slices.Collect(maps.Keys(s.entries))
 	s.mu.Unlock()
-	// Side by side, because each may wait for a peer's word on a push.
+	// Side by side, because each may wait for a peer to confirm the end of a push.
 	var closing sync.WaitGroup
 	for _, e := range entries {
 		closing.Go(func() {
-			defer status.Recover(func(err error) { s.hub.Log().Error("could not close a cache", "error", err) })
+			defer status.Recover(s.logFailure("close a cache"))
 			e.cache.Close()
 		})
 	}
@@ -244,10 +237,10 @@ func (s *Service) Close() {
 
 	s.mu.Lock()
 	partners := slices.Collect(maps.Values(s.partners))
-	s.board.close()
+	s.table.Close()
 	s.mu.Unlock()
 	for _, p := range partners {
-		s.part(p)
+		s.dropPartner(p)
 	}
 	s.events.Close(errServiceClosed)
 }

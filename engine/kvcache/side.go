@@ -117,9 +117,7 @@ func (s side) findRepeat() (block int32, found bool) {
 	return 0, false
 }
 
-func (s side) write(w *wire.Writer) {
-	w.U32(uint32(s.layers.First))
-	w.U32(uint32(s.layers.End))
+func (s side) writeBlocks(w *wire.Writer) {
 	w.Count(len(s.blocks))
 	*w = slices.Grow(*w, 4*len(s.blocks))
 	for _, block := range s.blocks {
@@ -127,12 +125,11 @@ func (s side) write(w *wire.Writer) {
 	}
 }
 
-func readSide(r *wire.Reader) side {
-	s := side{layers: Layers{int(r.U32()), int(r.U32())}}
+func (s *side) readBlocks(r *wire.Reader) {
 	n := r.Count(4)
 	if n > MaxListBlocks {
 		r.Failf("a list has %d blocks, but the limit is %d", n, MaxListBlocks)
-		return side{}
+		return
 	}
 	raw, highest := r.Raw(4*n), uint32(0)
 	s.blocks = make([]int32, n)
@@ -144,5 +141,4 @@ func readSide(r *wire.Reader) side {
 		r.Failf("a list names block %d", highest)
 	}
 	s.highest = int32(highest)
-	return s
 }

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"slices"
 
+	"podlink/engine/internal/mover"
 	"podlink/engine/metrics"
+	"podlink/engine/rpc"
 )
 
 // Stats describes a service at one moment.
@@ -31,7 +33,7 @@ type CacheStats struct {
 func (s *Service) Stats() Stats {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	stats := Stats{Caches: []CacheStats{}, Transfers: s.transfers, Holds: len(s.holds), UnreadEvents: s.events.Len()}
+	stats := Stats{Caches: []CacheStats{}, Transfers: s.transfers, Holds: s.countHolds(), UnreadEvents: s.events.Len()}
 	for e := range s.entries {
 		layout := e.cache.layout
 		stats.Caches = append(stats.Caches, CacheStats{
@@ -44,13 +46,12 @@ func (s *Service) Stats() Stats {
 }
 
 type meters struct {
-	transfers [len(directionNames)]transferMeters
-	// written counts the bytes that came into this node's caches, by path.
-	written             [len(pathNames)]*metrics.Counter
-	released            [len(reasonNames)]*metrics.Counter
-	fallbacks, unfenced *metrics.Counter
-	notifications       *metrics.Counter
-	held                *metrics.Histogram
+	transfers     [len(directionNames)]transferMeters
+	movers        *mover.Meters
+	released      [len(reasonNames)]*metrics.Counter
+	unfenced      *metrics.Counter
+	notifications *metrics.Counter
+	held          *metrics.Histogram
 }
 
 type transferMeters struct {
@@ -58,9 +59,10 @@ type transferMeters struct {
 	latency                  *metrics.Histogram
 }
 
-func newMeters(registry *metrics.Registry) meters {
+func newMeters(hub *rpc.Hub) meters {
+	registry := hub.Metrics()
 	m := meters{
-		fallbacks:     registry.Counter("kv_fallbacks_total"),
+		movers:        mover.NewMeters(hub),
 		unfenced:      registry.Counter("kv_unconfirmed_fences_total"),
 		notifications: registry.Counter("kv_notifications_total"),
 		held:          registry.Histogram("kv_hold_seconds"),
@@ -72,9 +74,6 @@ func newMeters(registry *metrics.Registry) meters {
 			bytes:     registry.Counter("kv_" + name + "_bytes_total"),
 			latency:   registry.Histogram("kv_" + name + "_seconds"),
 		}
-	}
-	for i, name := range pathNames {
-		m.written[i] = registry.Counter("kv_" + name + "_bytes_total")
 	}
 	for reason := Pulled; reason <= Withdrawn; reason++ {
 		m.released[reason] = registry.Counter("kv_holds_" + reason.String() + "_total")

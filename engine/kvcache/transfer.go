@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"podlink/engine/internal/mover"
 	"podlink/engine/memory"
 	"podlink/engine/status"
 )
@@ -31,6 +32,7 @@ type Transfer struct {
 	// explain adds to a failure what the transfer was.
 	explain func(error) error
 	plan    plan
+	job     mover.Job
 	lists   *[]int32 // from longLists, or nil
 	few     [16]int32
 	gate    memory.Gate
@@ -62,7 +64,7 @@ var succeeded = sync.OnceValue(func() *Transfer {
 	return t
 })
 
-// admit starts the transfer's life, which only finish ends.
+// admit counts the transfer as in flight. If it succeeds, complete must follow.
 func (t *Transfer) admit() error {
 	t.done, t.start = make(chan struct{}), time.Now()
 	s := t.entry.service
@@ -77,6 +79,7 @@ func (t *Transfer) admit() error {
 		return status.Errorf(status.ResourceExhausted, "%d transfers are in flight, which is the limit; wait for some", MaxTransfers)
 	}
 	s.transfers++
+	s.tasks.Add(1)
 	t.entry.transfers[t] = struct{}{}
 	return nil
 }
@@ -84,7 +87,7 @@ func (t *Transfer) admit() error {
 func (t *Transfer) abortAfter(timeout time.Duration) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if timeout != 0 && !t.IsDone() {
+	if timeout > 0 && !t.IsDone() {
 		t.timer = time.AfterFunc(timeout, func() {
 			defer status.Recover(t.finish)
 			t.abort(status.Errorf(status.DeadlineExceeded, "not finished within %v", timeout))
@@ -103,19 +106,25 @@ func (t *Transfer) context() context.Context {
 	return ctx
 }
 
-// run finishes the transfer with the outcome of work, on a goroutine of its own.
+// run completes the transfer with the outcome of work, on a goroutine of its own.
 func (t *Transfer) run(work func(ctx context.Context) error) {
-	t.entry.service.spawn(func() {
+	go func() {
+		defer status.Recover(t.complete)
 		ctx := t.context()
 		defer t.cancel(nil)
-		err := work(ctx)
-		t.dropLists()
-		t.finish(err)
-	}, t.finish)
+		t.complete(work(ctx))
+	}()
 }
 
-// abort ends the transfer early: at once, unless it is a push, which first asks
-// for the peer's word.
+// complete takes the outcome of the transfer's work, which an abort may have overtaken.
+func (t *Transfer) complete(err error) {
+	t.dropLists()
+	t.finish(err)
+	t.entry.service.tasks.Done()
+}
+
+// abort ends the transfer early. A push ends only when the peer has confirmed that
+// it writes no more, and any other before abort returns.
 func (t *Transfer) abort(cause error) {
 	t.mu.Lock()
 	if t.cause == nil {
@@ -131,6 +140,7 @@ func (t *Transfer) abort(cause error) {
 	}
 }
 
+// finish fences the transfer and publishes its outcome. Only the first call counts.
 func (t *Transfer) finish(err error) {
 	var watchers []func()
 	t.ending.Do(func() {

@@ -5,7 +5,6 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
@@ -15,6 +14,7 @@ import (
 	"podlink/engine/memory"
 	"podlink/engine/status"
 	"podlink/engine/tensor"
+	"podlink/tests/testkit"
 )
 
 // drawLists returns lists that are scattered, adjacent or a mix, with a source that may repeat.
@@ -106,10 +106,10 @@ func TestEachKindOfMemoryTakesItsFastestPath(t *testing.T) {
 		path := "streamed"
 		if p.peer.Current().Info().Lends {
 			path = map[bool]string{false: "mapped", true: "cross_process"}[p.registered]
-			require.True(t, transfer.IsDone(), "a small pull ends on the caller's thread")
-			require.Equal(t, calls, counter(p.near, "rpc_calls_total"))
+			require.True(t, p.nearDevice != nil || transfer.IsDone(), "a small pull into the host ends on the caller's thread")
 		}
 		require.NoError(t, transfer.Err())
+		require.Equal(t, path == "streamed", counter(p.near, "rpc_calls_total") > calls)
 		require.EqualValues(t, 2*near.size(), counter(p.near, "kv_"+path+"_bytes_total"))
 		require.EqualValues(t, 2, p.near.Stats().Metrics.Histograms["kv_pull_seconds"].Count)
 	})
@@ -206,8 +206,8 @@ func TestBadRequestsAreRefusedBeforeAByteMoves(t *testing.T) {
 			request := kvcache.Request{Local: near.Cache, LocalBlocks: tt.local, RemoteBlocks: tt.remote, Layers: tt.layers[0], RemoteLayers: tt.layers[1]}
 			remote := p.remote(t, "kv")
 			for range 2 { // before and after the remote cache is open
-				requireFailure(t, outcome(remote.Pull(request)), tt.code, tt.pull, `pull from cache "kv" of peer`, p.far.Address())
-				requireFailure(t, outcome(remote.Push(request)), tt.code, tt.push)
+				testkit.RequireCode(t, tt.code, outcome(remote.Pull(request)), tt.pull, `pull from cache "kv" of peer`, p.far.Address())
+				testkit.RequireCode(t, tt.code, outcome(remote.Push(request)), tt.push)
 			}
 			require.Equal(t, []int{0, far.size()}, []int{near.count(poison), far.count(poison)})
 		})
@@ -221,14 +221,14 @@ func TestAccessIsEnforced(t *testing.T) {
 	far := p.addCache(t, p.far, "kv", layout, kvcache.ReadOnly)
 	far.fill(7)
 	remote := p.remote(t, "kv")
-	requireFailure(t, outcome(remote.Push(near.everything())), status.PermissionDenied, "read-only")
-	requireFailure(t, outcome(remote.Pull(fixed.everything())), status.FailedPrecondition, "cannot be written")
-	requireFailure(t, outcome(remote.Pull(far.everything())), status.InvalidArgument, "another node")
-	requireFailure(t, p.far.Caches().Hold("r", far.Cache, nil, patience, p.peer), status.InvalidArgument, "another node's")
-	requireFailure(t, outcome(p.remote(t, "kw").Pull(near.everything())), status.NotFound, `"kw"`, `it serves "kv"`)
+	testkit.RequireCode(t, status.PermissionDenied, outcome(remote.Push(near.everything())), "read-only")
+	testkit.RequireCode(t, status.FailedPrecondition, outcome(remote.Pull(fixed.everything())), "cannot be written")
+	testkit.RequireCode(t, status.InvalidArgument, outcome(remote.Pull(far.everything())), "another node")
+	testkit.RequireCode(t, status.InvalidArgument, p.far.Caches().Hold("r", far.Cache, nil, testkit.Timeout, p.peer), "another node's")
+	testkit.RequireCode(t, status.NotFound, outcome(p.remote(t, "kw").Pull(near.everything())), `"kw"`, `it serves "kv"`)
 	require.NoError(t, outcome(remote.Pull(near.everything())))
 	require.Equal(t, []int{32, 32, 0}, []int{near.count(7), far.count(7), fixed.count(7)})
-	requireFailure(t, p.far.Caches().Add("kv", near.Cache, kvcache.ReadWrite), status.AlreadyExists)
+	testkit.RequireCode(t, status.AlreadyExists, p.far.Caches().Add("kv", near.Cache, kvcache.ReadWrite))
 }
 
 func TestBadCachesAreRefused(t *testing.T) {
@@ -292,8 +292,8 @@ func TestACacheMadeAgainUnderItsNameIsStale(t *testing.T) {
 		far = p.addCache(t, p.far, "kv", far.Layout(), kvcache.ReadWrite)
 		far.fill(7)
 		for range 2 {
-			requireFailure(t, outcome(remote.Pull(near.everything())), status.FailedPrecondition, "stale", "closed", "open the cache anew")
-			requireFailure(t, outcome(remote.Push(near.everything())), status.FailedPrecondition, "stale")
+			testkit.RequireCode(t, status.FailedPrecondition, outcome(remote.Pull(near.everything())), "stale", "closed", "open the cache anew")
+			testkit.RequireCode(t, status.FailedPrecondition, outcome(remote.Push(near.everything())), "stale")
 		}
 		require.Equal(t, []int{0, 32}, []int{near.count(7), far.count(7)})
 		require.NoError(t, outcome(p.remote(t, "kv").Pull(near.everything())))
@@ -301,7 +301,7 @@ func TestACacheMadeAgainUnderItsNameIsStale(t *testing.T) {
 	})
 }
 
-func TestACacheFromAnEarlierLifeIsStale(t *testing.T) {
+func TestACacheFromAnEarlierIncarnationIsStale(t *testing.T) {
 	for _, fabric := range []string{"shm", "tcp"} {
 		p := newPair(t, fabric, false)
 		near, far, remote := p.caches(t, bytesLayout(1, 4, 8))
@@ -310,9 +310,9 @@ func TestACacheFromAnEarlierLifeIsStale(t *testing.T) {
 		p.far.Close()
 		p.far = newNode(t, engine.Options{Fabric: fabric, Listen: address})
 		p.addCache(t, p.far, "kv", far.Layout(), kvcache.ReadWrite).fill(7)
-		require.Eventually(t, func() bool { return p.peer.Current() != nil && p.peer.Current() != first }, patience, time.Millisecond)
+		testkit.Eventually(t, func() bool { return p.peer.Current() != nil && p.peer.Current() != first })
 
-		requireFailure(t, outcome(remote.Pull(near.everything())), status.FailedPrecondition, "stale", "restarted")
+		testkit.RequireCode(t, status.FailedPrecondition, outcome(remote.Pull(near.everything())), "stale", "restarted")
 		require.Zero(t, near.count(7))
 		require.NoError(t, outcome(p.remote(t, "kv").Pull(near.everything())))
 		require.Equal(t, 32, near.count(7))
@@ -329,7 +329,7 @@ func TestAClosedCacheIsGivenBackByThePeersThatMappedIt(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, far.Layout(), described.Layout)
 	far.Close()
-	require.Eventually(t, func() bool { return memory.CurrentUsage().MappedBytes < size }, patience, time.Millisecond)
+	testkit.Eventually(t, func() bool { return memory.CurrentUsage().MappedBytes < size })
 }
 
 func TestAllocationsDoNotGrowWithTheBlocks(t *testing.T) {

@@ -12,13 +12,14 @@ import (
 )
 
 // Sharing memory saves copies, but takes descriptors, mappings and address space that
-// the host may need more. So it gets a part of each limit, and none of what is left
-// last. Beyond that, bytes are copied.
+// the host may need more. So it may use only a part of each limit, and stops before
+// the process comes near that limit. From then on, bytes are copied.
 
-// The eighths of the limit on descriptors that all segments together may have taken.
+// A segment may keep a descriptor only while all segments have fewer than this many
+// eighths of the process's limit.
 const (
-	passingEighths = 1 // before one more is kept for a pool or for a peer's loans
-	lastingEighths = 3 // before one more is kept for a cache, a shared array or a program
+	passingEighths = 1 // for a pool or a peer's loans
+	lastingEighths = 3 // for a cache, a shared array or a program
 )
 
 var descriptors atomic.Int64

@@ -2,12 +2,12 @@ package memory
 
 import "golang.org/x/sys/cpu"
 
-// minStringBytes repays the start-up of the processor's own copy.
+// minStringBytes repays the start-up of the CPU's string instructions.
 const minStringBytes = 32 << 10
 
 // copyPiece is a real call so that the scheduler can stop a long Copy.
 //
-// The runtime has the processor copy strings only on Intel's. AMD's are as much faster at it
+// The runtime uses those instructions only on Intel's CPUs. AMD's gain as much from them
 // when the bytes come from memory, because they do not read the lines that they overwrite.
 //
 //go:noinline

@@ -6,6 +6,9 @@ import "sync"
 // memory does so between Enter and Leave, and never waits for a peer in
 // between. Once Close has returned, nobody touches it again.
 //
+// A device's copy stays inside until it has finished, so Close may take as long.
+// Never call it under a lock that other memory depends on.
+//
 // The zero Gate is open. A nil *Gate is one that never closes.
 type Gate struct {
 	// Parent, if set before first use, must be open too for Enter to succeed.
@@ -31,7 +34,7 @@ func (g *Gate) Enter() bool {
 	return true
 }
 
-// Leave ends the use that Enter began.
+// Leave ends the use that Enter began. Any goroutine may call it.
 func (g *Gate) Leave() {
 	if g != nil {
 		g.Parent.Leave()
@@ -45,4 +48,14 @@ func (g *Gate) Close() {
 	g.mu.Lock()
 	g.closed = true
 	g.mu.Unlock()
+}
+
+// TryClose is Close if that would not have to wait, and else does nothing and returns false.
+func (g *Gate) TryClose() bool {
+	if !g.mu.TryLock() {
+		return false
+	}
+	g.closed = true
+	g.mu.Unlock()
+	return true
 }

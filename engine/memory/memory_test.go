@@ -16,15 +16,10 @@ import (
 	"podlink/engine/memory"
 	"podlink/engine/status"
 	"podlink/tests/fakeclock"
+	"podlink/tests/testkit"
 )
 
 const shareable = memory.ShareThreshold
-
-func filled(t require.TestingT, pool *memory.Pool, size int, fill byte) memory.Buffer {
-	b, err := pool.Clone(bytes.Repeat([]byte{fill}, size))
-	require.NoError(t, err)
-	return b
-}
 
 func holdsOnly(b memory.Buffer, fill byte) bool {
 	return bytes.Count(b.Bytes(), []byte{fill}) == b.Len()
@@ -45,7 +40,7 @@ func TestLiveBuffersAreAlignedAndNeverOverlap(t *testing.T) {
 				delete(live, fill)
 				continue
 			}
-			live[fill] = filled(t, pool, rapid.IntRange(0, 3*shareable).Draw(t, "size"), fill)
+			live[fill] = testkit.Filled(t, pool, rapid.IntRange(0, 3*shareable).Draw(t, "size"), fill)
 			require.Zero(t, address(live[fill])%memory.Alignment)
 		}
 		for fill, b := range live {
@@ -58,13 +53,13 @@ func TestLiveBuffersAreAlignedAndNeverOverlap(t *testing.T) {
 func TestAPoolReusesMemoryAndGivesItBackWhenIdle(t *testing.T) {
 	fakeclock.Run(t, func(t *testing.T) {
 		pool := memory.NewSharedPool()
-		first := filled(t, pool, 1<<20, 1)
+		first := testkit.Filled(t, pool, 1<<20, 1)
 		segment, _ := first.Segment()
 		var unmapped atomic.Bool
 		segment.Watch(t, func() { unmapped.Store(true) })
 		first.Release()
 
-		second := filled(t, pool, 1<<20, 2)
+		second := testkit.Filled(t, pool, 1<<20, 2)
 		assert.Equal(t, address(first), address(second))
 		time.Sleep(time.Minute)
 		assert.False(t, unmapped.Load(), "memory in use was given back")
@@ -115,7 +110,7 @@ func TestWritesToAViewStayInIt(t *testing.T) {
 func testWritesToAViewStayInIt(t *testing.T, size int) {
 	pool := memory.NewSharedPool()
 	defer pool.Close()
-	owned := filled(t, pool, size, 1)
+	owned := testkit.Filled(t, pool, size, 1)
 	defer owned.Release()
 	isolate := func() memory.Buffer {
 		v, err := owned.Isolate()
@@ -141,11 +136,11 @@ func testWritesToAViewStayInIt(t *testing.T, size int) {
 
 func TestAbandonedMemoryIsNotReusedAndOutlivesItsPool(t *testing.T) {
 	pool := memory.NewSharedPool()
-	lent := filled(t, pool, shareable, 1)
+	lent := testkit.Filled(t, pool, shareable, 1)
 	view := borrow(t, lent)()
 	defer view.Release()
 	lent.Abandon()
-	filled(t, pool, shareable, 2).Release()
+	testkit.Filled(t, pool, shareable, 2).Release()
 	pool.Close()
 	assert.True(t, holdsOnly(view, 1))
 }
@@ -203,16 +198,16 @@ func TestNobodyIsInsideAGateOnceItIsClosed(t *testing.T) {
 		parent.Close()
 		closed.Store(true)
 	}()
-	require.Eventually(t, func() bool {
+	testkit.Eventually(t, func() bool {
 		open := child.Enter()
 		if open {
 			child.Leave()
 		}
 		return !open
-	}, time.Minute, time.Millisecond)
+	})
 	assert.False(t, closed.Load(), "Close returned with someone inside")
 	child.Leave()
-	require.Eventually(t, closed.Load, time.Minute, time.Millisecond)
+	testkit.Eventually(t, closed.Load)
 	assert.False(t, child.Enter())
 }
 

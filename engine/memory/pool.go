@@ -25,7 +25,7 @@ const (
 	// Smaller slots would leave too much of a huge page unused.
 	hugeSlotBytes = hugePageBytes / 2
 	// An empty slab is kept this long, because fresh pages cost more than a copy.
-	idleSlabLife = 2 * time.Second
+	idleSlabTimeout = 2 * time.Second
 )
 
 // Pool hands out buffers and reuses them. It grows for as long as buffers are
@@ -203,7 +203,7 @@ func (p *Pool) free(s *slab, slot int) {
 	if !s.retired && len(s.freeSlots) == 1 {
 		at := len(p.open[s.slotBytes])
 		if p.shared && s.slotBytes >= ShareThreshold && s.segment.fd < 0 {
-			at = 0 // a stand-in is used last, so that it falls idle once the shortage is over
+			at = 0 // a private slab of a shared pool is used last, so that it is freed once memory can be shared again
 		}
 		p.open[s.slotBytes] = slices.Insert(p.open[s.slotBytes], at, s)
 	}
@@ -220,7 +220,7 @@ func (p *Pool) free(s *slab, slot int) {
 }
 
 func (p *Pool) unmap(s *slab) {
-	if s.everUsed > 0 { // allocSegment's are in no count
+	if s.everUsed > 0 { // allocSegment's slabs were never counted
 		p.mu.Lock()
 		p.count(s, -len(s.segment.data))
 		p.mu.Unlock()
@@ -238,7 +238,7 @@ func (p *Pool) retire(s *slab) {
 // sweepLater needs the lock.
 func (p *Pool) sweepLater() {
 	p.sweeping = true
-	time.AfterFunc(idleSlabLife, func() { p.sweep(false) })
+	time.AfterFunc(idleSlabTimeout, func() { p.sweep(false) })
 }
 
 // sweep unmaps all the empty slabs, or those that have been empty since the sweep before.

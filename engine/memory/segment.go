@@ -148,7 +148,7 @@ func mapAndSeal(fd, size int) ([]byte, error) {
 // buffer in the segment is held.
 func (s *Segment) FD() int { return s.fd }
 
-// Watch has gone called when the segment is unmapped. The caller must hold a
+// Watch arranges for gone to be called when the segment is unmapped. The caller must hold a
 // buffer in the segment.
 func (s *Segment) Watch(key any, gone func()) {
 	s.mu.Lock()

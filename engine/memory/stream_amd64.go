@@ -8,7 +8,7 @@ import (
 
 const (
 	lineBytes = 64
-	// readAheadBytes covers the time that a line takes to arrive. The processor's
+	// readAheadBytes covers the time that a line takes to arrive. The CPU's
 	// own prefetcher starts afresh at every page, and cannot guess the next move.
 	readAheadBytes = 4096
 	// minStreamBytes keeps partial lines, which must go through the cache, rare.

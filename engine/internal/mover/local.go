@@ -1,0 +1,125 @@
+package mover
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sync/semaphore"
+	"golang.org/x/sys/unix"
+
+	"podlink/engine/cores"
+	"podlink/engine/fabric"
+	"podlink/engine/memory"
+	"podlink/engine/status"
+)
+
+const (
+	// stepBytes bounds how long a fence waits, and is the most that is copied on a
+	// caller's thread.
+	stepBytes = 512 << 10
+	// stepRuns keeps a step within one vectored system call.
+	stepRuns = 1020
+)
+
+// copiers lets all the jobs of the process take turns on its cores.
+var copiers = sync.OnceValue(func() *semaphore.Weighted { return semaphore.NewWeighted(int64(cores.Copiers())) })
+
+// local is the mover for a peer on this host, which takes no part in the copying.
+// It goes in short steps, and checks the peer's grant table before and after each.
+type local struct {
+	source *Source
+	copier copier
+}
+
+// copier is how local gets at the peer's bytes.
+type copier interface {
+	// copy copies the extents of a step.
+	copy(job *Job, s *step) error
+}
+
+// step is a part of a job, with the lists that copying it needs. Steps are reused.
+type step struct {
+	extents []Extent
+	// jobBytes is the size of the whole job.
+	jobBytes int
+
+	moves   []memory.Move
+	local   []unix.Iovec
+	remote  []unix.RemoteIovec
+	grantID uint64
+	barrier atomic.Uint32
+}
+
+var spareSteps = sync.Pool{New: func() any { return new(step) }}
+
+func nextStep(c *cursor) (_ *step, more bool) {
+	if c.left() == 0 {
+		return nil, false
+	}
+	s := spareSteps.Get().(*step)
+	s.extents, s.jobBytes = c.next(s.extents, stepBytes, stepRuns), c.total
+	return s, true
+}
+
+func (*local) Supports(to memory.Device) bool { return to == nil }
+
+func (l *local) Start(ctx context.Context, job *Job, done func(error)) {
+	inBackground(func() error { return l.copyAll(ctx, job) }, done)
+}
+
+// copyAll uses several cores if there are many steps.
+func (l *local) copyAll(ctx context.Context, job *Job) error {
+	peer, c := l.source.peer, newCursor(job.Plan)
+	if err := peer.CheckAlive(); err != nil {
+		return err
+	}
+	threads := max(1, min(cores.Copiers(), c.total/(2*stepBytes)))
+	err := runWindow(ctx, threads, func() (*step, bool) { return nextStep(&c) }, func(ctx context.Context, s *step) error {
+		defer cores.GiveWay()
+		defer spareSteps.Put(s)
+		if copiers().Acquire(ctx, 1) != nil {
+			return status.FromContext(ctx)
+		}
+		defer copiers().Release(1)
+		return l.copyStep(job, s)
+	})
+	if err != nil && !errors.Is(err, ErrRevoked) {
+		// A peer that dies in mid-copy looks like one that cannot be read.
+		return cmp.Or(peer.CheckAlive(), err)
+	}
+	return err
+}
+
+func (l *local) copyNow(job *Job) bool {
+	c := newCursor(job.Plan)
+	if c.total == 0 || c.total > stepBytes {
+		return false
+	}
+	s, _ := nextStep(&c)
+	defer spareSteps.Put(s)
+	return c.left() == 0 && l.source.peer.CheckAlive() == nil && l.copyStep(job, s) == nil
+}
+
+func (l *local) copyStep(job *Job, s *step) error {
+	source := l.source
+	if !job.Gate.Enter() {
+		return fabric.ErrFenced
+	}
+	defer job.Gate.Leave()
+	if !source.gate.Enter() {
+		return source.peer.WhyGone()
+	}
+	defer source.gate.Leave()
+	if !job.Grant.validIn(source.table) {
+		return ErrRevoked
+	}
+	err := l.copier.copy(job, s)
+	s.barrier.Add(1) // keeps the copy's loads ahead of the check
+	if !job.Grant.validIn(source.table) {
+		return ErrRevoked
+	}
+	return err
+}

@@ -1,0 +1,128 @@
+package mover
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+
+	"podlink/engine/memory"
+	"podlink/engine/metrics"
+	"podlink/engine/status"
+)
+
+// Source is some regions of a peer, opened for reading. Its methods may be called
+// from any goroutine.
+type Source struct {
+	peer *Peer
+	name string
+	// movers has the fastest first. Those before first have proved unusable.
+	movers []meteredMover
+	first  atomic.Int32
+
+	// gate guards the memory that the export lends, which includes table.
+	gate   memory.Gate
+	export Export
+	table  []byte // nil if the peer's grant table is not mapped here
+}
+
+type meteredMover struct {
+	Mover
+	bytes *metrics.Counter
+}
+
+// Open finds the movers that can read what the peer has exported, and takes the export's
+// references over. Each region has regionBytes. The name is for the log.
+func (p *Peer) Open(name string, export Export, regionBytes int) *Source {
+	s := &Source{peer: p, name: name, export: export}
+	s.gate.Parent = &p.gate
+	for _, lent := range export.lent {
+		lent.Follow()
+	}
+	if info := p.session.Info(); info.Lends && export.addresses != nil {
+		if err := s.addLocalMover(info.PID, regionBytes); err != nil {
+			p.meters.reportFallback(s, err)
+		}
+	}
+	s.movers = append(s.movers, meteredMover{streamed{p.session}, p.meters.streamed})
+	return s
+}
+
+func (s *Source) addLocalMover(pid, regionBytes int) error {
+	if s.table = s.export.grantTable(); s.table == nil {
+		return status.Errorf(status.Unavailable, "the peer could not share memory, or this process has no room to map it")
+	}
+	switch regions := s.export.mappedRegions(regionBytes); {
+	case regions != nil:
+		s.movers = append(s.movers, meteredMover{&local{s, mapped(regions)}, s.peer.meters.mapped})
+	case pid != 0:
+		s.movers = append(s.movers, meteredMover{&local{s, &crossProcess{pid, s.export}}, s.peer.meters.crossProcess})
+	default:
+		return status.Errorf(status.Unavailable, "the peer's process is not visible from here")
+	}
+	return nil
+}
+
+// Close waits for the copies from lent memory, and gives that memory back. Call it once.
+func (s *Source) Close() {
+	s.gate.Close()
+	s.export.Release()
+}
+
+// Usable reports whether the source is open and its session lasts.
+func (s *Source) Usable() bool {
+	if !s.gate.Enter() {
+		return false
+	}
+	s.gate.Leave()
+	return s.peer.session.Err() == nil
+}
+
+// Revoked reports whether a grant is known to have ended, without asking the peer.
+func (s *Source) Revoked(g Grant) bool {
+	if !s.gate.Enter() {
+		return true
+	}
+	defer s.gate.Leave()
+	return s.table != nil && !g.validIn(s.table)
+}
+
+// CopyNow reports whether it has done the whole job on the caller's goroutine. If not,
+// Start does it, or finds out why it cannot be done.
+func (s *Source) CopyNow(job *Job) bool {
+	m := s.movers[s.first.Load()]
+	if now, ok := m.Mover.(immediate); !ok || !m.Supports(job.device()) || !now.copyNow(job) {
+		return false
+	}
+	m.bytes.Add(job.Plan.Bytes())
+	return true
+}
+
+// Start is as in Mover. It uses the fastest mover that works.
+func (s *Source) Start(ctx context.Context, job *Job, done func(error)) {
+	s.startFrom(ctx, int(s.first.Load()), job, done)
+}
+
+// Copy is Start that waits.
+func (s *Source) Copy(ctx context.Context, job *Job) error {
+	return await(func(done func(error)) { s.Start(ctx, job, done) })
+}
+
+func (s *Source) startFrom(ctx context.Context, index int, job *Job, done func(error)) {
+	m := s.movers[index]
+	if !m.Supports(job.device()) {
+		m.Mover = staged{m.Mover, s.peer.stagingIn}
+	}
+	m.Start(ctx, job, func(err error) {
+		if errors.Is(err, errUnusable) && index+1 < len(s.movers) {
+			if s.first.CompareAndSwap(int32(index), int32(index+1)) {
+				s.peer.meters.reportFallback(s, err)
+			}
+			s.startFrom(ctx, index+1, job, done)
+			return
+		}
+		if err == nil {
+			m.bytes.Add(job.Plan.Bytes())
+		}
+		done(err)
+	})
+}

@@ -1,0 +1,83 @@
+package mover
+
+import (
+	"context"
+	"errors"
+	"sync"
+
+	"podlink/engine/fabric"
+	"podlink/engine/internal/call"
+	"podlink/engine/memory"
+	"podlink/engine/rpc"
+	"podlink/engine/status"
+)
+
+const (
+	// A chunk is what one call asks for. Large ones wake fewer threads for their
+	// bytes, and small ones at the end let the lanes finish together.
+	minChunkBytes = 1 << 20
+	maxChunkBytes = 8 << 20
+	maxChunkRuns  = 2048
+	// chunksInFlight is the most calls that one job has in flight.
+	chunksInFlight = 4
+)
+
+// streamed asks the peer for the bytes, which arrive straight in the destination.
+type streamed struct{ session *rpc.Session }
+
+// chunk is a call that is ready to be made. Chunks are reused.
+type chunk struct {
+	extents []Extent
+	request readRequest
+	into    *fabric.Pieces
+}
+
+var spareChunks = sync.Pool{New: func() any { return new(chunk) }}
+
+func nextChunk(job *Job, c *cursor) (_ *chunk, more bool) {
+	if c.left() == 0 {
+		return nil, false
+	}
+	size := min(max(c.left()/chunksInFlight/minChunkBytes, 1)*minChunkBytes, maxChunkBytes)
+	next := spareChunks.Get().(*chunk)
+	next.extents = c.next(next.extents, size, maxChunkRuns)
+	next.request, next.into = readRequest{job.Grant.ID, next.request.runs[:0]}, fabric.NewPieces()
+	for i := range next.extents {
+		e := &next.extents[i]
+		for run := range e.Count {
+			next.request.add(e.From.Region, e.From.offsetOf(run), e.Size)
+			next.into.List = append(next.into.List, job.hostRun(e, run))
+		}
+	}
+	return next, true
+}
+
+func (streamed) Supports(to memory.Device) bool { return to == nil }
+
+func (m streamed) Start(ctx context.Context, job *Job, done func(error)) {
+	c, gate := newCursor(job.Plan), job.Gate
+	startWindow(ctx, chunksInFlight,
+		func() (*chunk, bool) { return nextChunk(job, &c) },
+		func(ctx context.Context, next *chunk, done func(error)) { m.ask(ctx, next, gate, done) },
+		done)
+}
+
+// ask makes the call, and calls it off when ctx ends.
+func (m streamed) ask(ctx context.Context, c *chunk, gate *memory.Gate, done func(error)) {
+	defer spareChunks.Put(c)
+	into := c.into
+	options := call.Options{Into: fabric.Scatter{Pieces: into.List, Gate: gate}, Wanted: ctx}
+	readMethod.Start(m.session, c.request, options, func(_ readReply, err error) {
+		switch {
+		case err == nil:
+			into.Free() // after a failure, the connection's reader may still be using the list
+			done(nil)
+		case ctx.Err() != nil:
+			done(status.FromContext(ctx))
+		case errors.Is(err, fabric.ErrWithdrawn):
+			done(ErrRevoked)
+		default:
+			done(RecognizeRevoked(err))
+		}
+	})
+}

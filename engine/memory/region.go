@@ -1,0 +1,46 @@
+package memory
+
+import "fmt"
+
+// Region says where a range of memory lies: in the host, or on a device. It counts
+// no reference. The zero Region is empty.
+type Region struct {
+	host    []byte
+	device  Device
+	address DeviceAddress
+	size    int
+}
+
+// HostRegion describes memory that this process can read and write.
+func HostRegion(data []byte) Region { return Region{host: data, size: len(data)} }
+
+// DeviceRegion describes memory that only its device can reach.
+func DeviceRegion(device Device, address DeviceAddress, size int) Region {
+	return Region{device: device, address: address, size: size}
+}
+
+// Len returns the size in bytes.
+func (r Region) Len() int { return r.size }
+
+// Device returns nil for host memory.
+func (r Region) Device() Device { return r.device }
+
+// Bytes returns host memory. It is nil for a device's, so that slicing it by mistake
+// is a panic that can be reported, and not a crash.
+func (r Region) Bytes() []byte { return r.host }
+
+// Span returns count runs of a device's region, each of size bytes. The first is at
+// offset, and each starts stride bytes after the one before. Like slicing, it panics
+// if they leave the region, because a device may not survive a stray address.
+func (r Region) Span(offset, size, count, stride int) DeviceSpan {
+	last := r.size - size // the highest offset of a run
+	inside := r.device != nil && size > 0 && count > 0 && 0 <= offset && offset <= last
+	if inside && count > 1 {
+		inside = -offset/(count-1) <= stride && stride <= (last-offset)/(count-1)
+	}
+	if !inside {
+		panic(fmt.Sprintf("memory: %d runs of %d bytes at offset %d with stride %d are not in a device region of %d bytes",
+			count, size, offset, stride, r.size))
+	}
+	return DeviceSpan{r.address + DeviceAddress(offset), size, count, stride}
+}
