@@ -89,8 +89,8 @@ func FuzzPullMessage(f *testing.F) {
 		}
 		defer n.table.done(source.cache)
 		if data, err := source.cache.planSend(p, source.row); err == nil {
-			for message := range data.messages() {
-				c.requireInside(t, message)
+			for i := range data.count() {
+				c.requireInside(t, data.message(i))
 			}
 		}
 	})

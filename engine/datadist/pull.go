@@ -196,7 +196,7 @@ func (s *Service) servePull(op *link.Operation, request []byte) error {
 
 	ctx, cancel := s.servingContext(data.bytes())
 	defer cancel()
-	answer.total = uint32(len(data.tensors) * len(data.spans))
+	answer.total = uint32(data.count())
 	if err = data.send(ctx, op, control(answer.encode())); err != nil {
 		return err
 	}

@@ -1,6 +1,7 @@
 package datadist
 
 import (
+	"podlink/engine/fabric"
 	"podlink/engine/kvcache"
 	"podlink/engine/memory"
 	"podlink/engine/status"
@@ -10,11 +11,6 @@ import (
 // A prompt node makes a cache for each request. Up to this size such caches reuse
 // one another's memory, which costs less than fresh pages and takes no descriptor.
 const pooledBytes = 64 << 20
-
-// registrar is a fabric that moves memory faster once it has been told of it.
-type registrar interface {
-	Register(data []byte) (unregister func() error, err error)
-}
 
 // storage is the memory of a cache.
 type storage struct {
@@ -38,9 +34,9 @@ func (s *Service) newStorage(count int, layout Layout, allocator Allocator) (sto
 	if err == nil {
 		stored.tensors, err = stored.cache.Tensors()
 	}
-	if fabric, ok := s.hub.Links().Fabric().(registrar); ok && err == nil {
+	if registrar, ok := s.hub.Links().Fabric().(fabric.Registrar); ok && err == nil {
 		for _, t := range stored.tensors {
-			unregister, err := fabric.Register(t.Data.Bytes())
+			unregister, err := registrar.Register(t.Data.Bytes())
 			if err != nil {
 				s.log.Warn("could not register a cache's memory, so its transfers will be slower", "error", err)
 				break

@@ -111,11 +111,18 @@ func (o outflow) bytes() float64 {
 	return size * float64(len(o.tensors))
 }
 
+func (o outflow) count() int { return len(o.tensors) * len(o.spans) }
+
+// message returns the bytes of one message. They are counted tensor by tensor.
+func (o outflow) message(index int) []byte {
+	return o.spans[index%len(o.spans)].of(o.tensors[index/len(o.spans)])
+}
+
 // send sends the data, after the messages in first, and waits until the peer has it.
 // A failure breaks the link, since the peer would take later messages for the rest.
 // When send returns, the tensors are no longer read.
 func (o outflow) send(ctx context.Context, op *link.Operation, first []fabric.Scatter) error {
-	gate, total := new(memory.Gate), len(o.tensors)*len(o.spans)
+	gate, total := new(memory.Gate), o.count()
 	size := min(total, messagesAtOnce)
 	messages, pieces := append(make([]fabric.Scatter, 0, len(first)+size), first...), make([][]byte, size)
 	// Messages must arrive in order, so the window has one batch of them at a time.
@@ -123,7 +130,7 @@ func (o outflow) send(ctx context.Context, op *link.Operation, first []fabric.Sc
 	err := mover.InWindow(ctx, 1, batches, func(ctx context.Context, batch int) error {
 		start := batch * messagesAtOnce
 		for i := range min(size, total-start) {
-			pieces[i] = o.spans[(start+i)%len(o.spans)].of(o.tensors[(start+i)/len(o.spans)])
+			pieces[i] = o.message(start + i)
 			messages = append(messages, fabric.Scatter{Pieces: pieces[i : i+1], Gate: gate})
 		}
 		err := op.Exchange(ctx, messages, nil)

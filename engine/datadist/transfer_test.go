@@ -170,7 +170,7 @@ func TestALinkRunsOneOperation(t *testing.T) {
 
 func TestMoreMessagesThanOneWindow(t *testing.T) {
 	onEveryFabric(t, func(t *testing.T, prompt, decoder node) {
-		const blocks = sendWindow/2 + 5
+		const blocks = messagesAtOnce/2 + 5
 		paged := allocation{id: 1, tensors: 2, shape: []int64{2 * blocks, 1}, blocks: true, ids: list(none)}
 		source, destination := prompt.make(paged), decoder.make(paged)
 		require.NoError(t, decoder.pull(pulling{blocks: steps(0, 2, blocks), sourceBlocks: steps(0, 2, blocks)}))

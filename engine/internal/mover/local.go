@@ -78,7 +78,6 @@ func (l *local) copyAll(ctx context.Context, job *Job) error {
 	}
 	threads := max(1, min(cores.Copiers(), c.total/(2*stepBytes)))
 	err := runWindow(ctx, threads, func() (*step, bool) { return nextStep(&c) }, func(ctx context.Context, s *step) error {
-		defer cores.GiveWay()
 		defer spareSteps.Put(s)
 		if copiers().Acquire(ctx, 1) != nil {
 			return status.FromContext(ctx)
