@@ -25,7 +25,7 @@ func goCompileIfKeyAbsent(cache C.PodlinkCompilationCache, key *C.PodlinkCompila
 	timeout C.int64_t, cancel C.PodlinkCancellation, e *C.PodlinkError,
 ) C.PodlinkCode {
 	return guard(e, func() error {
-		keep := keeper(holder, uid, cores)
+		keep := refKeeper(holder, uid, cores)
 		required((*[0]byte)(compile), "compile")
 		ctx, stop := callContext(timeout, cancel)
 		defer stop()

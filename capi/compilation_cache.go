@@ -44,7 +44,7 @@ func exportCores(ref *pod.Ref) C.PodlinkCoreList {
 	check(err)
 	clear(room.Bytes())
 	list, keys := unsafe.Slice((*C.PodlinkCore)(address(room.Bytes())), len(cores)), room.Bytes()[listBytes:]
-	held := []memory.Buffer{room}
+	buffers := []memory.Buffer{room}
 	for i, core := range cores {
 		n, metadata := copy(keys, ref.ProtoKey(i)), core.Main.Metadata()
 		list[i] = C.PodlinkCore{
@@ -54,15 +54,15 @@ func exportCores(ref *pod.Ref) C.PodlinkCoreList {
 		}
 		keys = keys[n+1:]
 		if metadata.Len() > 0 {
-			held = append(held, metadata.Retain())
+			buffers = append(buffers, metadata.Retain())
 		}
 	}
-	return C.PodlinkCoreList{cores: &list[0], count: C.size_t(len(list)), owner: own(held...)}
+	return C.PodlinkCoreList{cores: &list[0], count: C.size_t(len(list)), owner: own(buffers...)}
 }
 
-// keeper checks the arguments that say where a caller's reference goes, and
+// refKeeper checks the arguments that say where a caller's reference goes, and
 // returns the function that takes one over and puts it there.
-func keeper(holder C.PodlinkRefHolder, uid *C.int64_t, cores *C.PodlinkCoreList) func(*pod.Ref) {
+func refKeeper(holder C.PodlinkRefHolder, uid *C.int64_t, cores *C.PodlinkCoreList) func(*pod.Ref) {
 	output(uid, "uid")
 	if cores != nil {
 		output(cores, "cores")
@@ -131,7 +131,7 @@ func goMakePerStepRefHolder(cache C.PodlinkCompilationCache, out *C.PodlinkRefHo
 //export goPodlinkEntryRefKeep
 func goPodlinkEntryRefKeep(entry C.PodlinkEntryRef, holder C.PodlinkRefHolder, uid *C.int64_t, cores *C.PodlinkCoreList, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		keep := keeper(holder, uid, cores)
+		keep := refKeeper(holder, uid, cores)
 		ref, err := entryRefs.get(entry).Clone()
 		if err == nil {
 			keep(ref)

@@ -3,7 +3,8 @@ package main
 /*
 #include "bridge.h"
 
-// ThreadSanitizer sees this write, to room that other threads' callbacks have written.
+// ThreadSanitizer sees this write, and callbacks on other threads have written to the
+// same room. CALL_HOST tells it that those writes are ordered.
 static inline void copyText(char *to, size_t capacity, const char *text, size_t size) {
   CALL_HOST(podlink_copy_text(to, capacity, text, size));
 }
@@ -67,7 +68,7 @@ func check(err error) {
 	}
 }
 
-// leave is apart so that check is inlined.
+// leave is a separate function so that check is small enough to be inlined.
 func leave(err error) {
 	if name := publicName(); name != "" {
 		err = status.Annotate(err, "%s", name)
@@ -75,7 +76,8 @@ func leave(err error) {
 	panic(refusal{err})
 }
 
-// publicName finds the C function whose export is running, if there is one.
+// publicName finds the C function whose export is running, if there is one. It reads
+// the stack, because that costs nothing in a call that succeeds.
 func publicName() string {
 	var callers [32]uintptr
 	frames := runtime.CallersFrames(callers[:runtime.Callers(0, callers[:])])

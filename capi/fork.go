@@ -13,10 +13,11 @@ import (
 	"podlink/engine/status"
 )
 
-// A loan that the host held at a fork is the child's too, and its owner must not reuse
-// the memory while the child can read it. So it goes back only once the child is gone.
+// A child inherits the peers' memory that the host had on loan when it forked. The peer
+// must not reuse that memory while the child can read it, so the loan goes back only
+// once the child is gone.
 
-// childPoll is how often that is looked for, while there is a loan that waits.
+// childPoll is how often the children are checked while a loan waits for them.
 const childPoll = 100 * time.Millisecond
 
 func init() {
@@ -30,7 +31,7 @@ func forksBegun() uint64 { return atomic.LoadUint64((*uint64)(unsafe.Pointer(&C.
 
 func forksEnded() uint64 { return atomic.LoadUint64((*uint64)(unsafe.Pointer(&C.podlink_forks_ended))) }
 
-// forks is those from first to before end.
+// forks is a range of fork numbers, which does not include end.
 type forks struct{ first, end uint64 }
 
 func (f forks) haveChildren() bool {
@@ -42,7 +43,7 @@ var inherited struct {
 	loans map[forks][]memory.Buffer // nil unless a poll is due
 }
 
-// keepForChildren retains the loans among buffers that the host has held since firstFork.
+// keepForChildren retains the loans among buffers, if a child of firstFork or of a later fork is alive.
 func keepForChildren(buffers []memory.Buffer, firstFork uint64) {
 	during := forks{firstFork, forksBegun()}
 	if during.first == during.end || !during.haveChildren() {

@@ -67,7 +67,7 @@ func goPodlinkCacheRegister(node C.PodlinkNode, name *C.char, in *C.PodlinkTenso
 	})
 }
 
-// importInPlace is importBatch, but borrows the tensors that it would copy.
+// importInPlace is like importBatch, but uses in place the tensors that importBatch would copy.
 func importInPlace(in []C.PodlinkTensor) tensor.Batch {
 	room, err := memory.Alloc(len(in) * C.sizeof_PodlinkTensor)
 	if err != nil {
@@ -77,7 +77,7 @@ func importInPlace(in []C.PodlinkTensor) tensor.Batch {
 		check(err)
 	}
 	defer room.Release()
-	// As bytes, because a release_context need not be a pointer.
+	// They are copied as bytes, because a release_context need not be a pointer.
 	copy(room.Bytes(), unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(in))), room.Len()))
 	lent := unsafe.Slice((*C.PodlinkTensor)(address(room.Bytes())), len(in))
 	for i := range lent {

@@ -30,8 +30,8 @@ type hostLog struct {
 	queue      *logqueue.Queue
 	callback   C.PodlinkLogFn
 	delivering sync.WaitGroup
-	thread     atomic.Int64 // that of the callback
-	abandoned  bool         // set by the callback's own release, on its goroutine
+	thread     atomic.Int64 // the id of the thread that runs the callback
+	abandoned  bool         // set if the callback releases its own log, and so cannot be waited for
 }
 
 var logs = newHandles("log", (*hostLog).close)

@@ -63,13 +63,14 @@ func (c *callee) destroyAt(ctx context.Context, state int64) {
 	case c.mayCall(ctx):
 		callWithContext(c.destroy, c.context)
 	default:
-		_ = c.dispatcher.Do(context.Background(), func() error { // with its dispatcher gone, the host is past caring
+		_ = c.dispatcher.Do(context.Background(), func() error { // it fails only if the host has closed the dispatcher
 			callWithContext(c.destroy, c.context)
 			return nil
 		})
 	}
 }
 
+// mayCall reports whether this thread may run the host's code, without the dispatcher.
 func (c *callee) mayCall(ctx context.Context) bool {
 	return c.dispatcher == nil || !master.Detached(ctx)
 }
@@ -123,7 +124,7 @@ func (c *callee) tell(ctx context.Context, callback *[0]byte, describe func(*rec
 // cleanUp is tell for an optional callback that runs even if ctx has ended.
 func (c *callee) cleanUp(ctx context.Context, callback *[0]byte, describe func(*recordRoom) unsafe.Pointer) {
 	if callback != nil {
-		_ = c.tell(context.WithoutCancel(ctx), callback, describe) // the header says that it is ignored
+		_ = c.tell(context.WithoutCancel(ctx), callback, describe) // master.h says that its result is ignored
 	}
 }
 
@@ -133,7 +134,7 @@ func replyOrZero[R any](reply any, err error) (R, error) {
 	return response, err
 }
 
-// neededReply is for the result of ask where it is not.
+// neededReply is for the result of ask where the reply is required.
 func neededReply[R any](reply any, err error) (R, error) {
 	if reply == nil && err == nil {
 		err = status.Errorf(status.Internal, "the host's callback succeeded without PodlinkCallReply")

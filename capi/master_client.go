@@ -37,7 +37,8 @@ func masterCall(client C.PodlinkLocalMaster, options *C.PodlinkCallOptions) (_ *
 	return masterClients.get(client), ctx, limit
 }
 
-// importFeeds comes before the client is checked, so that loans always end.
+// importFeeds does not refuse a bad client, because lent tensors must be taken in
+// first: they are to be released even if the call fails.
 func importFeeds(client C.PodlinkLocalMaster, values *C.PodlinkBatchList) []master.Value {
 	if values.count == 0 {
 		return nil

@@ -25,7 +25,8 @@ func importExecutor(in *C.PodlinkExecutor) *hostExecutor {
 	return x
 }
 
-// copyCallbacks leaves out the start of a table, whose context may be no pointer.
+// copyCallbacks leaves out the start of a table. The context there may not be a real
+// pointer, and Go must not store it as one; see hostContext.
 func copyCallbacks[T any](to, from *T, start uintptr) {
 	copy(bytesOf(to)[start:], bytesOf(from)[start:])
 }

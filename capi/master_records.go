@@ -13,7 +13,7 @@ import (
 	"podlink/engine/memory"
 )
 
-// The records of master.h, from the host. Spans are viewed in place.
+// These functions read the host's structs of master.h. The view functions do not copy.
 
 func viewSpan(in C.PodlinkSpan, name string) []byte { return hostBytes(in.data, in.size, name) }
 
@@ -145,7 +145,7 @@ func (r *recordRoom) copyOf(data []byte) C.PodlinkSpan {
 	return C.PodlinkSpan{data: address(room), size: C.size_t(memory.Copy(room, data))}
 }
 
-// view is only for requests.
+// view pins data until the room is released, so it cannot serve a room that is given away.
 func (r *recordRoom) view(data []byte) C.PodlinkSpan {
 	if len(data) > 0 {
 		if r.pinner == nil {
@@ -168,7 +168,7 @@ func (r *recordRoom) signature(s master.Signature) C.PodlinkSignature {
 	return C.PodlinkSignature{feeds: r.names(s.Feeds), fetches: r.names(s.Fetches), targets: r.names(s.Targets)}
 }
 
-// take takes the values over. A room holds one list.
+// take takes over the values' references. It may be called once for a room.
 func (r *recordRoom) take(values []master.Value) C.PodlinkBatchList {
 	if len(values) == 0 {
 		return C.PodlinkBatchList{}

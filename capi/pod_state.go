@@ -15,12 +15,12 @@ var (
 	cacheServices = newHandles("cache service", (*pod.CacheService).Close)
 	rpcLookups    = newHandles("client of a cache service", (*pod.Client).Close)
 
-	// standalone is one for the process, since GetServerAddressAndPort takes no object.
+	// The whole process shares standalone, since GetServerAddressAndPort takes no object.
 	standalone        = pod.NewStandalone(defaultPodNetwork)
 	defaultPodNetwork = engine.PodNetwork(engine.Options{})
 )
 
-// optionalResourceMgr is nil for 0, which the pod state's functions answer themselves.
+// optionalResourceMgr is nil for 0, for which the pod state's functions have their own answers.
 func optionalResourceMgr(handle C.PodlinkResourceMgr) *pod.ResourceMgr {
 	if handle == 0 {
 		return nil

@@ -46,8 +46,8 @@ func goQueueRequest(handle C.PodlinkResponseCache, requestID, stepID C.int64_t, 
 	return serial
 }
 
-// goPodlinkFinishRequest may leave a callback and its user_data in lone, for the
-// wrapper to call with the host's own arguments.
+// If only one callback waits, goPodlinkFinishRequest may put it and its user_data in
+// lone. The C wrapper then calls it, which saves a call from Go into C.
 //
 //export goPodlinkFinishRequest
 func goPodlinkFinishRequest(handle C.PodlinkResponseCache, requestID C.int64_t, serial C.uint64_t, in *C.PodlinkTensor, isDead C.bool,

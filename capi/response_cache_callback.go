@@ -54,7 +54,8 @@ func callFinish(callback respcache.Context, view C.PodlinkTensor, isDead bool, e
 }
 
 // canShowAsGiven reports whether a callback may see the host's own description
-// of a tensor: it must outlast the entry, and be as cheap to hold as the cache's.
+// of a tensor. That must stay valid if the entry is erased, so the tensor must not be
+// lent. It must also be as cheap to retain as the cache's: small, or with an owner.
 func canShowAsGiven(in *C.PodlinkTensor) bool {
 	return in == nil || in.release == nil && (in.owner != 0 || in.data_bytes < shareFromBytes)
 }

@@ -14,12 +14,14 @@ const (
 	chunkBytes    = 4 << 10
 )
 
-// cutter is cutting a chunk up.
+// cutter is what sync.Pool keeps. Its chunk is a separate object, so that a cleanup
+// can release the chunk once the pool has dropped the cutter.
 type cutter struct {
-	*chunk // apart, so that it can be released once the cutter is collected
+	*chunk
 }
 
-// chunk holds a reference for each piece that can still be cut, taken all at once.
+// chunk takes the references for all its pieces at once, so that cutting one needs no
+// atomic operation. spare counts those that no piece has.
 type chunk struct {
 	memory.Buffer
 	used, spare int
@@ -33,8 +35,8 @@ var cutters = sync.Pool{New: func() any {
 	return c
 }}
 
-// allocate returns n bytes with arbitrary contents, from pool unless that is nil
-// or they are too few for it to matter where they lie.
+// allocate returns n bytes with arbitrary contents, from pool if that is not nil.
+// A few bytes never come from the pool, since they are copied to a peer in any case.
 func allocate(n int, pool *memory.Pool) (memory.Buffer, error) {
 	switch {
 	case n > 0 && n <= maxSmallBytes:

@@ -54,7 +54,7 @@ func goTaskRunnerGetNext(handle C.PodlinkTaskRunner, in *C.PodlinkGetElementRequ
 			return err
 		}
 		if !result.EndOfSequence && !result.Skip {
-			out.components = *exportBatchList(unsafe.Slice(&result.Batch, 1)).batches // exportBatch, less two copies
+			out.components = *exportBatchList(unsafe.Slice(&result.Batch, 1)).batches // like exportBatch, but without copying the batch
 		}
 		out.element_index, out.end_of_sequence, out.skip = C.int64_t(result.Index), C.bool(result.EndOfSequence), C.bool(result.Skip)
 		return nil

@@ -94,7 +94,7 @@ func goPodlinkTensorsSplitOwner(in *C.PodlinkTensor, count C.size_t, out *C.Podl
 	})
 }
 
-// maxSplitTensors is as many as could each have an owner.
+// maxSplitTensors is the most that could each get an owner.
 const maxSplitTensors = handle.MaxSlots
 
 // splitOwner gives each block of memory among the tensors an owner.

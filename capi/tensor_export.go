@@ -37,7 +37,8 @@ func exportBatchList(batches []tensor.Batch) C.PodlinkBatchList {
 
 func needsIsolation(data memory.Buffer) bool { return data.ReadOnly() || data.InSharedPool() }
 
-// isolate leaves the lists of tensors as they are, since others may share them.
+// isolate replaces the memory that the host must not write to. It works on copies of
+// the lists of tensors, since others may share them.
 func isolate(batches []tensor.Batch) []tensor.Batch {
 	batches = slices.Clone(batches)
 	for i := range batches {
@@ -64,7 +65,7 @@ func checkExport(err error, batches []tensor.Batch) {
 }
 
 // exportInPlace has one owner for all, so a host that keeps one batch keeps the
-// memory of the rest, unless it holds that one or splits the owner.
+// memory of the rest, unless it gives that batch's tensors owners of their own.
 func exportInPlace(batches []tensor.Batch) C.PodlinkBatchList {
 	if len(batches) == 0 {
 		return C.PodlinkBatchList{}

@@ -86,7 +86,8 @@ func giveBack(in *C.PodlinkTensor) {
 	}
 }
 
-// takeTensor takes nothing if it refuses. It reuses likelyShape if that fits.
+// takeTensor takes nothing if it refuses. To save an allocation, the tensor shares
+// likelyShape if its own shape is equal.
 func takeTensor(out *tensor.Tensor, in *C.PodlinkTensor, likelyShape []int64, pool *memory.Pool) {
 	dtype, shape := importDType(in.dtype), likelyShape
 	if given := hostShape(in.shape, in.rank); !slices.Equal(given, likelyShape) {

@@ -1,4 +1,4 @@
-// Package engine is podlink for Go programs. A Node listens on one address, holds
+// Package engine is podlink for Go programs. A Node listens on one address, keeps
 // links to peers, and serves feeds, KV caches, a master and pod state over them.
 package engine
 
@@ -84,7 +84,7 @@ func (n *Node) Links() *link.Handler { return n.hub.Links() }
 // Feeds serves and reads batches.
 func (n *Node) Feeds() *feed.Service { return n.feeds }
 
-// Caches holds KV caches and moves their blocks.
+// Caches serves KV caches and moves their blocks.
 func (n *Node) Caches() *kvcache.Service { return n.caches }
 
 // Master serves a master and reaches those of other nodes.
@@ -94,10 +94,10 @@ func (n *Node) Master() *master.Service { return n.master }
 func (n *Node) Pod() *pod.Service { return n.pod }
 
 // Close ends all work and links, and waits for the node's goroutines. Batches and
-// tensors that the caller holds stay valid. It may be repeated.
+// tensors that the caller has stay valid. It may be repeated.
 func (n *Node) Close() {
 	n.closing.Do(func() {
-		// Side by side, because each may wait a moment for its peers.
+		// They close side by side, because each may wait a moment for its peers.
 		var services sync.WaitGroup
 		for _, closeService := range []func(){n.feeds.Close, n.caches.Close, n.master.Close, n.pod.Close, n.datadist.Close} {
 			services.Go(func() {

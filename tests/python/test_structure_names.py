@@ -8,13 +8,11 @@ import subprocess
 
 import numpy as np
 import pytest
-from manual import ROOT
+from helpers import ROOT, TIMEOUT, link_flags, raises, run
 from test_columns import LARGE, random_value
 
 import podlink
-from podlink._ffi.native import library_path
 
-TIMEOUT = 120
 Point = collections.namedtuple("Point", "x y")
 ODD_KEYS = ["a.b", "a/b", "", " ", "[0]", "]", "0", 0, -1, 2**70, 'q"', "\\", "\n", "\0", "é", "😀"]
 ODD_KEYS += ["\ud800", "\udc00", "\x7f", "columns (update podlink to read them)", "lengths"]
@@ -44,9 +42,8 @@ def peer(tmp_path_factory):
     program = tmp_path_factory.mktemp("names") / "peer"
     flags = ["-std=c++17", "-Wall", "-Wextra", "-Werror", "-pthread", "-o", program]
     includes = [f"-I{ROOT / 'include'}", f"-I{ROOT / 'bindings/cpp/include'}"]
-    library = [library_path(), f"-Wl,-rpath,{library_path().parent}"]
     source = ROOT / "bindings/cpp/tests/names_peer.cc"
-    subprocess.run([os.environ.get("CXX", "c++"), *flags, *includes, source, *library], check=True)
+    run(os.environ.get("CXX", "c++"), *flags, *includes, source, *link_flags())
     return program
 
 
@@ -130,7 +127,7 @@ def test_python_gets_the_dicts_and_lists_that_cpp_names(peer):
         assert list(trainer.read("train", address, connect_timeout=TIMEOUT)) == [wanted]
         link = trainer.link(address, TIMEOUT)
         assert link.call("swap", {"y": 1, "other": "unused", "x": 2.5}) == {"x": 1, "y": 2.5}
-        with pytest.raises(podlink.Error, match="no tensor named `y`.*`x`"):
+        with raises(podlink.Code.NOT_FOUND, "no tensor named `y`.*`x`"):
             link.call("swap", {"x": 1})
     assert worker.returncode == 0
 

@@ -64,7 +64,7 @@ struct Settings {
 
 namespace internal {
 
-// Holds the messages that caches live in, from Allocate until the library lets go of each.
+// Keeps the messages that caches live in, from Allocate until the library lets go of each.
 class CacheMemory {
  public:
   template <class Context>
