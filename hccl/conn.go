@@ -177,7 +177,7 @@ func (c *conn) addTallies(sum *callTallies) {
 	sum.add(&c.tallies)
 }
 
-// Traffic returns the connection's counters, for the statistics of its link.
+// Traffic implements fabric.TrafficCounter.
 func (c *conn) Traffic() map[string]int64 {
 	c.mu.Lock()
 	defer c.unlock()

@@ -36,14 +36,14 @@ type Config struct {
 	Local netip.Addr
 	// Native chooses podlink's own protocol. Both ends must agree on it.
 	Native bool
-	// Config matters only with Native, but for its Log.
+	// Without Native, only the Log of Config is used.
 	stream.Config
 	// Insecure allows listening beyond loopback without a secret, which
 	// LLM-DataDist's messages cannot have.
 	Insecure bool
 }
 
-// Fabric implements fabric.Fabric.
+// Fabric implements fabric.Fabric, fabric.Registrar and fabric.Closer.
 type Fabric struct {
 	config Config
 	poller *poller
@@ -145,10 +145,10 @@ func (f *Fabric) connect(ctx context.Context, asked, remote netip.AddrPort) (*co
 		return nil, err
 	}
 	if err = h.open(); err == nil {
-		err = h.insist(ctx, fnBind, local)
+		err = h.repeatOnAgain(ctx, fnBind, local)
 	}
 	if err == nil {
-		if err = h.insist(ctx, fnConnect, remote); errors.Is(err, unavailable) {
+		if err = h.repeatOnAgain(ctx, fnConnect, remote); errors.Is(err, unavailable) {
 			err = status.Errorf(status.ResourceExhausted, "%w: a process can dial one connection to each IP, and hold 512 in all", err)
 		}
 	}

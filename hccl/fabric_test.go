@@ -20,6 +20,7 @@ import (
 	"podlink/engine/memory"
 	"podlink/engine/status"
 	hccltest "podlink/tests/hccl"
+	"podlink/tests/testkit"
 )
 
 func TestStructuresHaveTheVendorsLayout(t *testing.T) {
@@ -136,17 +137,17 @@ func TestDialWaitsForAListenerThatStartsLate(t *testing.T) {
 	network := hccltest.NewNetwork()
 	client, server := newSide(t, network, Config{}), newSide(t, network, Config{})
 	route := fabric.Route{Remote: "127.0.0.1:7000"}
-	_, err := client.Dial(within(t, 10*time.Millisecond), route)
+	_, err := client.Dial(testkit.Within(t, 10*time.Millisecond), route)
 	require.Equal(t, status.DeadlineExceeded, status.CodeOf(err))
 	dialed := make(chan error)
 	go func() {
-		_, err := client.Dial(within(t, patience), route)
+		_, err := client.Dial(testkit.Within(t, testkit.Timeout), route)
 		dialed <- err
 	}()
-	eventually(t, func() bool { return len(client.device.State()["open"]) == 1 })
+	testkit.Eventually(t, func() bool { return len(client.device.State()["open"]) == 1 })
 	_, err = server.Listen(route.Remote)
 	require.NoError(t, err)
-	assert.NoError(t, await(t, dialed))
+	assert.NoError(t, testkit.Receive(t, dialed))
 }
 
 func TestListenRetriesAgainAndClosesOnFailure(t *testing.T) {
@@ -181,7 +182,7 @@ func TestListenerIsRebuiltAfterAnErrorAndConnectionsSurvive(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, "127.0.0.3:0", second.Info().Remote.String())
 	assert.Equal(t, []string{"listener true", "unconnected true"}, s.device.Events()["closed"])
-	assert.NoError(t, await(t, send(first, fabric.Scatter{})))
+	assert.NoError(t, testkit.Receive(t, send(first, fabric.Scatter{})))
 }
 
 func TestRegistrationIsUndoneOnceAndIsOptional(t *testing.T) {
@@ -198,5 +199,5 @@ func TestRegistrationIsUndoneOnceAndIsOptional(t *testing.T) {
 	s.device.Script("register * 0 3")
 	conn, err := s.Dial(t.Context(), fabric.Route{Remote: "127.0.0.1:1"})
 	require.NoError(t, err)
-	assert.NoError(t, await(t, send(conn, whole([]byte{1}, nil))))
+	assert.NoError(t, testkit.Receive(t, send(conn, whole([]byte{1}, nil))))
 }

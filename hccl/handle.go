@@ -15,7 +15,7 @@ const (
 	// vendor's 96 or so, because each refusal costs a request record for good.
 	window = 64
 	// smallBytes is the size up to which a message is copied. The copy is registered,
-	// and the vendor may keep it when a request's fate is unknown.
+	// and the vendor may keep it when a request's outcome is unknown.
 	smallBytes = 128
 )
 
@@ -111,9 +111,9 @@ func (h *handle) callWithAddress(fn function, address netip.AddrPort) error {
 	return callError(fn, h.call(fn, h.raw, addressOf(&h.address)))
 }
 
-// insist repeats Bind or Connect for as long as it says AGAIN. It makes one call
+// repeatOnAgain repeats Bind or Connect for as long as it says AGAIN. It makes one call
 // even if ctx has ended.
-func (h *handle) insist(ctx context.Context, fn function, address netip.AddrPort) error {
+func (h *handle) repeatOnAgain(ctx context.Context, fn function, address netip.AddrPort) error {
 	start := clock()
 	for {
 		err := h.callWithAddress(fn, address)
@@ -140,7 +140,7 @@ func (h *handle) closeRaw(fn function) error {
 	return callError(fn, h.call(fn, raw))
 }
 
-// close ends the handle's life. Call it once.
+// close frees the handle. Call it once.
 func (h *handle) close(fn function) error {
 	err := h.closeRaw(fn)
 	h.memory.free()

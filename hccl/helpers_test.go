@@ -1,35 +1,20 @@
 package hccl
 
 import (
-	"context"
 	"math/rand/v2"
 	"net/netip"
-	"sync"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
-	"go.uber.org/goleak"
 
 	"podlink/engine/fabric"
 	"podlink/engine/memory"
 	hccltest "podlink/tests/hccl"
+	"podlink/tests/testkit"
+	"podlink/tests/testkit/conntest"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
-
-const patience = 20 * time.Second
-
-func within(t testing.TB, timeout time.Duration) context.Context {
-	ctx, cancel := context.WithTimeout(context.Background(), timeout)
-	t.Cleanup(cancel)
-	return ctx
-}
-
-func eventually(t testing.TB, condition func() bool) {
-	t.Helper()
-	require.Eventually(t, condition, patience, time.Millisecond)
-}
+func TestMain(m *testing.M) { testkit.Main(m) }
 
 // side is a fabric on a stand-in device of its own.
 type side struct {
@@ -59,7 +44,7 @@ func connect(t testing.TB, config Config) pair {
 	p.listener, err = p.server.Listen("127.0.0.1:0")
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = p.listener.Close() })
-	p.near, err = p.client.Dial(within(t, patience), fabric.Route{Local: netip.MustParseAddrPort("127.0.0.2:0"), Remote: p.listener.Address()})
+	p.near, err = p.client.Dial(testkit.Within(t, testkit.Timeout), fabric.Route{Local: netip.MustParseAddrPort("127.0.0.2:0"), Remote: p.listener.Address()})
 	require.NoError(t, err)
 	p.far, err = p.listener.Accept()
 	require.NoError(t, err)
@@ -67,35 +52,9 @@ func connect(t testing.TB, config Config) pair {
 	return p
 }
 
-// serve runs Serve until the test ends. The result waits for it and says why it returned.
-func serve(t testing.TB, conn fabric.Conn, receive func(fabric.Incoming) error) func() error {
-	ended := make(chan error, 1)
-	go func() { ended <- conn.Serve(receive) }()
-	wait := sync.OnceValue(func() error { return <-ended })
-	t.Cleanup(func() {
-		_ = conn.ForceClose()
-		_ = wait()
-	})
-	return wait
-}
-
-func ignore(fabric.Incoming) error { return nil }
-
-// send returns where the message's fate will appear.
+// send returns where the message's outcome will appear.
 func send(conn fabric.Conn, scatter fabric.Scatter) <-chan error {
-	done := make(chan error, 1)
-	conn.Send(fabric.Message{Scatter: scatter, Confirm: true, Done: func(err error) { done <- err }})
-	return done
-}
-
-func await[T any](t testing.TB, outcome <-chan T) (value T) {
-	t.Helper()
-	select {
-	case value = <-outcome:
-	case <-time.After(patience):
-		t.Fatal("nothing happened")
-	}
-	return value
+	return conntest.Send(conn, fabric.Message{Scatter: scatter, Confirm: true})
 }
 
 func whole(data []byte, gate *memory.Gate) fabric.Scatter {
@@ -109,10 +68,4 @@ func cut(data []byte, count int) fabric.Scatter {
 		scatter.Pieces = append(scatter.Pieces, data[len(data)*i/count:len(data)*(i+1)/count])
 	}
 	return scatter
-}
-
-func randomBytes(n int) []byte {
-	data := make([]byte, n)
-	_, _ = rand.NewChaCha8([32]byte{byte(n), byte(n >> 8), byte(n >> 16)}).Read(data)
-	return data
 }

@@ -14,6 +14,7 @@ import (
 	"podlink/engine/link"
 	"podlink/engine/status"
 	hccltest "podlink/tests/hccl"
+	"podlink/tests/testkit"
 )
 
 // These are the rules of LLM-DataDist's links that no recorded trace shows.
@@ -37,7 +38,7 @@ func sayHello(t *testing.T, h *link.Handler, device *hccltest.Device, ip string,
 	before := h.Stats().Linked.Succeeded
 	device.Arrive(ip)
 	device.Inject(ip, binary.LittleEndian.AppendUint64(nil, clusterID))
-	eventually(t, func() bool { return h.Stats().Linked.Succeeded > before })
+	testkit.Eventually(t, func() bool { return h.Stats().Linked.Succeeded > before })
 }
 
 func TestOneIDFromTwoIPsStaysLinkedUntilBothAreGone(t *testing.T) {
@@ -47,10 +48,10 @@ func TestOneIDFromTwoIPsStaysLinkedUntilBothAreGone(t *testing.T) {
 		sayHello(t, h, device, "127.0.0.3", 5)
 		assert.Equal(t, "127.0.0.2:0", h.Find(5, false).Address(), "the id names the older one")
 		device.Inject(order[0], nil)
-		eventually(t, func() bool { return len(device.State()["open"]) == 1 })
+		testkit.Eventually(t, func() bool { return len(device.State()["open"]) == 1 })
 		assert.Equal(t, order[1]+":0", h.Find(5, false).Address())
 		device.Inject(order[1], nil)
-		eventually(t, func() bool { return len(device.State()["open"]) == 0 })
+		testkit.Eventually(t, func() bool { return len(device.State()["open"]) == 0 })
 		assert.Nil(t, h.Find(5, false))
 	}
 }
@@ -58,7 +59,7 @@ func TestOneIDFromTwoIPsStaysLinkedUntilBothAreGone(t *testing.T) {
 func TestConnectionWithoutAHelloIsReplacedByTheNextFromItsIP(t *testing.T) {
 	h, device := soloServer(t)
 	device.Arrive("127.0.0.2")
-	eventually(t, func() bool { return h.Connections() == 1 })
+	testkit.Eventually(t, func() bool { return h.Connections() == 1 })
 	sayHello(t, h, device, "127.0.0.2", 5)
 	assert.Equal(t, []string{"127.0.0.2 true"}, device.Events()["closed"])
 }
@@ -70,13 +71,13 @@ func TestStraysAreDroppedAndAMalformedRequestLeavesTheLinkListed(t *testing.T) {
 	for _, size := range []int{2, 8, 63} {
 		device.Inject("127.0.0.2", make([]byte, size))
 	}
-	eventually(t, func() bool { return len(device.State()["unread"]) == 0 })
+	testkit.Eventually(t, func() bool { return len(device.State()["unread"]) == 0 })
 	l := h.Find(5, false)
 	assert.Equal(t, link.StateUp, l.Stats().State)
 	assert.EqualValues(t, 4, l.Stats().Traffic["receives_completed"])
 
 	device.Inject("127.0.0.2", make([]byte, 64))
-	eventually(t, func() bool { return l.Stats().State == link.StateBroken })
+	testkit.Eventually(t, func() bool { return l.Stats().State == link.StateBroken })
 	assert.Equal(t, []string{"127.0.0.2"}, device.State()["open"])
 	sayHello(t, h, device, "127.0.0.2", 6)
 	assert.Nil(t, h.Find(5, false), "until it is replaced")
@@ -88,11 +89,11 @@ func TestFailedCheckKeepsTheLinkUsable(t *testing.T) {
 	require.NoError(t, err)
 	for _, rule := range []string{"isend * 0 19", "test * 0 4", "test * 0 status_error"} {
 		s.device.Script(rule)
-		assert.Equal(t, link.Failed, link.CodeOf(l.Check(within(t, patience))), rule)
+		assert.Equal(t, link.Failed, link.CodeOf(l.Check(testkit.Within(t, testkit.Timeout))), rule)
 		s.device.Script()
-		assert.NoError(t, l.Check(within(t, patience)), rule)
+		assert.NoError(t, l.Check(testkit.Within(t, testkit.Timeout)), rule)
 	}
-	assert.NoError(t, l.Unlink(within(t, patience), false))
+	assert.NoError(t, l.Unlink(testkit.Within(t, testkit.Timeout), false))
 }
 
 func TestFailedMessageOfAnExchangeBreaksTheLink(t *testing.T) {
@@ -103,7 +104,7 @@ func TestFailedMessageOfAnExchangeBreaksTheLink(t *testing.T) {
 	require.NoError(t, err)
 	defer op.Release()
 	s.device.Script("isend * 0 0 19 0")
-	require.Error(t, op.Exchange(within(t, patience), []fabric.Scatter{whole([]byte{1}, nil), whole([]byte{2}, nil), whole([]byte{3}, nil)}, nil))
+	require.Error(t, op.Exchange(testkit.Within(t, testkit.Timeout), []fabric.Scatter{whole([]byte{1}, nil), whole([]byte{2}, nil), whole([]byte{3}, nil)}, nil))
 	assert.Equal(t, link.StateBroken, l.Stats().State)
 	assert.Equal(t, []string{"127.0.0.1 01"}, s.device.Events()["sent"], "the peer must not take the third for the second")
 }
@@ -114,13 +115,13 @@ func TestCloseSaysGoodbyeAndLeavesNothingBehind(t *testing.T) {
 	client, server := newHandler(t, near, 5), newHandler(t, far, 0)
 	address, err := server.Listen("127.0.0.1:0")
 	require.NoError(t, err)
-	l, err := client.Link(within(t, patience), address)
+	l, err := client.Link(testkit.Within(t, testkit.Timeout), address)
 	require.NoError(t, err)
-	require.NoError(t, l.Check(within(t, patience)))
+	require.NoError(t, l.Check(testkit.Within(t, testkit.Timeout)))
 	assert.Equal(t, "127.0.0.2:0", server.Find(5, false).Address())
 	client.Close()
 	assert.Empty(t, near.device.State())
-	eventually(t, func() bool { return server.Connections() == 0 })
+	testkit.Eventually(t, func() bool { return server.Connections() == 0 })
 	server.Close()
 	assert.Empty(t, far.device.State())
 }
@@ -130,15 +131,15 @@ func TestEndsThatDisagreeOnTheProtocolFailToLink(t *testing.T) {
 	server := newHandler(t, newSide(t, network, Config{}), 0)
 	address, err := server.Listen("127.0.0.1:0")
 	require.NoError(t, err)
-	_, err = newHandler(t, newSide(t, network, Config{Native: true}), 0).Link(within(t, 300*time.Millisecond), address)
+	_, err = newHandler(t, newSide(t, network, Config{Native: true}), 0).Link(testkit.Within(t, 300*time.Millisecond), address)
 	assert.Equal(t, status.DeadlineExceeded, status.CodeOf(err))
 	assert.Empty(t, server.Links())
 
 	server = newHandler(t, newSide(t, network, Config{Native: true}), 0)
 	address, err = server.Listen("127.0.0.1:0")
 	require.NoError(t, err)
-	l, err := newHandler(t, newSide(t, network, Config{}), 0).Link(within(t, patience), address)
+	l, err := newHandler(t, newSide(t, network, Config{}), 0).Link(testkit.Within(t, testkit.Timeout), address)
 	require.NoError(t, err, "a hello has no answer")
-	eventually(t, func() bool { return l.Check(within(t, patience)) != nil })
+	testkit.Eventually(t, func() bool { return l.Check(testkit.Within(t, testkit.Timeout)) != nil })
 	assert.Empty(t, server.Links())
 }

@@ -81,7 +81,7 @@ func (f *Fabric) listen(typed string) (*listener, error) {
 		if address.Port() == 0 {
 			l.address = netip.AddrPortFrom(address.Addr(), randomPort())
 		}
-		err := l.build(func() error { return h.insist(ctx, fnBind, l.address) })
+		err := l.build(func() error { return h.repeatOnAgain(ctx, fnBind, l.address) })
 		if err != nil && (address.Port() != 0 || draw == portDraws || ctx.Err() != nil) {
 			_ = h.close(fnForceClose) // the first failure says more
 			return nil, err

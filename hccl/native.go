@@ -16,7 +16,7 @@ type nativeConn struct {
 	bare *conn
 }
 
-// Traffic returns the counters of the HCCL connection underneath.
+// Traffic implements fabric.TrafficCounter. The counters are those of the HCCL connection underneath.
 func (c nativeConn) Traffic() map[string]int64 { return c.bare.Traffic() }
 
 func assemble(terms stream.Terms, pipes []stream.Pipe) (fabric.Conn, error) {

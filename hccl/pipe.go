@@ -70,7 +70,7 @@ func (p *pipe) Write(pieces [][]byte, gate *memory.Gate, wait bool) (int, error)
 	p.starts[c.out.next%window] = p.written
 	p.written += uint64(len(room))
 	p.piece[0] = room
-	c.enqueue(outgoing{scatter: fabric.Scatter{Pieces: p.piece[:]}, size: len(room), routine: stream.ResemblesHeartbeat(room)})
+	c.enqueue(outgoing{scatter: fabric.Scatter{Pieces: p.piece[:]}, size: len(room), heartbeat: stream.ResemblesHeartbeat(room)})
 	return len(room), c.err
 }
 
@@ -119,7 +119,7 @@ func (p *pipe) Read(pieces [][]byte, gate *memory.Gate) (int, error) {
 			return 0, err
 		}
 		if p.unread = p.overflow[:size]; stream.ResemblesHeartbeat(p.unread) {
-			p.conn.overlook()
+			p.conn.ignoreHeartbeat()
 		}
 	}
 	if !gate.Enter() {

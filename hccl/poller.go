@@ -23,14 +23,14 @@ const (
 	activePause = 200 * time.Microsecond
 	// stallTime is how long a transfer may stand still and count as in flight.
 	stallTime = time.Second
-	// longestNap divides pauses in the kernel, which are exact, from those on a Go
-	// timer, which are cheap.
+	// A pause below longestNap sleeps in the kernel, which is exact. A longer one uses a
+	// Go timer, which is cheap.
 	longestNap = time.Millisecond
 	// backstopPause is how often the poller looks at a connection whose receiver
 	// polls for itself, in case that gets stuck in a message.
 	backstopPause = 2 * time.Millisecond
-	// Past restingPause, pauses grow at a quarter of the rate. They end at idlePause
-	// and a little for each source, which a round has to wake from cold memory.
+	// Past restingPause, pauses grow at a quarter of the rate. They stop at idlePause plus
+	// pausePerSource for each source, since a round over many costs more, or at longestPause.
 	restingPause   = 10 * time.Millisecond
 	idlePause      = 50 * time.Millisecond
 	pausePerSource = time.Millisecond

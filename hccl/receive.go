@@ -17,13 +17,14 @@ type inbound struct {
 	size    int
 	// err ends receiving. Sending may go on.
 	err error
-	// lively is true if the last message came soon, so that the next is worth a spin.
-	lively bool
-	// moved is when a message last came or was dealt with, and movedBefore what that was before the last one came.
+	// frequent is true if the last message came soon, so that the next is worth a spin.
+	frequent bool
+	// moved is when a message last came or was dealt with. movedBefore is its value
+	// before the last message, which a heartbeat restores.
 	moved, movedBefore time.Duration
-	// routine is true if the last message was a heartbeat.
-	routine bool
-	pinner  runtime.Pinner
+	// heartbeat is true if the last message was one.
+	heartbeat bool
+	pinner    runtime.Pinner
 
 	probes, posted, completed int64
 }
@@ -78,28 +79,28 @@ func (c *conn) nextMessage() (size int, err error) {
 	if !c.probe() {
 		c.waitForMessage()
 	}
-	if c.in.routine = false; c.err != nil {
+	if c.in.heartbeat = false; c.err != nil {
 		return 0, c.err
 	}
 	return c.in.size, c.in.err
 }
 
-// overlook takes the last message for no sign that more will follow.
-func (c *conn) overlook() {
+// ignoreHeartbeat marks the last message as a heartbeat, which is no reason to poll faster.
+func (c *conn) ignoreHeartbeat() {
 	c.mu.Lock()
 	defer c.unlock()
-	c.in.routine, c.in.moved = true, c.in.movedBefore
+	c.in.heartbeat, c.in.moved = true, c.in.movedBefore
 }
 
 func (c *conn) waitForMessage() {
 	in := &c.in
-	if !in.routine {
+	if !in.heartbeat {
 		in.moved = clock()
 	}
 	for woke := true; ; woke = false {
 		now := clock()
 		if c.advanceSends(now); c.probe() {
-			in.lively = c.quiet(now) < longestNap
+			in.frequent = c.quiet(now) < longestNap
 			in.moved, in.movedBefore = now, in.moved
 			c.receiver.Store(away)
 			if c.out.awaited > 0 {
@@ -107,7 +108,7 @@ func (c *conn) waitForMessage() {
 			}
 			return
 		}
-		if in.lively && c.pause(now, true) == 0 {
+		if in.frequent && c.pause(now, true) == 0 {
 			c.receiver.Store(driving)
 			// A goroutine that a message or the last send woke is next on this processor.
 			woke = woke || c.out.justDrained()
@@ -118,8 +119,8 @@ func (c *conn) waitForMessage() {
 			}
 		} else {
 			c.receiver.Store(parked)
-			routine := in.routine
-			if c.unlock(); !routine {
+			heartbeat := in.heartbeat
+			if c.unlock(); !heartbeat {
 				c.poller.poke(true)
 			}
 			<-c.arrived

@@ -15,17 +15,18 @@ type outgoing struct {
 	scatter fabric.Scatter
 	size    int
 	done    func(error)
-	// routine marks a heartbeat, which is no reason to poll faster.
-	routine bool
+	// heartbeat marks a message that is no reason to poll faster.
+	heartbeat bool
 }
 
 // posted is a send that the vendor has taken. It finishes when the peer has
 // received it, and the vendor reads its memory until then.
 type posted struct {
-	live, routine bool
-	size          int
-	done          func(error)
-	// lent is true if the memory is not the outbox. One of the next three keeps it.
+	live, heartbeat bool
+	size            int
+	done            func(error)
+	// lent is true if the vendor reads other memory than the outbox. That is either the
+	// sender's own, kept by gate and pinner, or the copy in gathered.
 	lent     bool
 	gate     *memory.Gate
 	pinner   runtime.Pinner
@@ -76,14 +77,14 @@ func (s *sender) slack() time.Duration {
 }
 
 func (s *sender) noteMove(slot *posted, now time.Duration) {
-	if s.retry = (retry{}); !slot.routine {
+	if s.retry = (retry{}); !slot.heartbeat {
 		s.moved = now
 	}
 }
 
 func (s *sender) retire(slot *posted) {
 	s.live, s.liveBytes = s.live-1, s.liveBytes-slot.size
-	slot.letGo()
+	slot.release()
 }
 
 func (s *sender) dequeue() {
@@ -129,7 +130,7 @@ func (c *conn) enqueue(m outgoing) {
 	}
 	if s.queue = append(s.queue, m); s.hasRoom() {
 		c.postQueued(clock())
-		if receiver := c.receiver.Load(); receiver != driving && !m.routine {
+		if receiver := c.receiver.Load(); receiver != driving && !m.heartbeat {
 			c.poller.poke(receiver == parked)
 		}
 	} else if len(s.queue)%window == 0 {
@@ -150,7 +151,7 @@ func (c *conn) postQueued(now time.Duration) {
 	for c.err == nil && s.queued() && s.hasRoom() && now >= s.retry.due {
 		m, i := &s.queue[s.queueHead], s.next%window
 		slot := &s.slots[i]
-		data, err := slot.hold(m, c.outbox[i][:])
+		data, err := slot.retain(m, c.outbox[i][:])
 		if err != nil {
 			// The peer would take the next message for this one.
 			s.report(m.done, err)
@@ -160,14 +161,14 @@ func (c *conn) postQueued(now time.Duration) {
 		}
 		r := c.call(fnIsend, startOf(data), uintptr(m.size), typeInt8, c.raw, addressOf(&c.sends[i]))
 		if r == success {
-			slot.live, slot.routine, slot.size, slot.done = true, m.routine, m.size, m.done
+			slot.live, slot.heartbeat, slot.size, slot.done = true, m.heartbeat, m.size, m.done
 			s.next, s.live, s.liveBytes, s.accepted = s.next+1, s.live+1, s.liveBytes+m.size, s.accepted+1
 			s.dequeue()
 			s.noteMove(slot, now)
 			continue
 		}
 		c.sends[i] = 0
-		slot.letGo()
+		slot.release()
 		if r == again {
 			s.refused++
 			s.retry.postpone(now)
@@ -178,8 +179,8 @@ func (c *conn) postQueued(now time.Duration) {
 	}
 }
 
-// hold returns the message in one piece that stays in place until letGo.
-func (p *posted) hold(m *outgoing, outbox []byte) ([]byte, error) {
+// retain returns the message in one piece that stays in place until release.
+func (p *posted) retain(m *outgoing, outbox []byte) ([]byte, error) {
 	gate := m.scatter.Gate
 	if !gate.Enter() {
 		return nil, fabric.ErrFenced
@@ -202,7 +203,7 @@ func (p *posted) hold(m *outgoing, outbox []byte) ([]byte, error) {
 	return data[:pieces.Drain(data)], nil
 }
 
-func (p *posted) letGo() {
+func (p *posted) release() {
 	p.gate.Leave()
 	p.pinner.Unpin()
 	p.gathered.Release()
@@ -304,7 +305,7 @@ func (c *conn) abandonSends(cause error) {
 	for ; s.first < s.next; s.first++ {
 		slot := &s.slots[s.first%window]
 		s.report(slot.done, cause)
-		slot.letGo()
+		slot.release()
 	}
 	for s.live, s.liveBytes = 0, 0; s.queued(); s.dequeue() {
 		s.report(s.queue[s.queueHead].done, cause)

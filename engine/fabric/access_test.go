@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -17,6 +16,7 @@ import (
 	"podlink/engine/fabric/stream"
 	"podlink/engine/fabric/tcp"
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
 // logLines passes on what a text handler writes.
@@ -121,8 +121,8 @@ func TestUnfinishedHandshakesAreLimited(t *testing.T) {
 	for _, conn := range idle {
 		require.NoError(t, conn.Close())
 	}
-	assert.Eventually(t, func() bool {
+	testkit.Eventually(t, func() bool {
 		_, err := dialer.Inquire(t.Context(), route)
 		return err == nil
-	}, time.Minute, 10*time.Millisecond)
+	})
 }

@@ -17,6 +17,7 @@ import (
 	"podlink/engine/fabric/tcp"
 	"podlink/engine/memory"
 	"podlink/engine/status"
+	"podlink/tests/testkit/conntest"
 )
 
 // tooLargeToBuffer is more than the sockets of one lane can hold.
@@ -49,7 +50,7 @@ func TestMessagesArriveWholeHoweverEachSideCutsThem(t *testing.T) {
 		defer pool.Close()
 		const count = 120
 		arrivals := make(chan received, count)
-		serve(near, ignore)
+		serve(near, conntest.Ignore)
 		serve(far, func(in fabric.Incoming) error {
 			got := received{header: slices.Clone(in.Header()), scatter: make([]byte, in.ScatterLen())}
 			random := rand.New(rand.NewPCG(1, uint64(got.header[0])))
@@ -94,10 +95,10 @@ func TestBareMessagesKeepTheirOrderAndAreConfirmedAfterTheyAreRead(t *testing.T)
 		assert.Equal(t, near.Info().Local.Addr(), far.Info().Remote.Addr())
 		sizes := []int{8, 1 << 20, 0, 1, 300_000, 0}
 		arrivals := make(chan received, len(sizes))
-		serve(near, ignore)
+		serve(near, conntest.Ignore)
 		var last <-chan error
 		for _, size := range sizes {
-			last = send(near, fabric.Message{Scatter: whole(make([]byte, size)), Confirm: true})
+			last = conntest.Send(near, fabric.Message{Scatter: conntest.Whole(make([]byte, size)), Confirm: true})
 		}
 		assert.Empty(t, last, "confirmed before the peer was reading")
 		serve(far, collect(arrivals))
@@ -112,10 +113,10 @@ func TestBareMessagesKeepTheirOrderAndAreConfirmedAfterTheyAreRead(t *testing.T)
 func TestASenderCanTakeItsMemoryBackFromAStalledPeer(t *testing.T) {
 	onEveryFabric(t, func(t *testing.T, newFabric func() fabric.Fabric) {
 		near, far := pair(t, newFabric)
-		serve(near, ignore)
-		source := whole(make([]byte, tooLargeToBuffer))
+		serve(near, conntest.Ignore)
+		source := conntest.Whole(make([]byte, tooLargeToBuffer))
 		source.Gate = new(memory.Gate)
-		done := send(near, fabric.Message{Header: []byte("big"), Scatter: source})
+		done := conntest.Send(near, fabric.Message{Header: []byte("big"), Scatter: source})
 		source.Gate.Close()
 		for i := 0; i < tooLargeToBuffer; i += 4096 {
 			source.Pieces[0][i] = 0xee
@@ -128,7 +129,7 @@ func TestASenderCanTakeItsMemoryBackFromAStalledPeer(t *testing.T) {
 		assert.Equal(t, -1, bytes.IndexByte(got.scatter, 0xee), "memory was read after its gate closed")
 		assert.ErrorIs(t, <-done, fabric.ErrFenced)
 
-		near.Send(fabric.Message{Scatter: whole([]byte("next"))})
+		near.Send(fabric.Message{Scatter: conntest.Whole([]byte("next"))})
 		assert.Equal(t, "next", string((<-arrivals).scatter))
 	})
 }
@@ -136,10 +137,10 @@ func TestASenderCanTakeItsMemoryBackFromAStalledPeer(t *testing.T) {
 func TestNothingIsWrittenBehindAClosedGate(t *testing.T) {
 	onEveryFabric(t, func(t *testing.T, newFabric func() fabric.Fabric) {
 		near, far := pair(t, newFabric)
-		destination := whole(make([]byte, tooLargeToBuffer))
+		destination := conntest.Whole(make([]byte, tooLargeToBuffer))
 		destination.Gate = new(memory.Gate)
 		reading, outcomes := make(chan struct{}), make(chan error, 1)
-		serve(near, ignore)
+		serve(near, conntest.Ignore)
 		serve(far, func(in fabric.Incoming) error {
 			if in.ScatterLen() > 0 {
 				close(reading)
@@ -148,13 +149,13 @@ func TestNothingIsWrittenBehindAClosedGate(t *testing.T) {
 			}
 			return nil
 		})
-		near.Send(fabric.Message{Scatter: whole(bytes.Repeat([]byte{1}, tooLargeToBuffer))})
+		near.Send(fabric.Message{Scatter: conntest.Whole(bytes.Repeat([]byte{1}, tooLargeToBuffer))})
 		<-reading
 		destination.Gate.Close()
 		complete := destination.Pieces[0][tooLargeToBuffer-1] == 1
 		clear(destination.Pieces[0])
 
-		require.NoError(t, <-send(near, fabric.Message{Confirm: true}))
+		require.NoError(t, <-conntest.Send(near, fabric.Message{Confirm: true}))
 		assert.Equal(t, -1, bytes.IndexByte(destination.Pieces[0], 1))
 		if err := <-outcomes; !complete {
 			assert.ErrorIs(t, err, fabric.ErrFenced)
@@ -165,7 +166,7 @@ func TestNothingIsWrittenBehindAClosedGate(t *testing.T) {
 func TestASmallMessageOvertakesALargeOne(t *testing.T) {
 	near, far := pair(t, func() fabric.Fabric { return tcp.New(newConfig()) })
 	smallArrived := make(chan struct{})
-	serve(near, ignore)
+	serve(near, conntest.Ignore)
 	serve(far, func(in fabric.Incoming) error {
 		if in.ScatterLen() == 0 {
 			close(smallArrived)
@@ -173,7 +174,7 @@ func TestASmallMessageOvertakesALargeOne(t *testing.T) {
 		<-smallArrived
 		return nil
 	})
-	large := send(near, fabric.Message{Header: []byte("large"), Scatter: whole(make([]byte, tooLargeToBuffer))})
+	large := conntest.Send(near, fabric.Message{Header: []byte("large"), Scatter: conntest.Whole(make([]byte, tooLargeToBuffer))})
 	near.Send(fabric.Message{Header: []byte("small")})
 	assert.NoError(t, <-large)
 }
@@ -182,8 +183,8 @@ func TestCloseDeliversWhatWasSentAndSaysThatItIsMeant(t *testing.T) {
 	onEveryFabric(t, func(t *testing.T, newFabric func() fabric.Fabric) {
 		near, far := pair(t, newFabric)
 		arrivals := make(chan received, 2)
-		nearEnded, farEnded := serve(near, ignore), serve(far, collect(arrivals))
-		near.Send(fabric.Message{Header: []byte("large"), Scatter: whole(make([]byte, 200_000))})
+		nearEnded, farEnded := serve(near, conntest.Ignore), serve(far, collect(arrivals))
+		near.Send(fabric.Message{Header: []byte("large"), Scatter: conntest.Whole(make([]byte, 200_000))})
 		near.Send(fabric.Message{Header: []byte("small")})
 		require.NoError(t, near.Close())
 		assert.ErrorIs(t, <-farEnded, fabric.ErrPeerClosed)
@@ -202,15 +203,15 @@ func TestForceCloseFailsAndReleasesEverythingQueued(t *testing.T) {
 			if i == 5 {
 				require.NoError(t, near.ForceClose())
 			}
-			fates = append(fates, send(near, fabric.Message{
+			fates = append(fates, conntest.Send(near, fabric.Message{
 				Header: []byte("x"), Confirm: i%2 == 0, Buffers: []memory.Buffer{memory.Wrap(payload, func() { released.Add(1) })},
 			}))
 		}
-		for _, fate := range fates {
-			assert.Equal(t, status.Unavailable, status.CodeOf(<-fate))
+		for _, outcome := range fates {
+			assert.Equal(t, status.Unavailable, status.CodeOf(<-outcome))
 		}
 		assert.EqualValues(t, len(fates), released.Load())
-		err := <-serve(far, ignore)
+		err := <-serve(far, conntest.Ignore)
 		assert.Equal(t, status.Unavailable, status.CodeOf(err))
 		assert.False(t, errors.Is(err, fabric.ErrPeerClosed))
 	})
@@ -219,7 +220,7 @@ func TestForceCloseFailsAndReleasesEverythingQueued(t *testing.T) {
 func TestALentBufferIsNotReusedWhileItsBorrowerHasIt(t *testing.T) {
 	near, far := pair(t, func() fabric.Fabric { return auto.NewShmOnly(newConfig()) })
 	arrivals := make(chan received, 1)
-	nearEnded := serve(near, ignore)
+	nearEnded := serve(near, conntest.Ignore)
 	serve(far, collect(arrivals))
 	pool := memory.NewSharedPool()
 	lend := func(fill byte) (owned []byte, borrowed memory.Buffer) {
@@ -287,9 +288,9 @@ func TestAutoTakesTheBestFabricThatBothSidesAllow(t *testing.T) {
 func TestAMessageThatItsReceiverRefusesIsNotConfirmed(t *testing.T) {
 	onEveryFabric(t, func(t *testing.T, newFabric func() fabric.Fabric) {
 		near, far := pair(t, newFabric)
-		serve(near, ignore)
+		serve(near, conntest.Ignore)
 		serve(far, func(fabric.Incoming) error { return errors.New("the link is being dropped") })
-		fate := send(near, fabric.Message{Scatter: whole([]byte("last block")), Confirm: true})
-		assert.Equal(t, status.Unavailable, status.CodeOf(<-fate))
+		outcome := conntest.Send(near, fabric.Message{Scatter: conntest.Whole([]byte("last block")), Confirm: true})
+		assert.Equal(t, status.Unavailable, status.CodeOf(<-outcome))
 	})
 }

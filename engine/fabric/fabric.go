@@ -25,7 +25,7 @@ const (
 var (
 	// ErrPeerClosed ends Serve when a native peer closed the connection on purpose.
 	ErrPeerClosed = status.Errorf(status.Unavailable, "the peer closed the link")
-	// ErrClosed is the fate of work on a connection that was closed on this side.
+	// ErrClosed ends work on a connection that was closed on this side.
 	ErrClosed = status.Errorf(status.Unavailable, "the connection is closed")
 	// ErrWithdrawn says that the sender's gate closed, or its message became unwanted,
 	// before it had sent the whole payload. What was written to the destination is
@@ -33,7 +33,7 @@ var (
 	ErrWithdrawn = status.Errorf(status.Aborted, "the sender took its memory back during the transfer")
 	// ErrFenced says that the gate on this side closed before the scatter had moved.
 	ErrFenced = status.Errorf(status.Cancelled, "the memory was taken back during the transfer")
-	// ErrDropped is the fate of an unwanted message of which no byte was sent.
+	// ErrDropped is the outcome of an unwanted message of which no byte was sent.
 	ErrDropped = status.Errorf(status.Cancelled, "the message was dropped, since nobody waits for it")
 )
 
@@ -47,7 +47,7 @@ type Fabric interface {
 
 // Identity is what a node tells native peers about itself.
 type Identity struct {
-	// Life is random, and differs each time a node starts.
+	// Life is the node's incarnation: a random number that differs each time it starts.
 	Life      uint64
 	ClusterID uint64
 }
@@ -81,7 +81,7 @@ type Info struct {
 	// Native is true if the peer speaks podlink's protocol. If not, only bare
 	// messages pass, peers are told apart by IP, and the fields below are zero.
 	Native bool
-	// Life is random, and differs each time the peer starts.
+	// Life is the peer's incarnation; see Identity.
 	Life      uint64
 	ClusterID uint64
 	LinkToken uint64
@@ -144,8 +144,8 @@ type Message struct {
 	Scatter Scatter
 	// Confirm delays Done until the peer's receive function has read the message.
 	Confirm bool
-	// Wanted, if set, lets the fabric give the message up once it ends. The fate is
-	// then ErrDropped, or ErrFenced if the peer reads ErrWithdrawn. It is not for
+	// Wanted, if set, lets the fabric give the message up once it ends. Done then gets
+	// ErrDropped, or ErrFenced if the peer reads ErrWithdrawn. It is not for
 	// bare messages, nor for those that want confirmation.
 	Wanted context.Context
 	// Done, if set, is called once, when the fabric has let go of the message.
@@ -171,9 +171,10 @@ type Incoming interface {
 	Read(dst Scatter) ([]memory.Buffer, error)
 }
 
-// Follower is an Incoming whose lent buffers may arrive as copies.
+// Follower is an Incoming whose lent buffers may arrive as copies, which would not show
+// what their owner writes later.
 type Follower interface {
-	// Follow, before Read, asks for them read-only and in place, or else empty.
+	// Follow comes before Read. Each buffer then arrives as a read-only mapping, or else empty.
 	Follow()
 }
 

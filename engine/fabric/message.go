@@ -14,7 +14,7 @@ func (m *Message) PayloadBytes() int {
 	return total
 }
 
-// Finish releases the message's buffers and reports its fate. A fabric calls it once.
+// Finish releases the message's buffers and reports its outcome. A fabric calls it once.
 func (m *Message) Finish(err error) {
 	memory.ReleaseAll(m.Buffers)
 	if m.Done != nil {

@@ -14,6 +14,7 @@ import (
 	"podlink/engine/fabric"
 	"podlink/engine/fabric/tcp"
 	"podlink/engine/status"
+	"podlink/tests/testkit/conntest"
 )
 
 // startRelay forwards connections to target. alter gets the bytes of the n-th
@@ -64,7 +65,7 @@ func TestAFlippedBitAnywhereInAFrameIsCaught(t *testing.T) {
 		})
 		near, far := connect(t, tcp.New(config), listener, address)
 		armed.Store(true)
-		near.Send(fabric.Message{Header: []byte("header"), Scatter: whole([]byte("payload"))})
+		near.Send(fabric.Message{Header: []byte("header"), Scatter: conntest.Whole([]byte("payload"))})
 		arrivals := make(chan received, 1)
 		assert.ErrorContains(t, <-serve(far, collect(arrivals)), "checksum", "byte %d", position)
 		if len(arrivals) > 0 {
@@ -79,9 +80,9 @@ func TestHeartbeatsFindAStalledLane(t *testing.T) {
 		"only bulk lanes": func(lane int) bool { return lane > 0 },
 	} {
 		t.Run(name, func(t *testing.T) {
-			impatient := newConfig()
-			impatient.Silence = 400 * time.Millisecond
-			listener := listen(t, tcp.New(impatient))
+			quick := newConfig()
+			quick.Silence = 400 * time.Millisecond
+			listener := listen(t, tcp.New(quick))
 			var stalled atomic.Bool
 			address := startRelay(t, listener.Address(), func(lane int, _ bool, data []byte) []byte {
 				if stalled.Load() && stalls(lane) {
@@ -90,15 +91,15 @@ func TestHeartbeatsFindAStalledLane(t *testing.T) {
 				return data
 			})
 			near, far := connect(t, tcp.New(newConfig()), listener, address)
-			serve(near, ignore)
-			ended := serve(far, ignore)
+			serve(near, conntest.Ignore)
+			ended := serve(far, conntest.Ignore)
 			select {
 			case err := <-ended:
 				t.Fatalf("an idle connection broke: %v", err)
-			case <-time.After(3 * impatient.Silence):
+			case <-time.After(3 * quick.Silence):
 			}
 			stalled.Store(true)
-			near.Send(fabric.Message{Header: []byte("x"), Scatter: whole(make([]byte, 1<<20))})
+			near.Send(fabric.Message{Header: []byte("x"), Scatter: conntest.Whole(make([]byte, 1<<20))})
 			assert.ErrorContains(t, <-ended, "silent for 400ms")
 		})
 	}
@@ -124,9 +125,9 @@ func TestNeitherTheSecretNorWithTLSThePayloadCrossesTheWire(t *testing.T) {
 			seen = append(seen, data...)
 			return data
 		}))
-		serve(near, ignore)
-		serve(far, ignore)
-		require.NoError(t, <-send(near, fabric.Message{Scatter: whole([]byte(payload)), Confirm: true}))
+		serve(near, conntest.Ignore)
+		serve(far, conntest.Ignore)
+		require.NoError(t, <-conntest.Send(near, fabric.Message{Scatter: conntest.Whole([]byte(payload)), Confirm: true}))
 		mu.Lock()
 		assert.False(t, bytes.Contains(seen, []byte(secret)))
 		assert.Equal(t, !withTLS, bytes.Contains(seen, []byte(payload)))

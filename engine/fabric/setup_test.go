@@ -15,15 +15,16 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"go.uber.org/goleak"
 
 	"podlink/engine/fabric"
 	"podlink/engine/fabric/auto"
 	"podlink/engine/fabric/tcp"
 	"podlink/engine/memory"
+	"podlink/tests/testkit"
+	"podlink/tests/testkit/conntest"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) { testkit.Main(m) }
 
 func newConfig() tcp.Config {
 	var config tcp.Config
@@ -78,24 +79,10 @@ func pair(t *testing.T, newFabric func() fabric.Fabric) (near, far fabric.Conn) 
 	return connect(t, newFabric(), listener, listener.Address())
 }
 
-// serve returns a channel that says why the connection ended.
+// serve leaves the closing of conn to the test, unlike conntest.Serve.
 func serve(conn fabric.Conn, receive func(fabric.Incoming) error) <-chan error {
-	ended := make(chan error, 1)
-	go func() { ended <- conn.Serve(receive) }()
-	return ended
+	return testkit.Start(func() error { return conn.Serve(receive) })
 }
-
-func ignore(fabric.Incoming) error { return nil }
-
-// send returns a channel that gives the message's fate.
-func send(conn fabric.Conn, m fabric.Message) <-chan error {
-	done := make(chan error, 1)
-	m.Done = func(err error) { done <- err }
-	conn.Send(m)
-	return done
-}
-
-func whole(data []byte) fabric.Scatter { return fabric.Scatter{Pieces: [][]byte{data}} }
 
 type received struct {
 	header, scatter []byte
@@ -106,7 +93,7 @@ type received struct {
 func collect(into chan<- received) func(fabric.Incoming) error {
 	return func(in fabric.Incoming) error {
 		got := received{header: append([]byte{}, in.Header()...), scatter: make([]byte, in.ScatterLen())}
-		got.buffers, got.err = in.Read(whole(got.scatter))
+		got.buffers, got.err = in.Read(conntest.Whole(got.scatter))
 		into <- got
 		return nil
 	}

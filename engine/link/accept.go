@@ -58,25 +58,25 @@ func (h *Handler) StopListening() error {
 	return listener.Close()
 }
 
-// accept starts a session that waits for its hello.
+// accept starts a connection that waits for its hello.
 func (h *Handler) accept(conn fabric.Conn) {
-	s := h.newSession(conn, false)
+	c := h.newConnection(conn, false)
 	h.mu.Lock()
 	if h.closed {
 		h.mu.Unlock()
-		s.drop(ErrHandlerClosed)
+		c.drop(ErrHandlerClosed)
 		return
 	}
-	var replaced []*session
-	if !s.info.Native {
-		replaced = h.evictIP(s)
+	var replaced []*connection
+	if !c.info.Native {
+		replaced = h.evictIP(c)
 	}
-	var oldest *session
+	var oldest *connection
 	if len(h.pending) >= MaxPendingHellos {
 		oldest = h.pending[0]
 		h.pending = slices.Delete(h.pending, 0, 1)
 	}
-	h.pending = append(h.pending, s)
+	h.pending = append(h.pending, c)
 	h.mu.Unlock()
 	oldest.drop(errNoHello)
 	for _, old := range replaced {
@@ -85,96 +85,96 @@ func (h *Handler) accept(conn fabric.Conn) {
 
 	h.spawn(func() {
 		deadline := time.AfterFunc(HelloTimeout, func() {
-			if h.stopWaiting(s) {
-				s.drop(errNoHello)
+			if h.stopWaiting(c) {
+				c.drop(errNoHello)
 			}
 		})
 		defer deadline.Stop()
-		s.serve()
-		if !s.admitted {
-			h.stopWaiting(s)
-			s.drop(s.err())
+		c.serve()
+		if !c.admitted {
+			h.stopWaiting(c)
+			c.drop(c.err())
 			h.tallies.links.Record(false, 0)
-			h.log.Info("refused a connection", "peer", s.info.Remote, "error", s.err())
+			h.log.Info("refused a connection", "peer", c.info.Remote, "error", c.err())
 		}
 	})
 }
 
-// evictIP removes what came from the same IP as s. A peer that is not native has
+// evictIP removes what came from the same IP as c. A peer that is not native has
 // one connection, so it has restarted or forced an unlink.
-func (h *Handler) evictIP(s *session) (replaced []*session) {
-	sameIP := func(old *session) bool { return !old.dialed && !old.info.Native && old.remoteIP() == s.remoteIP() }
+func (h *Handler) evictIP(c *connection) (replaced []*connection) {
+	sameIP := func(old *connection) bool { return !old.dialed && !old.info.Native && old.remoteIP() == c.remoteIP() }
 	if i := slices.IndexFunc(h.pending, sameIP); i >= 0 {
 		replaced = append(replaced, h.pending[i])
 		h.pending = slices.Delete(h.pending, i, i+1)
 	}
-	if i := slices.IndexFunc(h.links, func(l *Link) bool { return sameIP(l.session) }); i >= 0 {
+	if i := slices.IndexFunc(h.links, func(l *Link) bool { return sameIP(l.connection) }); i >= 0 {
 		replaced = append(replaced, h.remove(h.links[i], errReplaced))
 	}
 	return replaced
 }
 
-// stopWaiting reports whether s was still waiting for its hello.
-func (h *Handler) stopWaiting(s *session) bool {
+// stopWaiting reports whether c was still waiting for its hello.
+func (h *Handler) stopWaiting(c *connection) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.takePending(s)
+	return h.takePending(c)
 }
 
-func (h *Handler) takePending(s *session) bool {
-	i := slices.Index(h.pending, s)
+func (h *Handler) takePending(c *connection) bool {
+	i := slices.Index(h.pending, c)
 	if i >= 0 {
 		h.pending = slices.Delete(h.pending, i, i+1)
 	}
 	return i >= 0
 }
 
-func (s *session) receiveHello(in fabric.Incoming) error {
-	h := s.handler
+func (c *connection) receiveHello(in fabric.Incoming) error {
+	h := c.handler
 	if size := in.ScatterLen(); size != helloBytes {
 		return status.Errorf(status.InvalidArgument, "the first message has %d bytes, but a hello has %d", size, helloBytes)
 	}
 	// Reading confirms the hello, so a refusal has to come first.
-	if why := h.screen(s); why != 0 {
-		return s.refuse(why)
+	if why := h.checkHello(c); why != 0 {
+		return c.refuse(why)
 	}
 	var hello [helloBytes]byte
 	if err := readInto(in, hello[:]); err != nil {
 		return err
 	}
-	replaced, err := h.admit(s, binary.LittleEndian.Uint64(hello[:]))
+	replaced, err := h.admit(c, binary.LittleEndian.Uint64(hello[:]))
 	for _, old := range replaced {
 		old.drop(errReplaced)
 	}
 	if err != nil {
 		return err
 	}
-	s.admitted = true
-	return s.awaitReady()
+	c.admitted = true
+	return c.awaitReady()
 }
 
-// admit gives a greeted session to its link, which it makes if need be. It returns
-// the sessions that have to go.
-func (h *Handler) admit(s *session, clusterID uint64) (replaced []*session, err error) {
+// admit gives a connection to its link, which it makes if need be. It returns
+// the connections that have to go.
+func (h *Handler) admit(c *connection, clusterID uint64) (replaced []*connection, err error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if !h.takePending(s) {
+	if !h.takePending(c) {
 		return nil, errNoHello
 	}
-	if s.info.Native {
+	if c.info.Native {
 		for _, l := range h.links {
-			if !l.dialed && l.session.identity() == s.identity() {
-				return []*session{l.offer(s), l.session}, nil
+			if !l.dialed && l.connection.identity() == c.identity() {
+				return []*connection{l.offer(c), l.connection}, nil
 			}
 		}
-		replaced = h.evictEarlier(s, clusterID)
+		replaced = h.evictEarlier(c, clusterID)
 	}
-	address := s.info.Fabric
-	if s.info.Remote.IsValid() {
-		address = s.info.Remote.String()
+	address := c.info.Fabric
+	if c.info.Remote.IsValid() {
+		address = c.info.Remote.String()
 	}
-	l := h.newLink(s, fabric.Route{Remote: address}, clusterID)
-	l.linkTime = time.Since(s.start)
+	l := h.newLink(c, fabric.Route{Remote: address}, clusterID)
+	l.linkTime = time.Since(c.start)
 	if err := h.insert(l); err != nil {
 		return replaced, err
 	}
@@ -183,17 +183,17 @@ func (h *Handler) admit(s *session, clusterID uint64) (replaced []*session, err 
 }
 
 // evictEarlier removes the links that a native peer's new one replaces.
-func (h *Handler) evictEarlier(s *session, clusterID uint64) (replaced []*session) {
-	id := s.identity()
+func (h *Handler) evictEarlier(c *connection, clusterID uint64) (replaced []*connection) {
+	id := c.identity()
 	for _, l := range slices.Clone(h.links) {
-		old := l.session
+		old := l.connection
 		switch {
 		case l.dialed || !old.info.Native:
-		case old.info.Life == id.life:
+		case old.info.Life == id.incarnation:
 			if id.token.follows(old.identity().token) {
 				replaced = append(replaced, h.remove(l, errReplaced))
 			}
-		case l.clusterID != clusterID || old.remoteIP() != s.remoteIP():
+		case l.clusterID != clusterID || old.remoteIP() != c.remoteIP():
 		case old.err() != nil && l.next == nil:
 			replaced = append(replaced, h.remove(l, errReplaced))
 		default:
@@ -205,16 +205,16 @@ func (h *Handler) evictEarlier(s *session, clusterID uint64) (replaced []*sessio
 	return replaced
 }
 
-func (s *session) receiveGoodbye(in fabric.Incoming) error {
-	h, start := s.handler, time.Now()
+func (c *connection) receiveGoodbye(in fabric.Incoming) error {
+	h, start := c.handler, time.Now()
 	h.mu.Lock()
-	current := h.remove(s.link, errPeerUnlinked)
+	current := h.remove(c.link, errPeerUnlinked)
 	h.mu.Unlock()
 	err := readInto(in, nil)
 	if current == nil {
 		return err
 	}
-	if closeErr := s.close(errPeerUnlinked, fabric.Conn.Close); err == nil && !s.info.Native {
+	if closeErr := c.close(errPeerUnlinked, fabric.Conn.Close); err == nil && !c.info.Native {
 		err = closeErr
 	}
 	h.tallies.unlinks.Record(err == nil, time.Since(start))

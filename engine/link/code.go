@@ -68,9 +68,9 @@ func (c Code) Host() uint32 {
 var (
 	// ErrBusy refuses work on a link that is in use or being unlinked.
 	ErrBusy = status.Errorf(status.FailedPrecondition, "the link is busy")
-	// ErrUnlinked is the fate of a link that was removed, and of work on it.
+	// ErrUnlinked ends a link that was removed, and the work on it.
 	ErrUnlinked = status.Errorf(status.Unavailable, "the link was unlinked")
-	// ErrHandlerClosed is the fate of every link when the handler closes.
+	// ErrHandlerClosed ends every link when the handler closes.
 	ErrHandlerClosed = status.Errorf(status.Cancelled, "the node is closed")
 
 	errGoodbye = errors.New("could not say goodbye")

@@ -131,12 +131,12 @@ func (h *Handler) dial(ctx context.Context, dial *sharedDial, to target, route f
 	route.LinkToken = uint64(h.newToken(to))
 	h.mu.Unlock()
 
-	s, err := h.connectPatiently(ctx, dial, route, helloID)
+	c, err := h.connectRetrying(ctx, dial, route, helloID)
 	if err != nil {
 		dial.err = err
 		return
 	}
-	l := h.newLink(s, route, s.info.ClusterID)
+	l := h.newLink(c, route, c.info.ClusterID)
 	if to.requested {
 		l.clusterID = to.clusterID
 	}
@@ -145,24 +145,24 @@ func (h *Handler) dial(ctx context.Context, dial *sharedDial, to target, route f
 	dial.err = h.insert(l)
 	h.mu.Unlock()
 	if dial.err != nil {
-		s.drop(dial.err)
+		c.drop(dial.err)
 		return
 	}
 	select {
-	case <-s.ready:
+	case <-c.ready:
 		dial.link = l
 	case <-l.ctx.Done():
 		dial.err = context.Cause(l.ctx)
 	}
 }
 
-func (h *Handler) connectPatiently(ctx context.Context, dial *sharedDial, route fabric.Route, helloID uint64) (*session, error) {
+func (h *Handler) connectRetrying(ctx context.Context, dial *sharedDial, route fabric.Route, helloID uint64) (*connection, error) {
 	pause := h.redialPause(nil)
 	for {
-		s, err := h.connect(ctx, route, helloID)
+		c, err := h.connect(ctx, route, helloID)
 		switch {
 		case err == nil:
-			return s, nil
+			return c, nil
 		case ctx.Err() != nil:
 			return nil, gaveUp(ctx, dial.lastErr)
 		case status.CodeOf(err) != status.Unavailable || errors.Is(err, errHelloFailed):
@@ -180,25 +180,25 @@ func (h *Handler) connectPatiently(ctx context.Context, dial *sharedDial, route 
 // errHelloFailed marks a failure that LLM-DataDist does not try again after.
 var errHelloFailed = errors.New("the hello failed")
 
-// connect makes one attempt at a greeted session.
-func (h *Handler) connect(ctx context.Context, route fabric.Route, helloID uint64) (*session, error) {
+// connect makes one attempt at a connection.
+func (h *Handler) connect(ctx context.Context, route fabric.Route, helloID uint64) (*connection, error) {
 	conn, err := h.config.Fabric.Dial(ctx, route)
 	if err != nil {
 		return nil, err
 	}
-	s := h.newSession(conn, true)
-	h.spawn(s.serve)
-	if err := s.hello(ctx, helloID); err != nil {
-		s.drop(err)
-		if !s.info.Native {
+	c := h.newConnection(conn, true)
+	h.spawn(c.serve)
+	if err := c.hello(ctx, helloID); err != nil {
+		c.drop(err)
+		if !c.info.Native {
 			return nil, status.Errorf(status.CodeOf(err), "%w: %w", errHelloFailed, err)
 		}
 		return nil, status.Annotate(err, "the peer did not take the hello")
 	}
-	return s, nil
+	return c, nil
 }
 
-// redial dials until it has a session for the link's owner, or the link is gone.
+// redial dials until it has a connection for the link's owner, or the link is gone.
 func (l *Link) redial(pause backoff.Backoff) {
 	h := l.handler
 	for pause.Sleep(l.ctx) {
@@ -207,11 +207,11 @@ func (l *Link) redial(pause backoff.Backoff) {
 		l.dialFailed = nil
 		h.mu.Unlock()
 		ctx, cancel := context.WithTimeout(l.ctx, timers.Redial(h.config.PeerTimeout))
-		s, err := h.connect(ctx, l.route, l.helloID)
+		c, err := h.connect(ctx, l.route, l.helloID)
 		cancel()
 		if err == nil {
 			h.mu.Lock()
-			unwanted := l.offer(s)
+			unwanted := l.offer(c)
 			h.mu.Unlock()
 			unwanted.drop(ErrUnlinked)
 			return
@@ -224,7 +224,7 @@ func (l *Link) redial(pause backoff.Backoff) {
 	}
 }
 
-// ReturnPatience bounds AwaitReturn.
+// ReturnPatience is the time-out of AwaitReturn.
 const ReturnPatience = timers.Return
 
 // AwaitReturn gives a broken connection to a native peer one chance to come back:
@@ -233,7 +233,7 @@ const ReturnPatience = timers.Return
 func (l *Link) AwaitReturn(ctx context.Context) bool {
 	mu := &l.handler.mu
 	mu.Lock()
-	if up := l.session.err() == nil; up || !l.session.info.Native {
+	if up := l.connection.err() == nil; up || !l.connection.info.Native {
 		mu.Unlock()
 		return up
 	}

@@ -3,8 +3,8 @@
 // A Handler keeps the table of links. It fills it from two sources, which share
 // one state machine: LLM-DataDist's packed requests, and Link and Listen.
 //
-// A link outlives its connections. Each connection is a session, which starts
-// with the dialer's hello. One goroutine owns each link and makes every call of
+// A link outlives its connections. Each of those starts with the dialer's
+// hello. One goroutine owns each link and makes every call of
 // its Endpoint but Receive. The handler's lock guards the state of all links,
 // and is never held across a call into a fabric or an endpoint.
 package link
@@ -88,8 +88,8 @@ type Handler struct {
 
 	mu         sync.Mutex
 	closed     bool
-	links      []*Link    // oldest first
-	pending    []*session // accepted and yet to say hello, oldest first
+	links      []*Link       // oldest first
+	pending    []*connection // accepted and yet to say hello, oldest first
 	dialing    map[target]*sharedDial
 	generation uint32
 	banned     []identity // links that a server unlink dropped, oldest first
@@ -185,20 +185,20 @@ func (h *Handler) insert(l *Link) error {
 	}
 	h.links = append(h.links, l)
 	l.ctx, l.cancel = context.WithCancelCause(context.Background())
-	first := l.session
+	first := l.connection
 	h.spawn(func() { l.run(first) })
 	return nil
 }
 
 // remove takes a link out of the table. The caller holds the lock, and must close
-// the session that is returned. That is nil if the link was gone already.
-func (h *Handler) remove(l *Link, cause error) *session {
+// the connection that is returned. That is nil if the link was gone already.
+func (h *Handler) remove(l *Link, cause error) *connection {
 	if l.ctx.Err() != nil {
 		return nil
 	}
 	h.links = slices.DeleteFunc(h.links, func(other *Link) bool { return other == l })
 	l.cancel(status.Annotate(cause, "link to %s", l))
-	return l.session
+	return l.connection
 }
 
 // Close stops listening, closes all links side by side, and waits for every
@@ -207,9 +207,9 @@ func (h *Handler) Close() {
 	h.mu.Lock()
 	h.closed = true
 	pending := slices.Clone(h.pending)
-	var sessions []*session
+	var connections []*connection
 	for len(h.links) > 0 {
-		sessions = append(sessions, h.remove(h.links[len(h.links)-1], ErrHandlerClosed))
+		connections = append(connections, h.remove(h.links[len(h.links)-1], ErrHandlerClosed))
 	}
 	h.mu.Unlock()
 	h.cancel(ErrHandlerClosed)
@@ -217,14 +217,14 @@ func (h *Handler) Close() {
 	if err := h.StopListening(); err != nil {
 		h.log.Warn("could not close the listener", "error", err)
 	}
-	for _, s := range pending {
-		s.drop(ErrHandlerClosed)
+	for _, c := range pending {
+		c.drop(ErrHandlerClosed)
 	}
 	var leaving sync.WaitGroup
-	for _, s := range sessions {
+	for _, c := range connections {
 		leaving.Go(func() {
 			defer status.Recover(h.logBug)
-			s.leave()
+			c.leave()
 		})
 	}
 	leaving.Wait()

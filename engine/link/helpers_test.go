@@ -13,16 +13,14 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"go.uber.org/goleak"
 
 	"podlink/engine/fabric"
 	"podlink/engine/fabric/auto"
 	"podlink/engine/fabric/tcp"
+	"podlink/tests/testkit"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
-
-const patience = 20 * time.Second
+func TestMain(m *testing.M) { testkit.Main(m) }
 
 // node is a listening handler that records what its endpoints are told.
 type node struct {
@@ -83,9 +81,9 @@ func newNode(t testing.TB, o nodeOptions) *node {
 func (n *node) linkTo(t testing.TB, server *node) (dialed, accepted *Link) {
 	t.Helper()
 	before := server.Links()
-	dialed, err := n.Link(within(t, patience), server.address)
+	dialed, err := n.Link(testkit.Within(t, testkit.Timeout), server.address)
 	require.NoError(t, err)
-	eventually(t, func() bool {
+	testkit.Eventually(t, func() bool {
 		links := server.Links()
 		if len(links) > 0 && !slices.Contains(before, links[len(links)-1]) {
 			accepted = links[len(links)-1]
@@ -93,19 +91,6 @@ func (n *node) linkTo(t testing.TB, server *node) (dialed, accepted *Link) {
 		return accepted != nil && accepted.Endpoint() != nil
 	})
 	return dialed, accepted
-}
-
-func within(t testing.TB, timeout time.Duration) context.Context {
-	ctx, cancel := context.WithTimeout(context.Background(), timeout)
-	t.Cleanup(cancel)
-	return ctx
-}
-
-func eventually(t testing.TB, condition func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(patience); !condition(); time.Sleep(time.Millisecond) {
-		require.True(t, time.Now().Before(deadline), "the condition never held")
-	}
 }
 
 // recorder is an endpoint that checks the order of its calls.
@@ -153,14 +138,14 @@ func awaitCalls(t testing.TB, l *Link, want string) (err error) {
 		defer r.mu.Unlock()
 		assert.Equal(t, want, strings.Join(r.calls, " "))
 		err = r.lastErr
-	}, patience, time.Millisecond)
+	}, testkit.Timeout, time.Millisecond)
 	return err
 }
 
 func awaitMessages(t testing.TB, l *Link, count int) {
 	t.Helper()
 	r := l.Endpoint().(*recorder)
-	eventually(t, func() bool {
+	testkit.Eventually(t, func() bool {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		return r.received == count
@@ -227,7 +212,7 @@ func run(h *Handler, request []byte) (Code, []Code) {
 // expect runs a request in which every entry is to get the same result.
 func expect(t testing.TB, n *node, want Code, op operator, force bool, entries ...entry) {
 	t.Helper()
-	_, results := run(n.Handler, pack(op, uint64(patience.Microseconds()), force, entries...))
+	_, results := run(n.Handler, pack(op, uint64(testkit.Timeout.Microseconds()), force, entries...))
 	require.Equal(t, slices.Repeat([]Code{want}, len(entries)), results)
 }
 

@@ -33,12 +33,12 @@ type Link struct {
 	hurry chan struct{}
 
 	// The handler's lock guards the rest.
-	clusterID uint64
-	endpoint  Endpoint // set before the first session is ready
-	session   *session // the latest
-	next      *session // greeted, and waiting to take the latest one's place
-	// These are made when somebody waits. The first is closed when next takes that
-	// place, and the second when a dial that has not begun yet fails.
+	clusterID  uint64
+	endpoint   Endpoint    // set before the first connection is ready
+	connection *connection // the latest
+	next       *connection // past its hello, and waiting to replace the latest
+	// AwaitReturn makes these two. adopted is closed when next becomes the latest
+	// connection, and dialFailed when the next dial to begin fails.
 	adopted, dialFailed chan struct{}
 	lost                bool
 	unlinking           bool
@@ -48,9 +48,9 @@ type Link struct {
 	phases              map[string]*Timing
 }
 
-func (h *Handler) newLink(first *session, route fabric.Route, clusterID uint64) *Link {
+func (h *Handler) newLink(first *connection, route fabric.Route, clusterID uint64) *Link {
 	return &Link{
-		handler: h, dialed: first.dialed, route: route, clusterID: clusterID, session: first,
+		handler: h, dialed: first.dialed, route: route, clusterID: clusterID, connection: first,
 		offered: make(chan struct{}, 1), hurry: make(chan struct{}, 1),
 	}
 }
@@ -81,10 +81,10 @@ func (l *Link) Endpoint() Endpoint {
 	return l.endpoint
 }
 
-func (l *Link) latest() *session {
+func (l *Link) latest() *connection {
 	l.handler.mu.Lock()
 	defer l.handler.mu.Unlock()
-	return l.session
+	return l.connection
 }
 
 // Reconnect drops the current connection. A link to a native peer comes back.
@@ -99,61 +99,61 @@ func signal(wake chan struct{}) {
 	}
 }
 
-// run is the link's owner.
-func (l *Link) run(s *session) {
+// run is the goroutine that owns the link. It serves one connection after another.
+func (l *Link) run(c *connection) {
 	defer l.finish()
 	defer status.Recover(func(err error) {
 		l.handler.logBug(err)
 		l.discard(err)
 	})
-	if attach := l.handler.config.Attach; attach != nil && s.info.Native {
+	if attach := l.handler.config.Attach; attach != nil && c.info.Native {
 		endpoint := attach(l)
 		l.handler.mu.Lock()
 		l.endpoint = endpoint
 		l.handler.mu.Unlock()
 	}
-	for pause := l.handler.redialPause(l.hurry); s != nil; {
-		l.serve(s)
-		if !s.info.Native {
+	for pause := l.handler.redialPause(l.hurry); c != nil; {
+		l.serve(c)
+		if !c.info.Native {
 			<-l.ctx.Done() // it stays listed, and its connection open, until it is unlinked or replaced
 			return
 		}
 		// A peer that hangs up without a word is not dialed in a tight loop.
-		if pause.Grow(); s.heard.Load() || time.Since(s.start) > timers.LongestRedialPause {
+		if pause.Grow(); c.heard.Load() || time.Since(c.start) > timers.LongestRedialPause {
 			pause.Reset()
 		}
-		s = l.awaitReturn(s.err(), pause)
+		c = l.awaitReturn(c.err(), pause)
 	}
 }
 
-// serve lends a session to the endpoint for as long as it lasts.
-func (l *Link) serve(s *session) {
+// serve hands a connection to the endpoint for as long as it lasts.
+func (l *Link) serve(c *connection) {
 	log := l.handler.log
-	log.Info("link is up", "peer", l.Address(), "fabric", s.info.Fabric, "dialed", l.dialed)
-	s.link = l
+	log.Info("link is up", "peer", l.Address(), "fabric", c.info.Fabric, "dialed", l.dialed)
+	c.link = l
 	if l.endpoint != nil {
-		l.endpoint.Connected(s.conn)
+		l.endpoint.Connected(c.conn)
 	}
-	close(s.ready)
-	if <-s.ctx.Done(); s.info.Native && l.ctx.Err() == nil {
-		s.drop(s.err()) // whoever removes a link closes it, in its own way
+	close(c.ready)
+	if <-c.ctx.Done(); c.info.Native && l.ctx.Err() == nil {
+		c.drop(c.err()) // whoever removes a link closes it, in its own way
 	}
-	<-s.served
+	<-c.served
 	if l.ctx.Err() == nil {
-		log.Info("connection ended", "peer", l.Address(), "error", s.err())
+		log.Info("connection ended", "peer", l.Address(), "error", c.err())
 	}
 	if l.endpoint != nil {
-		l.endpoint.Disconnected(status.Annotate(s.err(), "connection to %s", l))
+		l.endpoint.Disconnected(status.Annotate(c.err(), "connection to %s", l))
 	}
 }
 
-// awaitReturn returns the link's next session, or nil once the link is gone.
-func (l *Link) awaitReturn(cause error, redialPause backoff.Backoff) *session {
+// awaitReturn returns the link's next connection, or nil once the link is gone.
+func (l *Link) awaitReturn(cause error, redialPause backoff.Backoff) *connection {
 	h := l.handler
 	h.mu.Lock()
-	patience := timers.ReconnectWindow(h.config.PeerTimeout)
+	window := timers.ReconnectWindow(h.config.PeerTimeout)
 	if l.superseded || errors.Is(cause, fabric.ErrPeerClosed) {
-		patience = 0
+		window = 0
 	}
 	unlinking := l.unlinking
 	h.mu.Unlock()
@@ -166,47 +166,47 @@ func (l *Link) awaitReturn(cause error, redialPause backoff.Backoff) *session {
 	if l.dialed {
 		h.spawn(func() { l.redial(redialPause) })
 	}
-	giveUp := time.NewTimer(patience)
+	giveUp := time.NewTimer(window)
 	defer giveUp.Stop()
 	for {
 		select {
 		case <-l.ctx.Done():
 			return nil
 		case <-l.offered:
-			if s := l.adopt(); s != nil {
-				return s
+			if c := l.adopt(); c != nil {
+				return c
 			}
 		case <-giveUp.C:
-			if patience > 0 {
-				cause = status.Errorf(status.Unavailable, "no connection for %v: %w", patience, cause)
+			if window > 0 {
+				cause = status.Errorf(status.Unavailable, "no connection for %v: %w", window, cause)
 			}
 			l.lose(cause)
 		}
 	}
 }
 
-// offer queues a greeted session for the owner. The caller holds the lock, and
-// drops the session that is returned.
-func (l *Link) offer(s *session) (unwanted *session) {
+// offer queues a connection for the owner. The caller holds the lock, and
+// drops the connection that is returned.
+func (l *Link) offer(c *connection) (unwanted *connection) {
 	if l.ctx.Err() != nil {
-		return s
+		return c
 	}
-	unwanted, l.next = l.next, s
+	unwanted, l.next = l.next, c
 	signal(l.offered)
 	return unwanted
 }
 
-func (l *Link) adopt() *session {
+func (l *Link) adopt() *connection {
 	h := l.handler
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	s := l.next
-	if s == nil || l.ctx.Err() != nil {
+	c := l.next
+	if c == nil || l.ctx.Err() != nil {
 		return nil
 	}
-	l.session, l.next, l.lost = s, nil, false
+	l.connection, l.next, l.lost = c, nil, false
 	if l.dialed && !l.requested {
-		l.clusterID = s.info.ClusterID
+		l.clusterID = c.info.ClusterID
 	}
 	if l.adopted != nil {
 		close(l.adopted)
@@ -214,7 +214,7 @@ func (l *Link) adopt() *session {
 	}
 	l.reconnections++
 	h.tallies.reconnections.Add(1)
-	return s
+	return c
 }
 
 func (l *Link) lose(cause error) {
@@ -226,7 +226,7 @@ func (l *Link) lose(cause error) {
 	}
 	l.lost = true
 	if !l.dialed {
-		h.remove(l, cause) // the session is closed already
+		h.remove(l, cause) // the connection is closed already
 	}
 	h.mu.Unlock()
 	if !errors.Is(cause, fabric.ErrPeerClosed) {
@@ -241,9 +241,9 @@ func (l *Link) lose(cause error) {
 // discard removes the link and force-closes its connection.
 func (l *Link) discard(cause error) {
 	l.handler.mu.Lock()
-	s := l.handler.remove(l, cause)
+	c := l.handler.remove(l, cause)
 	l.handler.mu.Unlock()
-	s.drop(cause)
+	c.drop(cause)
 }
 
 func (l *Link) finish() {

@@ -15,6 +15,8 @@ import (
 	"podlink/engine/fabric/inproc"
 	"podlink/engine/status"
 	"podlink/tests/fakeclock"
+	"podlink/tests/testkit"
+	"podlink/tests/testkit/conntest"
 )
 
 func TestLinkIsFiledOnBothEndsAndUnlinks(t *testing.T) {
@@ -26,16 +28,16 @@ func TestLinkIsFiledOnBothEndsAndUnlinks(t *testing.T) {
 		assert.Equal(t, o.fabric, dialed.Info().Fabric)
 		awaitMessages(t, dialed, 1)
 		awaitMessages(t, accepted, 1)
-		require.NoError(t, dialed.Check(within(t, patience)))
-		require.NoError(t, accepted.Check(within(t, patience)))
+		require.NoError(t, dialed.Check(testkit.Within(t, testkit.Timeout)))
+		require.NoError(t, accepted.Check(testkit.Within(t, testkit.Timeout)))
 
-		require.NoError(t, dialed.Unlink(within(t, patience), false))
+		require.NoError(t, dialed.Unlink(testkit.Within(t, testkit.Timeout), false))
 		assert.Empty(t, client.Links())
 		assert.Empty(t, server.Links())
 		assert.ErrorIs(t, awaitCalls(t, dialed, "connected disconnected closed"), ErrUnlinked)
 		assert.ErrorIs(t, awaitCalls(t, accepted, "connected disconnected closed"), fabric.ErrPeerClosed)
-		assert.NoError(t, dialed.Unlink(within(t, patience), false), "a second time")
-		assert.Equal(t, NotLinked, CodeOf(dialed.Check(within(t, patience))))
+		assert.NoError(t, dialed.Unlink(testkit.Within(t, testkit.Timeout), false), "a second time")
+		assert.Equal(t, NotLinked, CodeOf(dialed.Check(testkit.Within(t, testkit.Timeout))))
 	})
 }
 
@@ -66,9 +68,9 @@ func TestAcceptorSwapsInAConnectionBeforeItHasSeenTheBreak(t *testing.T) {
 	client, server := newNode(t, nodeOptions{wrap: gate.wrap}), newNode(t, nodeOptions{})
 	dialed, accepted := client.linkTo(t, server)
 	gate.shut.Lock()
-	sameLife := NewHandler(Config{Fabric: gate.Fabric})
-	defer sameLife.Close()
-	second, err := sameLife.connect(within(t, patience), dialed.route, dialed.helloID)
+	sameIncarnation := NewHandler(Config{Fabric: gate.Fabric})
+	defer sameIncarnation.Close()
+	second, err := sameIncarnation.connect(testkit.Within(t, testkit.Timeout), dialed.route, dialed.helloID)
 	require.NoError(t, err)
 	defer second.drop(ErrUnlinked)
 	require.NoError(t, awaitCalls(t, accepted, "connected disconnected connected"))
@@ -85,7 +87,7 @@ func TestPeerOutOfReachIsLostAndOnlyTheDialerKeepsTheLink(t *testing.T) {
 	assert.ErrorContains(t, awaitCalls(t, dialed, "connected disconnected lost"), server.address)
 	assert.ErrorContains(t, awaitCalls(t, accepted, "connected disconnected lost closed"), "no connection for 50ms")
 	assert.Equal(t, StateLost, dialed.Stats().State)
-	assert.Equal(t, Failed, CodeOf(dialed.Check(within(t, patience))))
+	assert.Equal(t, Failed, CodeOf(dialed.Check(testkit.Within(t, testkit.Timeout))))
 	assert.Empty(t, server.Links())
 
 	gate.shut.Unlock()
@@ -98,18 +100,18 @@ func TestClosedPeerIsLostAtOnceAndItsSuccessorIsLinked(t *testing.T) {
 		o.peerTimeout = time.Hour
 		client, server := newNode(t, o), newNode(t, o)
 		dialed, _ := client.linkTo(t, server)
-		firstLife := dialed.Info().Life
+		firstIncarnation := dialed.Info().Life
 		server.Close()
 		require.ErrorIs(t, awaitCalls(t, dialed, "connected disconnected lost"), fabric.ErrPeerClosed)
 
 		o.listen = server.address
 		successor := newNode(t, o)
 		require.NoError(t, awaitCalls(t, dialed, "connected disconnected lost connected"))
-		assert.NotEqual(t, firstLife, dialed.Info().Life)
+		assert.NotEqual(t, firstIncarnation, dialed.Info().Life)
 		assert.Equal(t, successor.config.ClusterID, dialed.ClusterID())
 
 		client.Close()
-		eventually(t, func() bool { return successor.Connections() == 0 })
+		testkit.Eventually(t, func() bool { return successor.Connections() == 0 })
 	})
 }
 
@@ -120,9 +122,9 @@ func TestConcurrentCallersShareOneDialToAPeerThatStartsLate(t *testing.T) {
 	var callers sync.WaitGroup
 	links := make([]*Link, 8)
 	for i := range links {
-		callers.Go(func() { links[i], _ = client.Link(within(t, patience), server.address) })
+		callers.Go(func() { links[i], _ = client.Link(testkit.Within(t, testkit.Timeout), server.address) })
 	}
-	_, err := client.Link(within(t, 20*time.Millisecond), server.address)
+	_, err := client.Link(testkit.Within(t, 20*time.Millisecond), server.address)
 	assert.Equal(t, status.DeadlineExceeded, status.CodeOf(err), "one caller's deadline is its own")
 	gate.shut.Unlock()
 	callers.Wait()
@@ -139,7 +141,7 @@ func TestLinkThatGivesUpNamesThePeerAndTheLastCause(t *testing.T) {
 		gate.shut.Lock()
 		h := NewHandler(Config{Fabric: gate})
 		defer h.Close()
-		_, err := h.Link(within(t, time.Minute), "nobody:1")
+		_, err := h.Link(testkit.Within(t, time.Minute), "nobody:1")
 		assert.Equal(t, status.DeadlineExceeded, status.CodeOf(err))
 		assert.ErrorContains(t, err, `"nobody:1"`)
 		assert.ErrorIs(t, err, fabric.ErrClosed)
@@ -168,13 +170,13 @@ func TestNewLinkAfterAForcedUnlinkReplacesTheServersHalf(t *testing.T) {
 
 		require.True(t, client.enter())
 		defer client.workers.Done()
-		_, err := client.connect(within(t, patience), dialed.route, dialed.helloID)
+		_, err := client.connect(testkit.Within(t, testkit.Timeout), dialed.route, dialed.helloID)
 		assert.ErrorContains(t, err, "a later link has replaced")
 		assert.Equal(t, []*Link{accepted}, server.Links(), "a late connection of the old link changes nothing")
 	})
 }
 
-func TestRestartedPeerReplacesItsEarlierLife(t *testing.T) {
+func TestRestartedPeerReplacesItsEarlierIncarnation(t *testing.T) {
 	server, first := newNode(t, nodeOptions{}), newNode(t, nodeOptions{clusterID: 5})
 	dialed, old := first.linkTo(t, server)
 	require.NoError(t, dialed.Unlink(context.Background(), true))
@@ -188,8 +190,8 @@ func TestLivePeersWithOneIPAndIDAreBothServed(t *testing.T) {
 	first, old := newNode(t, nodeOptions{clusterID: 5}).linkTo(t, server)
 	second, accepted := newNode(t, nodeOptions{clusterID: 5}).linkTo(t, server)
 	assert.Same(t, accepted, server.Find(5, false))
-	assert.NoError(t, first.Check(within(t, patience)))
-	assert.NoError(t, second.Check(within(t, patience)))
+	assert.NoError(t, first.Check(testkit.Within(t, testkit.Timeout)))
+	assert.NoError(t, second.Check(testkit.Within(t, testkit.Timeout)))
 	require.NoError(t, first.Unlink(context.Background(), true))
 	assert.Error(t, awaitCalls(t, old, "connected disconnected lost closed"), "the older one is not waited for")
 }
@@ -207,13 +209,11 @@ func silentClients(t *testing.T) (*Handler, func() fabric.Conn) {
 	}
 }
 
-func ignore(fabric.Incoming) error { return nil }
-
 func TestHelloHasADeadline(t *testing.T) {
 	fakeclock.Run(t, func(t *testing.T) {
 		h, connect := silentClients(t)
 		start := time.Now()
-		require.Error(t, connect().Serve(ignore))
+		require.Error(t, connect().Serve(conntest.Ignore))
 		assert.Equal(t, HelloTimeout, time.Since(start))
 		synctest.Wait()
 		assert.Zero(t, h.Connections())
@@ -229,7 +229,7 @@ func TestOneConnectionTooManyWithoutAHelloDropsTheOldest(t *testing.T) {
 			synctest.Wait()
 			connect()
 		}
-		require.Error(t, oldest.Serve(ignore))
+		require.Error(t, oldest.Serve(conntest.Ignore))
 		assert.Zero(t, time.Since(start))
 		assert.Equal(t, MaxPendingHellos, h.Connections())
 	})
@@ -239,10 +239,10 @@ func TestFullTableRefusesALink(t *testing.T) {
 	onEveryFabric(t, func(t *testing.T, o nodeOptions) {
 		client, server := newNode(t, o), newNode(t, o)
 		defer fillTable(server.Handler, MaxLinks)()
-		_, err := client.Link(within(t, patience), server.address)
+		_, err := client.Link(testkit.Within(t, testkit.Timeout), server.address)
 		assert.Equal(t, status.ResourceExhausted, status.CodeOf(err))
 		assert.ErrorContains(t, err, "the listening node has 4096 links")
-		_, err = server.Link(within(t, patience), client.address)
+		_, err = server.Link(testkit.Within(t, testkit.Timeout), client.address)
 		assert.ErrorContains(t, err, "this node has 4096 links")
 	})
 }
@@ -252,7 +252,7 @@ func fillTable(h *Handler, count int) (empty func()) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for range count {
-		h.links = append(h.links, &Link{handler: h, session: &session{}, unlinking: true, superseded: true})
+		h.links = append(h.links, &Link{handler: h, connection: &connection{}, unlinking: true, superseded: true})
 	}
 	return func() {
 		h.mu.Lock()
@@ -267,7 +267,7 @@ func TestListenerCanBeStoppedAndStartedWhileLinksStay(t *testing.T) {
 	_, err := server.Listen("127.0.0.1:0")
 	require.ErrorContains(t, err, "already listens")
 	require.NoError(t, server.StopListening())
-	require.NoError(t, dialed.Check(within(t, patience)))
+	require.NoError(t, dialed.Check(testkit.Within(t, testkit.Timeout)))
 	server.address, err = server.Listen("127.0.0.1:0")
 	require.NoError(t, err)
 	client.linkTo(t, server)
@@ -287,7 +287,7 @@ func TestCloseEndsWorkInProgressAndRefusesMore(t *testing.T) {
 		_, results := run(client.Handler, pack(opLink, 1<<64-1, false, peerEntry(1, "127.0.0.1:1")))
 		assert.Equal(t, []Code{LinkFailed}, results)
 	})
-	eventually(t, func() bool { return client.Connections() == 2 })
+	testkit.Eventually(t, func() bool { return client.Connections() == 2 })
 	client.Close()
 	callers.Wait()
 	_, err := client.Listen("127.0.0.1:0")
@@ -298,7 +298,7 @@ func TestCloseEndsWorkInProgressAndRefusesMore(t *testing.T) {
 func TestLinkUnlinkAndReconnectRace(t *testing.T) {
 	onEveryFabric(t, func(t *testing.T, o nodeOptions) {
 		client, server := newNode(t, o), newNode(t, o)
-		ctx := within(t, patience)
+		ctx := testkit.Within(t, testkit.Timeout)
 		var users sync.WaitGroup
 		for user := range 4 {
 			users.Go(func() {
@@ -319,7 +319,7 @@ func TestLinkUnlinkAndReconnectRace(t *testing.T) {
 			})
 		}
 		users.Wait()
-		eventually(t, func() bool {
+		testkit.Eventually(t, func() bool {
 			l, err := client.Link(ctx, server.address)
 			return err == nil && l.Check(ctx) == nil && server.Connections() == 1
 		})

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/syncx"
 	"podlink/engine/memory"
 	"podlink/engine/status"
 )
@@ -28,10 +29,12 @@ func (h *Handler) SetService(service Service) {
 // use says who may send and receive a link's bare messages. Messages with a
 // header do not ask.
 type use struct {
-	// local is true while a local operation holds the link or waits for it.
+	// local is true while a local operation has the link or waits for it.
 	local bool
-	// turn, unless nil, is closed when the operation that has the link lets go.
-	turn    chan struct{}
+	// taken is true while any operation has the link, and freed announces its end.
+	taken bool
+	freed syncx.Cond
+	// serving is true while a goroutine works through requests.
 	serving bool
 	// requests holds those of the peer that wait to be served, in order.
 	requests []peerRequest
@@ -40,26 +43,26 @@ type use struct {
 }
 
 type peerRequest struct {
-	session *session
-	data    memory.Buffer
+	connection *connection
+	data       memory.Buffer
 }
 
-// Operation is the sole use of a link's bare messages, by one goroutine.
+// Operation is the exclusive use of a link's bare messages, by one goroutine.
 type Operation struct {
-	link     *Link
-	session  *session
-	released bool
+	link       *Link
+	connection *connection
+	released   bool
 }
 
-// Hold starts a local operation, which must end with Release. It gives ErrBusy at
-// once if the link runs another or is being unlinked, and when ctx ends if the link
-// is still serving the peer.
+// Hold takes exclusive use of the link's bare messages, until Release. It gives ErrBusy
+// at once if another local operation has them or the link is being unlinked. While the
+// link serves the peer it waits, and gives ErrBusy if ctx ends first.
 func (l *Link) Hold(ctx context.Context) (*Operation, error) {
-	op, err := l.hold(ctx)
+	op, err := l.acquire(ctx)
 	return op, status.Annotate(err, "use the link to %s", l)
 }
 
-func (l *Link) hold(ctx context.Context) (*Operation, error) {
+func (l *Link) acquire(ctx context.Context) (*Operation, error) {
 	l.AwaitReturn(ctx) // if not, the operation's first exchange says why
 	mu := &l.handler.mu
 	mu.Lock()
@@ -71,21 +74,15 @@ func (l *Link) hold(ctx context.Context) (*Operation, error) {
 		return nil, ErrBusy
 	}
 	l.use.local = true
-	for l.use.turn != nil {
-		turn := l.use.turn
-		mu.Unlock()
-		select {
-		case <-turn:
-		case <-ctx.Done():
-		}
-		mu.Lock()
-		if l.use.turn != nil && ctx.Err() != nil {
+	for l.use.taken {
+		if ctx.Err() != nil {
 			l.use.local = false
 			return nil, ErrBusy
 		}
+		l.use.freed.Wait(ctx, mu)
 	}
-	l.use.turn = make(chan struct{})
-	return &Operation{link: l, session: l.session}, nil
+	l.use.taken = true
+	return &Operation{link: l, connection: l.connection}, nil
 }
 
 // Release ends an operation that Hold began. It may be repeated.
@@ -95,13 +92,13 @@ func (op *Operation) Release() {
 	defer l.handler.mu.Unlock()
 	if !op.released {
 		op.released, l.use.local = true, false
-		l.use.yield()
+		l.use.free()
 	}
 }
 
-func (u *use) yield() {
-	close(u.turn)
-	u.turn = nil
+func (u *use) free() {
+	u.taken = false
+	u.freed.Broadcast()
 }
 
 // Link returns the link that the operation runs on.
@@ -110,11 +107,11 @@ func (op *Operation) Link() *Link { return op.link }
 // Break gives up on a connection whose messages are out of step. A link to a native
 // peer reconnects. Any other is no longer served, and stays listed until it is
 // unlinked or replaced.
-func (op *Operation) Break(cause error) { op.session.breakOff(cause) }
+func (op *Operation) Break(cause error) { op.connection.breakOff(cause) }
 
-func (s *session) breakOff(cause error) {
+func (c *connection) breakOff(cause error) {
 	cause = status.Errorf(status.Unavailable, "the link is broken: %w", cause)
-	s.cancel(cause)
+	c.cancel(cause)
 }
 
 // Observe adds to the link's statistics the time that a phase of the operation took.
@@ -141,63 +138,65 @@ type Receiver func(in fabric.Incoming) (more bool, err error)
 //
 // Messages cannot be called back. After an error the exchange may go on in the
 // background, and the link's next one waits for it. So the caller closes the gates
-// of its scatters, and receive keeps counting, and takes ErrFenced for a message.
+// of its scatters. receive is still called, and must count ErrFenced as a message read.
 func (op *Operation) Exchange(ctx context.Context, send []fabric.Scatter, receive Receiver) error {
 	return op.exchange(ctx, send, receive, true)
 }
 
-func (op *Operation) exchange(ctx context.Context, send []fabric.Scatter, receive Receiver, fragile bool) error {
-	s, l := op.session, op.link
+func (op *Operation) exchange(ctx context.Context, send []fabric.Scatter, receive Receiver, breakOnLoss bool) error {
+	c, l := op.connection, op.link
 	mu := &l.handler.mu
 	mu.Lock()
 	leftover := l.use.leftover
 	mu.Unlock()
-	if leftover != nil && leftover.session == s {
-		if err := s.await(ctx, leftover.settled); err != nil {
+	if leftover != nil && leftover.connection == c {
+		if err := c.await(ctx, leftover.settled); err != nil {
 			return status.Annotate(err, "wait for earlier messages to and from %s", l)
 		}
 	}
-	if err := s.err(); err != nil {
+	if err := c.err(); err != nil {
 		return status.Errorf(status.Unavailable, "no connection to %s: %w", l, err)
 	}
 
-	e := &exchange{session: s, receive: receive, fragile: fragile, open: 1 + len(send), outcome: make(chan error, 1), settled: make(chan error)}
+	e := &exchange{connection: c, receive: receive, breakOnLoss: breakOnLoss, open: 1 + len(send), outcome: make(chan error, 1), settled: make(chan error)}
 	mu.Lock()
 	l.use.leftover = e
 	if receive != nil {
 		e.open++
-		s.exchange.Store(e)
+		c.exchange.Store(e)
 	}
 	mu.Unlock()
 	sent := e.sent
 	for _, scatter := range send {
-		if err := s.err(); err != nil {
+		if err := c.err(); err != nil {
 			sent(err)
 		} else {
-			s.conn.Send(fabric.Message{Scatter: scatter, Confirm: true, Done: sent})
+			c.conn.Send(fabric.Message{Scatter: scatter, Confirm: true, Done: sent})
 		}
 	}
 	e.step(nil)
-	return status.Annotate(s.await(ctx, e.outcome), "exchange with %s", l)
+	return status.Annotate(c.await(ctx, e.outcome), "exchange with %s", l)
 }
 
 // exchange counts what is left of one call of Exchange.
 type exchange struct {
-	session *session
-	receive Receiver
-	// fragile is true if a message that fails to arrive puts the two sides out of step.
-	fragile bool
+	connection *connection
+	receive    Receiver
+	// breakOnLoss is true if a message that fails to arrive puts the two sides out of step,
+	// so that the connection has to be broken.
+	breakOnLoss bool
 	// outcome takes the first error, or nil when all is done.
 	outcome chan error
 	// settled is closed when nothing is left.
 	settled chan error
 
 	mu      sync.Mutex
-	open    int
+	open    int // the parts that are not done: each send, receive, and the start itself
 	decided bool
 }
 
-// step holds the lock throughout, so that the last success cannot overtake a failure.
+// step counts one part as done. It keeps the lock throughout,
+// so that the last success cannot overtake a failure.
 func (e *exchange) step(err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -220,8 +219,8 @@ func (e *exchange) sent(err error) {
 	}
 	failure := status.Errorf(status.Unavailable, "%w", err)
 	// ErrFenced leaves a sound connection in step: the peer gets ErrWithdrawn in the message's place.
-	if e.fragile && !errors.Is(err, fabric.ErrFenced) {
-		e.session.cancel(failure)
+	if e.breakOnLoss && !errors.Is(err, fabric.ErrFenced) {
+		e.connection.cancel(failure)
 	}
 	e.step(failure)
 }
@@ -231,17 +230,17 @@ func (e *exchange) take(in fabric.Incoming) error {
 	if more && err == nil {
 		return nil
 	}
-	e.session.exchange.Store(nil)
+	e.connection.exchange.Store(nil)
 	e.step(err)
 	if err != nil {
-		e.session.breakOff(err)
+		e.connection.breakOff(err)
 	}
 	return err
 }
 
 // Check asks whether the peer still receives. The link stays, whatever the answer.
 func (l *Link) Check(ctx context.Context) error {
-	op, err := l.hold(ctx)
+	op, err := l.acquire(ctx)
 	if err == nil {
 		defer op.Release()
 		err = op.exchange(ctx, []fabric.Scatter{{Pieces: [][]byte{{0xff}}}}, nil, false)
@@ -251,10 +250,10 @@ func (l *Link) Check(ctx context.Context) error {
 
 // receiveRequest queues a request for the service, and never waits for it: the
 // operation that has the link may itself be waiting for a later message.
-func (s *session) receiveRequest(in fabric.Incoming, service Service) error {
-	h, l, size := s.handler, s.link, in.ScatterLen()
+func (c *connection) receiveRequest(in fabric.Incoming, service Service) error {
+	h, l, size := c.handler, c.link, in.ScatterLen()
 	if size > MaxRequestBytes {
-		if s.dialed {
+		if c.dialed {
 			return readInto(in, nil) // data of a pull that was given up on
 		}
 		return status.Errorf(status.ResourceExhausted, "a request has %d bytes, but the limit is %d", size, MaxRequestBytes)
@@ -268,7 +267,7 @@ func (s *session) receiveRequest(in fabric.Incoming, service Service) error {
 		err = status.Errorf(status.ResourceExhausted, "the peer sent %d requests without waiting for an answer", maxQueuedRequests+1)
 	}
 	if err == nil {
-		if l.use.requests = append(l.use.requests, peerRequest{s, data}); !l.use.serving {
+		if l.use.requests = append(l.use.requests, peerRequest{c, data}); !l.use.serving {
 			l.use.serving = true
 			h.spawn(func() { l.serveRequests(service) })
 		}
@@ -286,22 +285,17 @@ func (l *Link) serveRequests(service Service) {
 	defer mu.Unlock()
 	for len(l.use.requests) > 0 {
 		request := l.use.requests[0]
-		if turn := l.use.turn; turn != nil && request.session.err() == nil {
-			mu.Unlock()
-			select {
-			case <-turn:
-			case <-request.session.ctx.Done():
-			}
-			mu.Lock()
+		if l.use.taken && request.connection.err() == nil {
+			l.use.freed.Wait(request.connection.ctx, mu)
 			continue
 		}
 		l.use.requests = l.use.requests[1:]
-		if l.use.turn == nil && request.session.err() == nil {
-			l.use.turn = make(chan struct{})
+		if !l.use.taken && request.connection.err() == nil {
+			l.use.taken = true
 			mu.Unlock()
 			l.serveRequest(service, request)
 			mu.Lock()
-			l.use.yield()
+			l.use.free()
 		}
 		request.data.Release()
 	}
@@ -309,7 +303,7 @@ func (l *Link) serveRequests(service Service) {
 }
 
 func (l *Link) serveRequest(service Service, request peerRequest) {
-	op := &Operation{link: l, session: request.session, released: true}
+	op := &Operation{link: l, connection: request.connection, released: true}
 	defer status.Recover(op.Break)
 	if err := service(op, request.data.Bytes()); err != nil {
 		l.handler.log.Warn("could not serve a request", "peer", l.Address(), "error", err)

@@ -11,6 +11,7 @@ import (
 
 	"podlink/engine/fabric"
 	"podlink/engine/memory"
+	"podlink/tests/testkit"
 )
 
 func messages(contents ...[]byte) (scatters []fabric.Scatter) {
@@ -40,13 +41,13 @@ func echoTwice(t *testing.T, release <-chan struct{}) Service {
 	return func(op *Operation, request []byte) error {
 		<-release
 		echo := bytes.Clone(request)
-		return op.Exchange(within(t, patience), messages(echo, echo), nil)
+		return op.Exchange(testkit.Within(t, testkit.Timeout), messages(echo, echo), nil)
 	}
 }
 
-func hold(t *testing.T, l *Link) *Operation {
+func acquire(t *testing.T, l *Link) *Operation {
 	t.Helper()
-	op, err := l.Hold(within(t, patience))
+	op, err := l.Hold(testkit.Within(t, testkit.Timeout))
 	require.NoError(t, err)
 	t.Cleanup(op.Release)
 	return op
@@ -62,10 +63,10 @@ func TestRequestsInARowAreServedInBothDirections(t *testing.T) {
 		dialed, accepted := client.linkTo(t, server)
 		for l, size := range map[*Link]int{dialed: pullRequestBytes, accepted: pushRequestBytes} {
 			for i := range byte(50) {
-				op, request := hold(t, l), bytes.Repeat([]byte{i}, size)
-				require.NoError(t, op.Exchange(within(t, patience), messages(request[1:]), nil), "a stray is dropped")
+				op, request := acquire(t, l), bytes.Repeat([]byte{i}, size)
+				require.NoError(t, op.Exchange(testkit.Within(t, testkit.Timeout), messages(request[1:]), nil), "a stray is dropped")
 				var got [][]byte
-				require.NoError(t, op.Exchange(within(t, patience), messages(request), collect(&got, 2, nil)))
+				require.NoError(t, op.Exchange(testkit.Within(t, testkit.Timeout), messages(request), collect(&got, 2, nil)))
 				require.Equal(t, [][]byte{request, request}, got)
 				op.Observe("round", time.Second)
 				op.Release()
@@ -78,15 +79,15 @@ func TestRequestsInARowAreServedInBothDirections(t *testing.T) {
 func TestHeldLinkIsBusy(t *testing.T) {
 	client, server := newNode(t, nodeOptions{clusterID: 1}), newNode(t, nodeOptions{clusterID: 2})
 	dialed, accepted := client.linkTo(t, server)
-	here, there := hold(t, dialed), hold(t, accepted)
-	_, err := dialed.Hold(within(t, patience))
+	here, there := acquire(t, dialed), acquire(t, accepted)
+	_, err := dialed.Hold(testkit.Within(t, testkit.Timeout))
 	assert.ErrorIs(t, err, ErrBusy)
-	assert.Equal(t, Busy, check(client, 2, patience))
+	assert.Equal(t, Busy, check(client, 2, testkit.Timeout))
 	expect(t, client, Busy, opUnlink, true, peerEntry(2, server.address))
 	expect(t, server, Busy, opServerUnlink, false, peerEntry(1, client.address))
 	here.Release()
 	here.Release()
-	assert.Equal(t, OK, check(client, 2, patience), "a check passes the peer's operation")
+	assert.Equal(t, OK, check(client, 2, testkit.Timeout), "a check passes the peer's operation")
 	there.Release()
 	expect(t, client, OK, opUnlink, false, peerEntry(2, server.address))
 }
@@ -105,16 +106,16 @@ func TestAbandonedExchangeIsDrainedBeforeTheNext(t *testing.T) {
 			late, got [][]byte
 			gate      memory.Gate
 		)
-		op := hold(t, dialed)
-		assert.Equal(t, TimedOut, CodeOf(op.Exchange(within(t, 10*time.Millisecond), messages(first), collect(&late, 2, &gate))))
+		op := acquire(t, dialed)
+		assert.Equal(t, TimedOut, CodeOf(op.Exchange(testkit.Within(t, 10*time.Millisecond), messages(first), collect(&late, 2, &gate))))
 		gate.Close()
 		op.Release()
 		<-serving
-		assert.Equal(t, TimedOut, CodeOf(dialed.Check(within(t, 10*time.Millisecond))), "behind the abandoned exchange")
-		assert.Equal(t, Busy, CodeOf(accepted.Check(within(t, 10*time.Millisecond))), "while serving")
+		assert.Equal(t, TimedOut, CodeOf(dialed.Check(testkit.Within(t, 10*time.Millisecond))), "behind the abandoned exchange")
+		assert.Equal(t, Busy, CodeOf(accepted.Check(testkit.Within(t, 10*time.Millisecond))), "while serving")
 
 		close(release)
-		require.NoError(t, hold(t, dialed).Exchange(within(t, patience), messages(second), collect(&got, 2, nil)))
+		require.NoError(t, acquire(t, dialed).Exchange(testkit.Within(t, testkit.Timeout), messages(second), collect(&got, 2, nil)))
 		assert.Equal(t, [][]byte{second, second}, got)
 		assert.Empty(t, late)
 	})
@@ -129,11 +130,11 @@ func TestFailingServiceBreaksTheConnectionAndANativeLinkComesBack(t *testing.T) 
 			client, server := newNode(t, nodeOptions{}), newNode(t, nodeOptions{})
 			server.SetService(service)
 			dialed, _ := client.linkTo(t, server)
-			op := hold(t, dialed)
-			assert.Equal(t, Failed, CodeOf(op.Exchange(within(t, patience), messages(make([]byte, 64)), collect(new([][]byte), 1, nil))))
+			op := acquire(t, dialed)
+			assert.Equal(t, Failed, CodeOf(op.Exchange(testkit.Within(t, testkit.Timeout), messages(make([]byte, 64)), collect(new([][]byte), 1, nil))))
 			op.Release()
 			require.NoError(t, awaitCalls(t, dialed, "connected disconnected connected"))
-			assert.NoError(t, dialed.Check(within(t, patience)))
+			assert.NoError(t, dialed.Check(testkit.Within(t, testkit.Timeout)))
 		})
 	}
 }
@@ -148,11 +149,11 @@ func TestRequestsBeyondTheLimitsBreakTheConnection(t *testing.T) {
 		"without waiting for an ": messages(small, small, small, small, small),
 	} {
 		client, server := newNode(t, nodeOptions{fabric: "inproc"}), newNode(t, nodeOptions{fabric: "inproc"})
-		server.SetService(func(*Operation, []byte) error { panic("the link is held") })
+		server.SetService(func(*Operation, []byte) error { panic("the link is in use") })
 		dialed, accepted := client.linkTo(t, server)
-		first := hold(t, accepted).session
-		_ = hold(t, dialed).Exchange(within(t, patience), requests, nil)
-		eventually(t, func() bool { return first.err() != nil })
+		first := acquire(t, accepted).connection
+		_ = acquire(t, dialed).Exchange(testkit.Within(t, testkit.Timeout), requests, nil)
+		testkit.Eventually(t, func() bool { return first.err() != nil })
 		assert.ErrorContains(t, first.err(), want)
 	}
 }

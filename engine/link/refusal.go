@@ -32,19 +32,19 @@ func (r refusal) err() error {
 	}
 }
 
-// screen finds what keeps a session from becoming a link, whatever its hello says, or returns 0.
-func (h *Handler) screen(s *session) refusal {
+// checkHello returns why a connection must be refused whatever its hello says, or 0.
+func (h *Handler) checkHello(c *connection) refusal {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	id := s.identity()
-	if s.info.Native && slices.Contains(h.banned, id) {
+	id := c.identity()
+	if c.info.Native && slices.Contains(h.banned, id) {
 		return refusedBanned
 	}
 	for _, l := range h.links {
-		if l.dialed || !s.info.Native || l.session.info.Life != id.life {
+		if l.dialed || !c.info.Native || l.connection.info.Life != id.incarnation {
 			continue
 		}
-		switch known := l.session.identity().token; {
+		switch known := l.connection.identity().token; {
 		case known == id.token || id.token.follows(known):
 			return 0 // it takes no new place in the table
 		case known.follows(id.token):
@@ -57,30 +57,30 @@ func (h *Handler) screen(s *session) refusal {
 	return 0
 }
 
-func (s *session) refuse(why refusal) error {
-	if s.info.Native {
+func (c *connection) refuse(why refusal) error {
+	if c.info.Native {
 		sent := make(chan error, 1)
-		s.conn.Send(fabric.Message{
+		c.conn.Send(fabric.Message{
 			Scatter: fabric.Scatter{Pieces: [][]byte{le.AppendUint32(nil, uint32(why))}},
 			Done:    func(err error) { sent <- err },
 		})
-		_ = s.await(s.ctx, sent) // the connection goes either way
-		_ = s.close(why.err(), fabric.Conn.Close)
+		_ = c.await(c.ctx, sent) // the connection goes either way
+		_ = c.close(why.err(), fabric.Conn.Close)
 	}
 	return why.err()
 }
 
-// isRefusal reports whether a message that comes before the session is ready answers this side's hello.
-func (s *session) isRefusal(in fabric.Incoming) bool {
-	return s.dialed && s.info.Native && len(in.Header()) == 0 && in.ScatterLen() == refusalBytes
+// isRefusal reports whether a message that comes before the connection is ready answers this side's hello.
+func (c *connection) isRefusal(in fabric.Incoming) bool {
+	return c.dialed && c.info.Native && len(in.Header()) == 0 && in.ScatterLen() == refusalBytes
 }
 
-func (s *session) receiveRefusal(in fabric.Incoming) error {
+func (c *connection) receiveRefusal(in fabric.Incoming) error {
 	var message [refusalBytes]byte
 	err := readInto(in, message[:])
 	if err == nil {
 		err = refusal(le.Uint32(message[:])).err()
 	}
-	s.greet(err)
+	c.finishHello(err)
 	return err
 }

@@ -12,10 +12,8 @@ import (
 	"podlink/engine/status"
 )
 
-const (
-	// MaxRequestedLinks is LLM-DataDist's limit: a request may not take the table past it.
-	MaxRequestedLinks = 512
-)
+// MaxRequestedLinks is LLM-DataDist's limit: a request may not take the table past it.
+const MaxRequestedLinks = 512
 
 // task is an entry that passed validation.
 type task struct {
@@ -107,7 +105,7 @@ func (h *Handler) validate(request []byte, op operator, slots []int32, deviceInd
 		}
 		if code == OK && op == opLink {
 			if h.dialing[t.target()] != nil {
-				code = Busy // another request is at it
+				code = Busy // another request is making this link
 			} else {
 				t.dial = h.reserve(t.target())
 			}
@@ -147,12 +145,12 @@ func (l *Link) runsBetween(local, remote netip.Addr) bool {
 	if dialed, err := netip.ParseAddrPort(l.route.Remote); err == nil {
 		return dialed.Addr().Unmap() == remote
 	}
-	return l.session.comesFrom(remote)
+	return l.connection.comesFrom(remote)
 }
 
-// comesFrom is true of any IP if the fabric knows none.
-func (s *session) comesFrom(ip netip.Addr) bool {
-	return !s.info.Remote.IsValid() || s.remoteIP() == ip
+// comesFrom reports whether ip is the peer's. On a fabric without IPs, any is.
+func (c *connection) comesFrom(ip netip.Addr) bool {
+	return !c.info.Remote.IsValid() || c.remoteIP() == ip
 }
 
 func (h *Handler) runTask(ctx context.Context, header requestHeader, t task) Code {
@@ -190,10 +188,10 @@ func (h *Handler) findAccepted(clusterID uint64, ip netip.Addr) (*Link, Code) {
 	switch {
 	case l == nil || l.dialed:
 		return nil, NotLinked
-	case l.session.comesFrom(ip):
+	case l.connection.comesFrom(ip):
 		return l, OK
-	case slices.ContainsFunc(h.links, func(other *Link) bool { return !other.dialed && other.session.remoteIP() == ip }),
-		slices.ContainsFunc(h.pending, func(other *session) bool { return other.remoteIP() == ip }):
+	case slices.ContainsFunc(h.links, func(other *Link) bool { return !other.dialed && other.connection.remoteIP() == ip }),
+		slices.ContainsFunc(h.pending, func(other *connection) bool { return other.remoteIP() == ip }):
 		return nil, InvalidParameter
 	default:
 		return nil, NotLinked

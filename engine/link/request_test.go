@@ -14,6 +14,7 @@ import (
 
 	"podlink/engine/fabric"
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
 func TestSixteenPeersLinkCheckAndUnlink(t *testing.T) {
@@ -30,7 +31,7 @@ func TestSixteenPeersLinkCheckAndUnlink(t *testing.T) {
 		expect(t, client, OK, opLink, false, entries...)
 		expect(t, client, AlreadyLinked, opLink, false, entries...)
 		for i, server := range servers {
-			assert.Equal(t, OK, check(client, entries[i].remoteID, patience))
+			assert.Equal(t, OK, check(client, entries[i].remoteID, testkit.Timeout))
 			assert.NotNil(t, server.Find(ownID, false), "filed under the id of the hello")
 		}
 		expect(t, client, OK, opUnlink, false, entries...)
@@ -64,14 +65,14 @@ func TestServerUnlinkDropsSixteenClientsForGood(t *testing.T) {
 		expect(t, server, InvalidParameter, opServerUnlink, false, peerEntry(100, "127.0.0.3:0"))
 		expect(t, server, NotLinked, opServerUnlink, false, peerEntry(100, "127.0.0.99:0"))
 		expect(t, server, OK, opServerUnlink, false, served...)
-		eventually(t, func() bool { return server.Stats().Linked.Failed >= 2*MaxEntries })
+		testkit.Eventually(t, func() bool { return server.Stats().Linked.Failed >= 2*MaxEntries })
 		assert.Empty(t, server.Links(), "the clients have redialed in vain")
 
 		assert.Zero(t, clients[0].Stats().Reconnections)
-		assert.Equal(t, Failed, check(clients[0], 1, patience))
+		assert.Equal(t, Failed, check(clients[0], 1, testkit.Timeout))
 		expect(t, clients[0], GoodbyeFailed, opUnlink, false, dialed[0])
 		expect(t, clients[0], OK, opLink, false, dialed[0])
-		assert.Equal(t, OK, check(clients[0], 1, patience))
+		assert.Equal(t, OK, check(clients[0], 1, testkit.Timeout))
 	})
 }
 
@@ -83,7 +84,7 @@ func TestAbsentPeerHoldsUpNoOther(t *testing.T) {
 		_, results := run(client.Handler, pack(opLink, math.MaxUint64, false, peerEntry(1, absent.address), peerEntry(2, present.address)))
 		stalled <- results
 	}()
-	eventually(t, func() bool { return check(client, 2, patience) == OK })
+	testkit.Eventually(t, func() bool { return check(client, 2, testkit.Timeout) == OK })
 	expect(t, client, Busy, opLink, false, peerEntry(1, present.address))
 	expect(t, client, OK, opUnlink, false, peerEntry(2, present.address))
 

@@ -100,9 +100,9 @@ func (h *Handler) Stats() Stats {
 // Stats describes the link.
 func (l *Link) Stats() PeerStats {
 	l.handler.mu.Lock()
-	s := l.session
+	c := l.connection
 	stats := PeerStats{
-		Address: l.Address(), ClusterID: l.clusterID, Fabric: s.info.Fabric, Dialed: l.dialed,
+		Address: l.Address(), ClusterID: l.clusterID, Fabric: c.info.Fabric, Dialed: l.dialed,
 		State: l.state(), Reconnections: l.reconnections, LinkSeconds: l.linkTime.Seconds(),
 	}
 	if len(l.phases) > 0 {
@@ -112,7 +112,7 @@ func (l *Link) Stats() PeerStats {
 		}
 	}
 	l.handler.mu.Unlock()
-	if counter, ok := s.conn.(fabric.TrafficCounter); ok {
+	if counter, ok := c.conn.(fabric.TrafficCounter); ok {
 		stats.Traffic = counter.Traffic()
 	}
 	return stats
@@ -122,9 +122,9 @@ func (l *Link) state() State {
 	switch {
 	case l.unlinking || l.ctx.Err() != nil:
 		return StateUnlinking
-	case l.session.err() == nil:
+	case l.connection.err() == nil:
 		return StateUp
-	case !l.session.info.Native:
+	case !l.connection.info.Native:
 		return StateBroken
 	case l.lost:
 		return StateLost

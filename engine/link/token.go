@@ -35,10 +35,10 @@ func (t token) follows(earlier token) bool {
 	return t>>32 == earlier>>32 && int32(t-earlier) > 0
 }
 
-// identity names one link of one life of a native peer.
+// identity names one link of one incarnation of a native peer.
 type identity struct {
-	life  uint64
-	token token
+	incarnation uint64
+	token       token
 }
 
-func (s *session) identity() identity { return identity{s.info.Life, token(s.info.LinkToken)} }
+func (c *connection) identity() identity { return identity{c.info.Life, token(c.info.LinkToken)} }

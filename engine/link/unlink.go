@@ -25,7 +25,7 @@ func (l *Link) Unlink(ctx context.Context, force bool) error {
 
 func (l *Link) unlink(ctx context.Context, force bool) error {
 	h := l.handler
-	s, err := l.beginUnlink()
+	c, err := l.beginUnlink()
 	if err != nil {
 		return err
 	}
@@ -33,29 +33,29 @@ func (l *Link) unlink(ctx context.Context, force bool) error {
 	switch {
 	case force:
 	case l.dialed:
-		err = sayGoodbye(ctx, s)
+		err = sayGoodbye(ctx, c)
 	default:
 		how = fabric.Conn.Close
 	}
 
 	h.mu.Lock()
-	s = h.remove(l, ErrUnlinked)
-	if s != nil && !l.dialed && s.identity().token.requested() {
+	c = h.remove(l, ErrUnlinked)
+	if c != nil && !l.dialed && c.identity().token.requested() {
 		// The dialer keeps its half, as LLM-DataDist's does, and must not redial its way back in.
-		h.banned = append(slices.Delete(h.banned, 0, max(0, len(h.banned)+1-MaxLinks)), s.identity())
+		h.banned = append(slices.Delete(h.banned, 0, max(0, len(h.banned)+1-MaxLinks)), c.identity())
 	}
 	h.mu.Unlock()
-	if s == nil {
+	if c == nil {
 		return err
 	}
-	if closeErr := s.close(ErrUnlinked, how); closeErr != nil && err == nil {
+	if closeErr := c.close(ErrUnlinked, how); closeErr != nil && err == nil {
 		err = status.Errorf(status.Internal, "%w: %w", errClose, closeErr)
 	}
 	return err
 }
 
 // beginUnlink keeps new operations off the link.
-func (l *Link) beginUnlink() (*session, error) {
+func (l *Link) beginUnlink() (*connection, error) {
 	l.handler.mu.Lock()
 	defer l.handler.mu.Unlock()
 	switch {
@@ -65,18 +65,18 @@ func (l *Link) beginUnlink() (*session, error) {
 		return nil, ErrBusy
 	}
 	l.unlinking = true
-	return l.session, nil
+	return l.connection, nil
 }
 
-func sayGoodbye(ctx context.Context, s *session) error {
-	err := s.goodbye(ctx)
-	if err != nil && s.info.Native {
+func sayGoodbye(ctx context.Context, c *connection) error {
+	err := c.goodbye(ctx)
+	if err != nil && c.info.Native {
 		// The peer closes on a goodbye, which can overtake the confirmation.
 		select {
-		case <-s.ctx.Done():
+		case <-c.ctx.Done():
 		case <-ctx.Done():
 		}
-		if errors.Is(s.err(), fabric.ErrPeerClosed) {
+		if errors.Is(c.err(), fabric.ErrPeerClosed) {
 			return nil
 		}
 	}

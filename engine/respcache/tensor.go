@@ -8,7 +8,7 @@ type TensorResponse struct {
 	// IsDead says that the value lies on a branch of the graph that was not taken.
 	IsDead bool
 
-	_ [15]byte // copies stall the processor unless the size is a multiple of 16
+	_ [15]byte // copies stall the core unless the size is a multiple of 16
 }
 
 // Retain implements Response.

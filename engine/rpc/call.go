@@ -12,11 +12,11 @@ import (
 )
 
 const (
-	// An acknowledgement rides on the next small call. It leaves alone after
-	// timers.AckDelay, or when ackBatch have gathered.
+	// Acknowledgements go with the next small call. They are sent by themselves
+	// after timers.AckDelay, or once there are ackBatch of them.
 	ackBatch = 256
-	// smallCallBytes keeps acknowledgements from overtaking, or trailing, the
-	// cancellations of the same calls.
+	// smallCallBytes is the largest call that carries acknowledgements. It takes the
+	// same lane as cancellations, so that the two stay in order.
 	smallCallBytes = 16 << 10
 	// tinyBytes is the size up to which a request is not worth dropping.
 	tinyBytes = 1 << 10
@@ -36,7 +36,7 @@ type Request struct {
 	// Late, if set, gets the reply to a call that succeeded after Session.Call
 	// had given up on it, so that it can be undone. It must not block.
 	Late func(reply Message)
-	// LateIfSmall says that a large reply leaves nothing to undo, so the peer may drop it.
+	// LateIfSmall says that only a small reply needs undoing, so the peer may drop a large one.
 	LateIfSmall bool
 	// Wanted, if set, cancels the call when it ends, and lets the peer drop a large
 	// reply: one with a body of over 16 KiB, or with payload that is not LendOnly.
@@ -61,7 +61,7 @@ type Call struct {
 	sent      bool
 	cancelled bool
 	unwanted  bool               // nobody waits for a large reply
-	recall    context.CancelFunc // gives up the request that was sent last; may be nil
+	abortSend context.CancelFunc // gives up the request that was sent last; may be nil
 	unwatch   func() bool        // may be nil
 }
 
@@ -122,8 +122,8 @@ func (c *Call) outgoing(conn fabric.Conn) fabric.Message {
 	m.Kept = true
 	if size > tinyBytes {
 		acks := slices.Clone(f.ids)
-		m.Wanted, c.recall = context.WithCancel(context.Background())
-		m.Done = func(fate error) { c.left(conn, acks, fate) }
+		m.Wanted, c.abortSend = context.WithCancel(context.Background())
+		m.Done = func(outcome error) { c.afterSend(conn, acks, outcome) }
 	}
 	return m
 }
@@ -168,7 +168,7 @@ func (s *Session) Call(ctx context.Context, request Request) (Message, error) {
 	case <-w.ready:
 	case <-ctx.Done():
 		if !w.settled.Swap(true) {
-			// The peer keeps a deadline itself, and its handler should hear of it as one.
+			// Past the deadline no cancellation is sent: the peer's own timer tells its handler.
 			call.cancel(request.Deadline.IsZero() || time.Now().Before(request.Deadline), request.Late == nil || request.LateIfSmall)
 			return Message{}, status.Annotate(status.FromContext(ctx), "waiting for peer %s", s)
 		}

@@ -27,7 +27,7 @@ func (c *Call) cancel(tellHandler, unwanted bool) {
 		return
 	}
 	c.cancelled, c.unwanted = true, unwanted
-	conn, sent, recall := s.conn, c.sent, c.recall
+	conn, sent, abortSend := s.conn, c.sent, c.abortSend
 	if !sent {
 		delete(s.calls, c.id)
 	}
@@ -37,19 +37,19 @@ func (c *Call) cancel(tellHandler, unwanted bool) {
 		return
 	}
 	if conn != nil && unwanted {
-		s.send(conn, c.disinterest())
+		s.send(conn, c.dropReplyNotice())
 	}
 	if conn != nil && tellHandler {
 		s.send(conn, fabric.Message{Header: (&frame{kind: kindCancel, id: c.id}).encode()})
 	}
-	if recall != nil {
-		recall()
+	if abortSend != nil {
+		abortSend()
 	}
 }
 
-// disinterest says that nobody waits for the reply. It has the form of an
-// acknowledgement of nothing, which a peer that cannot drop replies ignores.
-func (c *Call) disinterest() fabric.Message {
+// dropReplyNotice tells the peer that nobody waits for the reply. It is an
+// acknowledgement with an empty list, which an older peer ignores.
+func (c *Call) dropReplyNotice() fabric.Message {
 	return fabric.Message{Header: (&frame{kind: kindAcknowledge, id: c.id}).encode()}
 }
 
@@ -59,25 +59,26 @@ func (c *Call) stub(acks []uint64) fabric.Message {
 	return fabric.Message{Header: f.encode()}
 }
 
-// shed needs the session's lock. It takes the content away from a cancelled call,
-// for the caller to release. The peer must be past running the call with it, since
-// a socket may read its buffers until then.
-func (c *Call) shed() (content Message) {
+// takeContent needs the session's lock. It removes a cancelled call's content, for the
+// caller to release. A socket may still be reading the buffers, so call it only once
+// the peer can no longer run the call with them.
+func (c *Call) takeContent() (content Message) {
 	content, c.request.Message = c.request.Message, Message{}
 	return content
 }
 
-// left takes the fate of a request that carried acks.
-func (c *Call) left(conn fabric.Conn, acks []uint64, fate error) {
-	dropped := errors.Is(fate, fabric.ErrDropped)
-	if !dropped && !errors.Is(fate, fabric.ErrFenced) {
+// afterSend runs when the fabric is done with a large request. If that was dropped,
+// a stub takes its place and carries the acknowledgements that it had.
+func (c *Call) afterSend(conn fabric.Conn, acks []uint64, outcome error) {
+	dropped := errors.Is(outcome, fabric.ErrDropped)
+	if !dropped && !errors.Is(outcome, fabric.ErrFenced) {
 		return
 	}
 	s := c.session
 	var content Message
 	s.mu.Lock()
 	if c.cancelled && s.calls[c.id] == c && s.conn == conn {
-		content = c.shed()
+		content = c.takeContent()
 	}
 	s.mu.Unlock()
 	content.Release()
@@ -91,23 +92,23 @@ func (m Message) large() bool {
 	return len(m.Body) > smallCallBytes || len(m.Scatter.Pieces) > 0 || len(m.Buffers) > 0 && !m.LendOnly
 }
 
-// interest returns a request, and a context that ends once nobody waits for its
+// replyWanted returns a request, and a context that ends once nobody waits for its
 // reply. Both are nil if the request is forgotten.
-func (s *Session) interest(id uint64) (*Incoming, context.Context) {
+func (s *Session) replyWanted(id uint64) (*Incoming, context.Context) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	r := s.requests[id]
 	if r == nil {
 		return nil, nil
 	}
-	r.watchInterest()
+	r.initWanted()
 	return r, r.wanted
 }
 
-// watchInterest needs the session's lock.
-func (r *Incoming) watchInterest() {
+// initWanted makes r.wanted on first use. It needs the session's lock.
+func (r *Incoming) initWanted() {
 	if r.wanted == nil {
-		r.wanted, r.loseInterest = context.WithCancel(context.Background())
+		r.wanted, r.endWanted = context.WithCancel(context.Background())
 	}
 }
 
@@ -130,7 +131,7 @@ func (s *Session) receiveCancel(id uint64, act func(*Incoming)) error {
 // dropReply needs the session's lock. It does nothing to a nil request.
 func (r *Incoming) dropReply() {
 	if r != nil {
-		r.watchInterest()
-		r.loseInterest()
+		r.initWanted()
+		r.endWanted()
 	}
 }

@@ -15,6 +15,7 @@ import (
 	"podlink/engine/rpc"
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
 const (
@@ -54,8 +55,8 @@ func onSlowLinks(t *testing.T, test func(t *testing.T, l *slowLink, giveUp func(
 				}
 				open()
 			})
-			eventually(t, func() bool { return l.session.Stats().CallsInFlight == 0 && l.inUse.Load() == 0 })
-			eventually(t, func() bool { return acceptedSession(l.server).Stats().CachedReplies == 0 })
+			testkit.Eventually(t, func() bool { return l.session.Stats().CallsInFlight == 0 && l.inUse.Load() == 0 })
+			testkit.Eventually(t, func() bool { return acceptedSession(l.server).Stats().CachedReplies == 0 })
 			assert.Less(t, l.Bytes(), deadBytes, "not even the messages that had begun cross whole")
 
 			live := bytes.Repeat([]byte("live"), 1<<20)
@@ -82,7 +83,7 @@ func TestRequestsThatTimedOutDoNotCrossTheLink(t *testing.T) {
 			require.Equal(t, status.DeadlineExceeded, status.CodeOf(err))
 		}
 		// Only the one that has begun on each lane waits for the link.
-		eventually(t, func() bool { return l.inUse.Load() <= tcp.DefaultStreams })
+		testkit.Eventually(t, func() bool { return l.inUse.Load() <= tcp.DefaultStreams })
 		open()
 	})
 }
@@ -110,9 +111,9 @@ func TestRepliesThatNobodyWaitsForDoNotCrossTheLink(t *testing.T) {
 					// The cache keeps that one too, until the caller has read it.
 					held *= 2
 				}
-				eventually(t, func() bool { return l.inUse.Load() <= held })
+				testkit.Eventually(t, func() bool { return l.inUse.Load() <= held })
 				open()
-				eventually(t, func() bool { return l.session.Stats().CallsInFlight == 0 })
+				testkit.Eventually(t, func() bool { return l.session.Stats().CallsInFlight == 0 })
 				assert.EqualValues(t, deadCalls, runs.Load())
 			})
 		})
@@ -149,7 +150,7 @@ func TestACancelledCallRunsAtMostOnceAndSaysWhetherItDid(t *testing.T) {
 		var outcomes [rounds * calls]chan error
 		for n := range outcomes {
 			outcomes[n] = make(chan error, 1)
-			buffer := filled(t, pool, []int{10, 30 << 10, 300 << 10, 3 << 20}[n%4], byte(n))
+			buffer := testkit.Filled(t, pool, []int{10, 30 << 10, 300 << 10, 3 << 20}[n%4], byte(n))
 			request := rpc.Request{Method: "count", Message: rpc.Message{Body: []byte{byte(n)}, Buffers: []memory.Buffer{buffer}}}
 			call := session.Start(request, func(_ rpc.Message, err error) { outcomes[n] <- err })
 			if n%3 > 0 {

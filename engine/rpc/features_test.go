@@ -9,6 +9,7 @@ import (
 	"podlink/engine/rpc"
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
 func TestEachSideLearnsTheOthersFeatures(t *testing.T) {
@@ -18,7 +19,7 @@ func TestEachSideLearnsTheOthersFeatures(t *testing.T) {
 	client.Offer(ofALaterRelease)
 	require.NoError(t, server.Listen("127.0.0.1:0"))
 	toServer := rpctest.Connect(t, client, server)
-	eventually(t, func() bool { return acceptedSession(server) != nil })
+	testkit.Eventually(t, func() bool { return acceptedSession(server) != nil })
 	toClient := acceptedSession(server)
 
 	assert.True(t, toClient.TakesColumns())

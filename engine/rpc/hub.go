@@ -1,10 +1,11 @@
 // Package rpc makes calls over links, each of which takes effect once.
 //
-// A Peer is a link. A Session is one unbroken relation with one life of that
-// peer, and outlasts broken connections: unanswered calls are sent again, the
-// response cache answers those that had already run, and acknowledgements free
-// it. A session ends when the peer restarts, leaves or stays away too long. Its
-// calls then fail, and whatever a service kept for it can be dropped.
+// A Peer is the other end of a link. Each start of that node is an incarnation.
+// A Session is the calls to and from one incarnation, and outlasts broken
+// connections: unanswered calls are sent again, the response cache answers those
+// that had already run, and acknowledgements free it. A session ends when the peer
+// restarts, leaves or stays away too long. Its calls then fail, and whatever a
+// service kept for it can be dropped.
 //
 // Either side of a session may call the other. Calls may overtake one another.
 package rpc
@@ -160,7 +161,7 @@ func (h *Hub) Dial(ctx context.Context, address string) (*Peer, error) {
 			return nil, status.Errorf(status.FailedPrecondition,
 				"link to %q: the link speaks LLM-DataDist's messages only; set the HCCL protocol to \"podlink\" on both nodes", address)
 		}
-		if p.hold() {
+		if p.retain() {
 			return p, nil
 		}
 		select {

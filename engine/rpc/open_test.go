@@ -17,7 +17,7 @@ type overtaker struct {
 
 func (o overtaker) Ended() <-chan struct{} { return o.ended }
 
-// The redial starts only when the readers have returned, and the peer's patience runs meanwhile.
+// The redial starts only when the readers have returned, and the peer's time-out runs meanwhile.
 func TestACallThatOvertookTheOpenDoesNotOutlastItsConnection(t *testing.T) {
 	fakeclock.Run(t, func(t *testing.T) {
 		in, start := overtaker{ended: make(chan struct{})}, time.Now()

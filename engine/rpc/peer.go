@@ -8,28 +8,29 @@ import (
 
 	"podlink/engine/fabric"
 	"podlink/engine/internal/random"
+	"podlink/engine/internal/syncx"
 	"podlink/engine/internal/timers"
 	"podlink/engine/link"
 	"podlink/engine/memory"
 	"podlink/engine/status"
 )
 
-// Peer is the node at the other end of a link, through all its lives.
+// Peer is the node at the other end of a link, through all its restarts.
 type Peer struct {
 	hub  *Hub
 	link *link.Link
-	// gone is closed when the link is.
+	// gone is closed when the link has been removed for good.
 	gone    chan struct{}
 	current atomic.Pointer[connection]
 
 	mu      sync.Mutex
-	session *Session      // nil between two sessions
-	started chan struct{} // closed when there is a session again
-	lastErr error         // why the last session ended
-	// holders counts the results of Dial that are not yet released.
-	holders  int
-	everHeld bool
-	dropping bool
+	session *Session   // nil between two sessions
+	changed syncx.Cond // announces a new session, or that the link is gone
+	lastErr error      // why the last session ended
+	// references counts the results of Dial that are not yet released.
+	references   int
+	everRetained bool
+	dropping     bool
 }
 
 // connection is a fabric connection, and the session that it was opened for.
@@ -41,7 +42,7 @@ type connection struct {
 }
 
 func newPeer(h *Hub, l *link.Link) *Peer {
-	return &Peer{hub: h, link: l, gone: make(chan struct{}), started: make(chan struct{})}
+	return &Peer{hub: h, link: l, gone: make(chan struct{})}
 }
 
 // PeerOf returns the peer of a link, or nil if it does not speak podlink's protocol.
@@ -66,27 +67,24 @@ func (p *Peer) Current() *Session {
 
 // Session is Current, but waits for a peer that is lost to come back.
 func (p *Peer) Session(ctx context.Context) (*Session, error) {
-	for {
-		p.mu.Lock()
-		s, started := p.session, p.started
-		p.mu.Unlock()
-		if s != nil {
-			return s, nil
-		}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for p.session == nil {
 		select {
-		case <-started:
 		case <-p.gone:
 			return nil, p.whyAbsent()
 		case <-ctx.Done():
 			err := status.FromContext(ctx)
 			return nil, status.Errorf(status.CodeOf(err), "%w; %w", err, p.whyAbsent())
+		default:
+			p.changed.Wait(ctx, &p.mu)
 		}
 	}
+	return p.session, nil
 }
 
+// whyAbsent needs the lock.
 func (p *Peer) whyAbsent() error {
-	p.mu.Lock()
-	defer p.mu.Unlock()
 	if p.lastErr == nil {
 		return status.Errorf(status.Unavailable, "peer %s has not answered yet", p.link)
 	}
@@ -109,33 +107,34 @@ func (p *Peer) Call(ctx context.Context, request Request) (Message, error) {
 	}
 }
 
-func (p *Peer) hold() bool {
+// retain fails while the link is being removed for want of users.
+func (p *Peer) retain() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if !p.dropping {
-		p.holders++
-		p.everHeld = true
+		p.references++
+		p.everRetained = true
 	}
 	return !p.dropping
 }
 
-// Release undoes one Dial. The link stays up for later use, but one that nobody
-// holds is not brought back once its peer is lost.
+// Release undoes one Dial. The link stays up for later use, but once its peer is
+// lost, a link that everyone has released is removed.
 func (p *Peer) Release() {
 	p.mu.Lock()
-	p.holders--
+	p.references--
 	p.mu.Unlock()
 	p.dropIfUnwanted()
 }
 
 func (p *Peer) dropIfUnwanted() {
 	p.mu.Lock()
-	drop := p.everHeld && p.holders == 0 && p.session == nil && p.lastErr != nil && !p.dropping
+	drop := p.everRetained && p.references == 0 && p.session == nil && p.lastErr != nil && !p.dropping
 	p.dropping = p.dropping || drop
 	p.mu.Unlock()
 	if drop && p.link.Unlink(context.Background(), true) != nil {
 		p.mu.Lock()
-		p.dropping = false // it is busy, so somebody does want it
+		p.dropping = false // Unlink fails only if the link is in use
 		p.mu.Unlock()
 	}
 }
@@ -144,9 +143,6 @@ func (p *Peer) endSession(cause error) {
 	p.mu.Lock()
 	s := p.session
 	p.session, p.lastErr = nil, cause
-	if s != nil {
-		p.started = make(chan struct{})
-	}
 	p.mu.Unlock()
 	if s != nil {
 		s.end(cause)
@@ -160,9 +156,9 @@ func (p *Peer) open(c *connection, f *frame) error {
 		return status.Errorf(status.InvalidArgument, "malformed message: a connection is opened twice")
 	}
 	s, info := p.Current(), c.Info()
-	if s != nil && (s.id != f.id || s.life != info.Life) {
+	if s != nil && (s.id != f.id || s.incarnation != info.Life) {
 		what := errGaveUp
-		if s.life != info.Life {
+		if s.incarnation != info.Life {
 			what = ErrRestarted
 		}
 		p.endSession(status.Errorf(status.Unavailable, "peer %s %w", s, what))
@@ -188,7 +184,7 @@ func (p *Peer) open(c *connection, f *frame) error {
 	defer p.mu.Unlock()
 	if p.session == nil {
 		p.session = s
-		close(p.started)
+		p.changed.Broadcast()
 	}
 	return nil
 }
@@ -268,18 +264,21 @@ func (e endpoint) Disconnected(error) {
 }
 
 func (e endpoint) Lost(cause error) {
-	e.endSession(e.naming(cause))
+	e.endSession(e.withPeerName(cause))
 	e.dropIfUnwanted()
 }
 
 func (e endpoint) Closed(cause error) {
-	e.endSession(e.naming(cause))
+	e.endSession(e.withPeerName(cause))
+	e.mu.Lock()
+	defer e.mu.Unlock()
 	close(e.gone)
+	e.changed.Broadcast()
 }
 
-// naming adds the peer's own name to an error, since the address that an
+// withPeerName adds the peer's own name to an error, since the address that an
 // accepted link came from says little.
-func (p *Peer) naming(cause error) error {
+func (p *Peer) withPeerName(cause error) error {
 	if s := p.Current(); s != nil && !p.link.Dialed() {
 		return status.Annotate(cause, "%s", s)
 	}

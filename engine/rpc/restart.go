@@ -8,15 +8,16 @@ import (
 	"podlink/engine/link"
 )
 
-// A session whose peer has restarted looks like any other without a connection,
-// until the link has dialed again. Work that starts in between is meant for the new life.
+// A restart of the peer shows only once the link has dialed again. Until then the old
+// session just has no connection. Work that starts in between is meant for the new
+// incarnation, and this file gets it there.
 
-// ErrRestarted is in the error of a session that ended because another life of the peer answered.
+// ErrRestarted is in the error of a session that ended because another incarnation of the peer answered.
 var ErrRestarted = errors.New("restarted")
 
 var errGaveUp = errors.New("gave up on this node while it was out of reach")
 
-// undelivered is the end of a session, for a call that it never sent.
+// undelivered wraps a session's error, for a call that the session never sent.
 type undelivered struct{ error }
 
 func (u undelivered) Unwrap() error { return u.error }
@@ -27,7 +28,7 @@ func Undelivered(err error) bool { return errors.As(err, new(undelivered)) }
 
 // ShouldRetry reports whether work that failed with err on this session belongs on
 // the peer's next one. Unless it is harmless to repeat, it must not have been sent.
-// A peer that is lost has had its time, and is not waited for again.
+// It is false for a peer that was lost, which has been waited for already.
 func (s *Session) ShouldRetry(err error, harmless bool) bool {
 	if err == nil {
 		return false
@@ -47,7 +48,7 @@ func (s *Session) ShouldRetry(err error, harmless bool) bool {
 func (p *Peer) Refresh(ctx context.Context) *Session {
 	up := p.link.AwaitReturn(ctx)
 	s := p.Current()
-	if !up || s != nil && s.life == p.link.Info().Life {
+	if !up || s != nil && s.incarnation == p.link.Info().Life {
 		return s
 	}
 	ctx, stop := context.WithTimeout(ctx, link.ReturnPatience)
@@ -58,6 +59,6 @@ func (p *Peer) Refresh(ctx context.Context) *Session {
 		case <-ctx.Done():
 		}
 	}
-	s, _ = p.Session(ctx) // nil says enough
+	s, _ = p.Session(ctx) // the caller takes nil for no session
 	return s
 }

@@ -10,9 +10,10 @@ import (
 	"podlink/engine/rpc"
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
-func TestOnlyCallsThatWereNotSentOrAreHarmlessGoToThePeersNextLife(t *testing.T) {
+func TestOnlyCallsThatWereNotSentOrAreHarmlessGoToThePeersNextIncarnation(t *testing.T) {
 	client, server := pair(t, "tcp")
 	arrived := make(chan struct{})
 	server.Handle("work", rpc.Handler{Serve: func(*rpc.Incoming) { arrived <- struct{}{} }})
@@ -31,7 +32,7 @@ func TestOnlyCallsThatWereNotSentOrAreHarmlessGoToThePeersNextLife(t *testing.T)
 
 	address := rpctest.Crash(t, server, first)
 	unsent := start(false)
-	eventually(t, func() bool { return first.Stats().CallsInFlight == 3 })
+	testkit.Eventually(t, func() bool { return first.Stats().CallsInFlight == 3 })
 	var runs atomic.Int32
 	reborn := rpctest.NewHub(t, "tcp", rpctest.Options{})
 	reborn.Handle("work", rpc.Handler{Serve: func(r *rpc.Incoming) {

@@ -12,21 +12,16 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"go.uber.org/goleak"
 
 	"podlink/engine/fabric"
 	"podlink/engine/memory"
 	"podlink/engine/rpc"
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
+	"podlink/tests/testkit"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
-
-func eventually(t *testing.T, condition func() bool) {
-	t.Helper()
-	require.Eventually(t, condition, 30*time.Second, time.Millisecond)
-}
+func TestMain(m *testing.M) { testkit.Main(m) }
 
 func pair(t *testing.T, fabricName string) (client, server *rpc.Hub) {
 	return rpctest.NewHub(t, fabricName, rpctest.Options{}), rpctest.NewHub(t, fabricName, rpctest.Options{})
@@ -38,12 +33,6 @@ func acceptedSession(server *rpc.Hub) *rpc.Session {
 }
 
 func echo(request *rpc.Incoming) { request.Reply(request.Message) }
-
-func filled(t *testing.T, pool *memory.Pool, size int, fill byte) memory.Buffer {
-	b, err := pool.Clone(bytes.Repeat([]byte{fill}, size))
-	require.NoError(t, err)
-	return b
-}
 
 func TestBodiesAndBuffersMakeTheRoundTrip(t *testing.T) {
 	rpctest.OnEveryFabric(t, func(t *testing.T, fabricName string) {
@@ -57,7 +46,7 @@ func TestBodiesAndBuffersMakeTheRoundTrip(t *testing.T) {
 		sizes := []int{0, 1, 5000, 3 << 20}
 		request := rpc.Request{Method: "echo", Message: rpc.Message{Body: []byte("hello")}}
 		for i, size := range sizes {
-			request.Buffers = append(request.Buffers, filled(t, pool, size, byte(i)))
+			request.Buffers = append(request.Buffers, testkit.Filled(t, pool, size, byte(i)))
 		}
 		reply, err := session.Call(t.Context(), request)
 		require.NoError(t, err)
@@ -106,7 +95,7 @@ func TestEveryCallTakesEffectOnceWhileConnectionsBreak(t *testing.T) {
 			}})
 		}
 		sessions := []*rpc.Session{rpctest.Connect(t, client, server), nil}
-		eventually(t, func() bool { return acceptedSession(server) != nil })
+		testkit.Eventually(t, func() bool { return acceptedSession(server) != nil })
 		sessions[1] = acceptedSession(server)
 		pool := memory.NewSharedPool()
 		defer pool.Close()
@@ -118,7 +107,7 @@ func TestEveryCallTakesEffectOnceWhileConnectionsBreak(t *testing.T) {
 					for n := caller * callsEach; n < (caller+1)*callsEach; n++ {
 						size := []int{10, 200 << 10}[rand.N(2)]
 						reply, err := session.Call(t.Context(), rpc.Request{Method: "count", Message: rpc.Message{
-							Body: binary.LittleEndian.AppendUint32(nil, uint32(n)), Buffers: []memory.Buffer{filled(t, pool, size, byte(n))},
+							Body: binary.LittleEndian.AppendUint32(nil, uint32(n)), Buffers: []memory.Buffer{testkit.Filled(t, pool, size, byte(n))},
 						}})
 						if assert.NoError(t, err) {
 							assert.Equal(t, size, bytes.Count(reply.Buffers[0].Bytes(), []byte{byte(n)}))
@@ -136,7 +125,7 @@ func TestEveryCallTakesEffectOnceWhileConnectionsBreak(t *testing.T) {
 		}
 		assert.Positive(t, server.Metrics().Counter("rpc_response_cache_hits_total").Value())
 		for _, session := range sessions {
-			eventually(t, func() bool { return session.Stats().CachedReplies == 0 })
+			testkit.Eventually(t, func() bool { return session.Stats().CachedReplies == 0 })
 		}
 	})
 }
@@ -170,7 +159,7 @@ func TestCancellationAndDeadlinesReachTheHandler(t *testing.T) {
 		_, err := session.Call(ctx, rpc.Request{Method: "wait"})
 		assert.Equal(t, status.DeadlineExceeded, status.CodeOf(err))
 		assert.Equal(t, status.DeadlineExceeded, <-ended)
-		eventually(t, func() bool { return acceptedSession(server).Stats().CachedReplies == 0 })
+		testkit.Eventually(t, func() bool { return acceptedSession(server).Stats().CachedReplies == 0 })
 	})
 }
 
@@ -250,7 +239,7 @@ func TestARestartedPeerIsANewOne(t *testing.T) {
 		assert.NotEqual(t, first.Info().Life, second.Info().Life)
 		_, err = second.Call(t.Context(), rpc.Request{Method: "echo"})
 		require.NoError(t, err)
-		assert.False(t, reran.Load(), "a call to the old life reached the new one")
+		assert.False(t, reran.Load(), "a call to the old incarnation reached the new one")
 		_, err = first.Call(t.Context(), rpc.Request{Method: "echo"})
 		assert.ErrorContains(t, err, "restarted")
 	})
@@ -263,9 +252,9 @@ func TestAPeerThatLeavesEndsTheSessionAtOnce(t *testing.T) {
 		server.Close()
 		<-session.Context().Done()
 		assert.ErrorIs(t, session.Err(), fabric.ErrPeerClosed)
-		assert.Len(t, client.Links().Links(), 1, "a link that is held keeps redialing")
+		assert.Len(t, client.Links().Links(), 1, "a link that is retained keeps redialing")
 		session.Peer().Release()
-		eventually(t, func() bool { return len(client.Links().Links()) == 0 })
+		testkit.Eventually(t, func() bool { return len(client.Links().Links()) == 0 })
 	})
 }
 
@@ -280,12 +269,12 @@ func TestTheBuffersOfAnUnansweredCallAreNeverReused(t *testing.T) {
 	}})
 	session, pool := rpctest.Connect(t, client, server), memory.NewSharedPool()
 	defer pool.Close()
-	neighbour := filled(t, pool, 1<<20, 0) // keeps the segment mapped
+	neighbour := testkit.Filled(t, pool, 1<<20, 0) // keeps the segment mapped
 	defer neighbour.Release()
 	segmentAfter := func(method string) *memory.Segment {
-		reply, _ := session.Call(t.Context(), rpc.Request{Method: method, Message: rpc.Message{Buffers: []memory.Buffer{filled(t, pool, 1<<20, 1)}}})
+		reply, _ := session.Call(t.Context(), rpc.Request{Method: method, Message: rpc.Message{Buffers: []memory.Buffer{testkit.Filled(t, pool, 1<<20, 1)}}})
 		reply.Release()
-		next := filled(t, pool, 1<<20, 2)
+		next := testkit.Filled(t, pool, 1<<20, 2)
 		defer next.Release()
 		segment, _ := next.Segment()
 		return segment

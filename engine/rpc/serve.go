@@ -57,9 +57,9 @@ type Incoming struct {
 	ctx       context.Context
 	stop      func(cause error)
 	cancelled bool
-	// wanted is made on first use.
-	wanted       context.Context
-	loseInterest context.CancelFunc
+	// wanted ends once nobody waits for the reply. It is made on first use.
+	wanted    context.Context
+	endWanted context.CancelFunc
 }
 
 // Context ends when the caller cancels, its deadline passes, the session ends or
@@ -158,8 +158,8 @@ func (r response) Release() { memory.ReleaseAll(r.Buffers) }
 
 func (r response) Bytes() int { return len(r.Body) + Message(r).payloadBytes() }
 
-// replyWeightBytes of a reply's body count as one more reply, so that
-// MaxUnacknowledged also bounds the heap that unread replies take, at 256 MiB.
+// A reply counts once more against MaxUnacknowledged for each replyWeightBytes of its
+// body. That bounds the heap which unread replies take, at 256 MiB.
 const replyWeightBytes = 8 << 10
 
 // sendReply uses the connection that the request came on, even if that has
@@ -177,9 +177,9 @@ func (s *Session) sendReply(conn fabric.Conn, f *frame, reply Message) {
 	id, cached := f.id, f.cached
 	var r *Incoming
 	if reply.large() {
-		r, m.Wanted = s.interest(id)
+		r, m.Wanted = s.replyWanted(id)
 	}
-	m.Done = func(fate error) {
+	m.Done = func(outcome error) {
 		s.unsentReplies.Add(-weight)
 		spent.Free()
 		if r != nil && !cached && r.conn == conn {
@@ -187,7 +187,7 @@ func (s *Session) sendReply(conn fabric.Conn, f *frame, reply Message) {
 			s.forget(r)
 			s.mu.Unlock()
 		}
-		if errors.Is(fate, fabric.ErrDropped) {
+		if errors.Is(outcome, fabric.ErrDropped) {
 			s.sendReply(conn, &frame{id: id, cached: cached, err: errCancelled}, Message{})
 		}
 	}
@@ -281,7 +281,7 @@ func (s *Session) checkRoom() error {
 	return nil
 }
 
-// admit reports whether the request was cancelled while it arrived.
+// admit records a request, and reports whether its cancellation arrived first.
 func (s *Session) admit(r *Incoming) (overtaken bool) {
 	s.hub.counters.served.Add(1)
 	s.mu.Lock()

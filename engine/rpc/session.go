@@ -35,7 +35,8 @@ type Message struct {
 	LendOnly bool
 	// Scatter is only for sending. It may be read, more than once, until its gate closes.
 	Scatter fabric.Scatter
-	// Pieces, if set in the reply of a repeatable method, holds Scatter's list and is freed once that is sent.
+	// Pieces may be set in the reply of a repeatable method. It owns Scatter's list,
+	// and is freed once the reply has been sent.
 	Pieces *fabric.Pieces
 }
 
@@ -59,17 +60,17 @@ func (m Message) checkLimits() error {
 	return fabric.CheckLimits(len(m.Body)+frameRoom, len(m.Buffers), uint64(m.payloadBytes()))
 }
 
-// Session is one unbroken relation with one life of a peer. Services may use the
-// pointer as a key. Its methods may be called from any goroutine.
+// Session carries the calls to and from one incarnation of a peer. Services may use
+// the pointer as a key. Its methods may be called from any goroutine.
 type Session struct {
-	peer   *Peer
-	hub    *Hub
-	id     uint64
-	life   uint64
-	name   string
-	ctx    context.Context
-	cancel context.CancelCauseFunc
-	info   atomic.Pointer[fabric.Info]
+	peer        *Peer
+	hub         *Hub
+	id          uint64
+	incarnation uint64
+	name        string
+	ctx         context.Context
+	cancel      context.CancelCauseFunc
+	info        atomic.Pointer[fabric.Info]
 
 	features featureSet // the peer's
 
@@ -92,7 +93,7 @@ type Session struct {
 
 func newSession(p *Peer, id uint64, name string, info fabric.Info) *Session {
 	s := &Session{
-		peer: p, hub: p.hub, id: id, life: info.Life, name: name,
+		peer: p, hub: p.hub, id: id, incarnation: info.Life, name: name,
 		replies: respcache.New[response](respcache.Limits{}),
 		calls:   map[uint64]*Call{}, requests: map[uint64]*Incoming{},
 	}
@@ -104,7 +105,7 @@ func newSession(p *Peer, id uint64, name string, info fabric.Info) *Session {
 // Peer returns the link's peer.
 func (s *Session) Peer() *Peer { return s.peer }
 
-// Info describes the latest connection. Its Life never changes; its fabric may.
+// Info describes the latest connection. Its incarnation, Life, never changes; its fabric may.
 func (s *Session) Info() fabric.Info { return *s.info.Load() }
 
 // String names the peer, quoted, for errors: by the address that was dialed, or
@@ -134,22 +135,22 @@ func (s *Session) resume(conn fabric.Conn) {
 	s.mu.Lock()
 	s.conn, s.acks = conn, nil // the open has acknowledged everything
 	var messages []fabric.Message
-	var shed []Message
+	var discarded []Message
 	for _, c := range slices.SortedFunc(maps.Values(s.calls), func(a, b *Call) int { return cmp.Compare(a.id, b.id) }) {
 		if c.sent {
 			s.hub.counters.resent.Add(1)
 		}
 		if c.unwanted {
-			messages = append(messages, c.disinterest())
+			messages = append(messages, c.dropReplyNotice())
 		}
 		if c.cancelled {
-			messages, shed = append(messages, c.stub(nil)), append(shed, c.shed())
+			messages, discarded = append(messages, c.stub(nil)), append(discarded, c.takeContent())
 		} else {
 			messages = append(messages, c.outgoing(conn))
 		}
 	}
 	s.mu.Unlock()
-	for _, content := range shed {
+	for _, content := range discarded {
 		content.Release()
 	}
 	for _, m := range messages {

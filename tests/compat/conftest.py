@@ -55,11 +55,6 @@ def sides(request, old, new):
     new.close()
 
 
-@pytest.fixture(params=["shm", "tcp"])
-def fabric(request):
-    return request.param
-
-
 @pytest.fixture
 def linked(sides, fabric):
     server, client = sides

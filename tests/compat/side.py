@@ -1,7 +1,6 @@
 """What the tests ask of a process. It runs on both releases, so it keeps to the first one's API."""
 
 import contextlib
-import socket
 
 import numpy as np
 
@@ -191,13 +190,10 @@ class Side:
         for array, content in zip(self.cache.arrays(), contents, strict=True):
             array[...] = content
 
-    def prompt(self, contents):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+    def prompt(self, port, contents):
         options = {"llm.listenIpInfo": f"127.0.0.1:{port}"}
         keys = [llm_datadist.CacheKey(1, req_id=7)]
         self.start_datadist(llm_datadist.LLMRole.PROMPT, 1, options, contents, keys)
-        return port
 
     def decode(self, port, zeros):
         options = {"llm.SyncKvCacheWaitTime": str(1000 * TIMEOUT)}

@@ -1,11 +1,10 @@
 """A process of the first release and one of this checkout work together, in each role."""
 
 import os
-import subprocess
 
-import commits
 import numpy as np
 import pytest
+from helpers import ROOT, free_port, run
 
 RANDOM = np.random.default_rng(0)
 # Large enough for several parts of a frame, and for several windows of a transfer.
@@ -61,8 +60,7 @@ def test_another_secret_is_refused(sides, fabric):
 def test_a_request_that_the_release_cannot_serve_says_so(old, new):
     def ask(side):
         address = side.open({})
-        command = [os.environ.get("GO", "go"), "run", "./tests/compat/ask", address]
-        answers = subprocess.check_output(command, cwd=commits.ROOT, text=True)
+        answers = run(os.environ.get("GO", "go"), "run", "./tests/compat/ask", address, cwd=ROOT)
         side.close()
         return address, answers.splitlines()
 
@@ -218,4 +216,5 @@ def test_programs_are_looked_up(sides):
 def test_llm_datadist_pulls_a_cache(sides):
     prompt, decoder = sides
     contents = RANDOM.integers(0, 1 << 31, (2, 1, 1 << 20), np.int32)
-    assert_same(decoder.decode(prompt.prompt(contents), np.zeros_like(contents)), contents)
+    prompt.prompt(port := free_port(), contents)
+    assert_same(decoder.decode(port, np.zeros_like(contents)), contents)

@@ -25,16 +25,16 @@ const Name = "auto"
 
 // Fabric implements fabric.Fabric.
 type Fabric struct {
-	tcp       *tcp.Fabric
-	shortcuts []fabric.Fabric
-	shmOnly   bool
-	life      uint64
-	log       *slog.Logger
+	tcp         *tcp.Fabric
+	shortcuts   []fabric.Fabric
+	shmOnly     bool
+	incarnation uint64
+	log         *slog.Logger
 }
 
 // New returns the fabric that tries every way. config.Log must be set.
 func New(config tcp.Config) *Fabric {
-	f := &Fabric{tcp: tcp.New(config), life: config.Identity.Life, log: config.Log}
+	f := &Fabric{tcp: tcp.New(config), incarnation: config.Identity.Life, log: config.Log}
 	f.shortcuts = []fabric.Fabric{inproc.New(config.Identity), shm.New(config.Config)}
 	return f
 }
@@ -47,7 +47,7 @@ func NewShmOnly(config tcp.Config) *Fabric {
 	return f
 }
 
-func localName(life uint64) string { return fmt.Sprintf("podlink-%016x", life) }
+func localName(incarnation uint64) string { return fmt.Sprintf("podlink-%016x", incarnation) }
 
 // Dial implements fabric.Fabric.
 func (f *Fabric) Dial(ctx context.Context, route fabric.Route) (fabric.Conn, error) {
@@ -89,7 +89,7 @@ func (f *Fabric) Listen(address string) (fabric.Listener, error) {
 	l := &listener{Backlog: fabric.NewBacklog()}
 	// The shortcuts come first, so that they are there for whoever finds the address.
 	for _, shortcut := range f.shortcuts {
-		near, err := shortcut.Listen(localName(f.life))
+		near, err := shortcut.Listen(localName(f.incarnation))
 		switch {
 		case err == nil:
 			l.parts = append(l.parts, near)

@@ -63,11 +63,11 @@ func (c *conn) Serve(receive func(fabric.Incoming) error) (err error) {
 }
 
 func (c *conn) deliver(in *incoming, receive func(fabric.Incoming) error) error {
-	fate := errDropped // unless receive takes the message
-	defer func() { in.Finish(fate) }()
+	outcome := errDropped // unless receive takes the message
+	defer func() { in.Finish(outcome) }()
 	err := receive(in)
 	if err == nil && (in.read || !c.hasEnded()) {
-		fate = in.sendErr
+		outcome = in.sendErr
 	}
 	return err
 }

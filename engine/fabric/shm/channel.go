@@ -41,9 +41,9 @@ func (n notice) write(w *wire.Writer) {
 }
 
 // Each write wakes the lender, which costs about a tenth of what a batch of 128 KiB does.
-// So loans that come back in quick succession share one, within these bounds.
+// So loans that come back in quick succession share one, within these bounds and
+// timers.LoanReturnDelay.
 const (
-	maxReturnDelay  = timers.LoanReturnDelay
 	maxDelayedBytes = 512 << 10
 	maxDelayedLoans = 16
 )
@@ -76,11 +76,11 @@ func (c *channel) giveBack(loan uint64, size int) {
 	c.queue = append(c.queue, notice{kind: loanReturned, id: loan})
 	c.delayedBytes += size
 	switch {
-	case c.delayedBytes >= maxDelayedBytes || len(c.queue) >= maxDelayedLoans || time.Since(c.lastFlush) >= maxReturnDelay:
+	case c.delayedBytes >= maxDelayedBytes || len(c.queue) >= maxDelayedLoans || time.Since(c.lastFlush) >= timers.LoanReturnDelay:
 		c.flush()
 	case !c.flushPlanned:
 		c.flushPlanned = true
-		time.AfterFunc(maxReturnDelay, c.flushLate)
+		time.AfterFunc(timers.LoanReturnDelay, c.flushLate)
 	}
 }
 
@@ -92,8 +92,8 @@ func (c *channel) flushLate() {
 	c.flush()
 }
 
-// flush needs the lock. It saves waking a goroutine if the socket has room: a Unix
-// socket takes so few bytes whole or not at all.
+// flush needs the lock. It writes directly if the socket has room, which saves waking
+// a goroutine. A Unix socket takes a write this small either whole or not at all.
 func (c *channel) flush() {
 	c.delayedBytes = 0
 	if c.busy || len(c.queue) == 0 {

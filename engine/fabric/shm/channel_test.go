@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"podlink/engine/internal/timers"
 	"podlink/engine/memory"
 	"podlink/engine/wire"
 	"podlink/tests/fakeclock"
@@ -50,9 +51,9 @@ func TestAReturnWaitsOnlyBehindAnotherAndNotForLong(t *testing.T) {
 			c.giveBack(2, memory.ShareThreshold)
 			c.giveBack(3, memory.ShareThreshold)
 			assert.Empty(t, arrived(t, peer))
-			time.Sleep(maxReturnDelay)
+			time.Sleep(timers.LoanReturnDelay)
 			assert.Equal(t, []uint64{2, 3}, arrived(t, peer))
-			time.Sleep(maxReturnDelay)
+			time.Sleep(timers.LoanReturnDelay)
 		}
 	})
 }
@@ -78,7 +79,7 @@ func TestAnotherNoticeTakesDelayedReturnsAlong(t *testing.T) {
 		c.giveBack(2, 1)
 		c.post(notice{kind: segmentGone, id: 3})
 		assert.Equal(t, []uint64{1, 2, 3}, arrived(t, peer))
-		time.Sleep(maxReturnDelay)
+		time.Sleep(timers.LoanReturnDelay)
 		assert.Empty(t, arrived(t, peer))
 	})
 }

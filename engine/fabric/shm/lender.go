@@ -9,9 +9,9 @@ import (
 	"podlink/engine/status"
 )
 
-// lender keeps both sides' books for one connection.
+// lender tracks what one connection has lent and what it has borrowed.
 //
-// A lent buffer is held until the peer gives it back. If the connection ends
+// A lent buffer is retained until the peer gives it back. If the connection ends
 // first, the peer may still be using it, so its memory is never reused.
 type lender struct {
 	channel channel

@@ -13,11 +13,9 @@ import (
 	"podlink/engine/status"
 )
 
-const (
-	// smallBytes is the most that a message may put on the first lane, or write
-	// on its sender's goroutine.
-	smallBytes = 64 << 10
-)
+// smallBytes is the most that a message may put on the first lane, or write
+// on its sender's goroutine.
+const smallBytes = 64 << 10
 
 // Lender passes buffers by reference, over a channel of its own.
 type Lender interface {
@@ -137,8 +135,8 @@ func (c *conn) confirmIfOwed() {
 	}
 }
 
-// Close leaves the pipes open until the peer closes them, or for timers.Linger. Closing
-// a socket with unread bytes would make the peer's kernel drop what we sent.
+// Close leaves the pipes open until the peer closes them, or for timers.Linger.
+// Closing a socket with unread bytes would make the peer's kernel drop what we sent.
 func (c *conn) Close() error {
 	if c.closing.Swap(true) {
 		return nil

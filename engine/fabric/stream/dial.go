@@ -21,12 +21,12 @@ func Dial(ctx context.Context, config Config, route fabric.Route, count int, ope
 		pipe, err := open(ctx)
 		if err == nil {
 			pipes = append(pipes, pipe)
-			firstLife := terms.Info.Life
+			firstIncarnation := terms.Info.Life
 			err = withinDeadline(ctx, pipe, func() (err error) {
 				terms, err = config.greet(pipe, route, at)
 				return err
 			})
-			if err == nil && at.index > 0 && terms.Info.Life != firstLife {
+			if err == nil && at.index > 0 && terms.Info.Life != firstIncarnation {
 				err = status.Errorf(status.Unavailable, "two different nodes answered at this address")
 			}
 		}

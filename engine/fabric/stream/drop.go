@@ -44,7 +44,7 @@ func (l *lane) drop(f *outgoing) {
 	l.conn.noteDropped(f.left)
 	f.rest, f.fewPieces = fabric.Cursor{}, [3][]byte{}
 	f.err.Store(&fabric.ErrDropped)
-	f.letGo()
+	f.release()
 	f.message = fabric.Message{}
 }
 
@@ -103,7 +103,7 @@ func (c *conn) noteDropped(bytes int) {
 		return
 	}
 	for _, l := range c.lanes {
-		if socket, ok := l.pipe.(interface{ LimitUnsent(bytes int) }); ok {
+		if socket, ok := l.pipe.(unsentLimiter); ok {
 			socket.LimitUnsent(maxUnsentBytes)
 		}
 	}

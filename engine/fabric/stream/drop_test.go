@@ -102,14 +102,14 @@ func TestAMessageArrivesWholeOrAsItsFateSays(t *testing.T) {
 			return nil
 		})
 		require.ErrorContains(t, end, "hung up", "seed %d", seed)
-		for i, fate := range fates {
-			seen[fate]++
+		for i, outcome := range fates {
+			seen[outcome]++
 			err, arrived := arrivals[byte(i)]
-			require.Equal(t, !errors.Is(fate, fabric.ErrDropped), arrived, "seed %d, message %d", seed, i)
-			require.Equal(t, map[error]error{fabric.ErrFenced: fabric.ErrWithdrawn}[fate], err, "seed %d, message %d", seed, i)
+			require.Equal(t, !errors.Is(outcome, fabric.ErrDropped), arrived, "seed %d, message %d", seed, i)
+			require.Equal(t, map[error]error{fabric.ErrFenced: fabric.ErrWithdrawn}[outcome], err, "seed %d, message %d", seed, i)
 		}
 	}
-	require.Len(t, seen, 3, "each fate must occur: %v", seen)
+	require.Len(t, seen, 3, "each outcome must occur: %v", seen)
 }
 
 func TestAMessageThatHasBegunIsCutShortIfThePeerKnowsOfParts(t *testing.T) {

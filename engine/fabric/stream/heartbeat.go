@@ -80,8 +80,8 @@ func (c *conn) heardHeartbeat(record []byte) error {
 	return r.Finish()
 }
 
-// ResemblesHeartbeat tells a pipe that polls whether some bytes look like one
-// heartbeat of a connection with a single lane, and so are no sign of traffic.
+// ResemblesHeartbeat reports whether data looks like one heartbeat of a connection with
+// a single lane. A pipe that polls uses it to tell heartbeats from real traffic.
 func ResemblesHeartbeat(data []byte) bool {
 	return len(data) == prefixBytes+8+checksumBytes && frameKind(data[0]) == kindHeartbeat
 }

@@ -5,6 +5,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"podlink/engine/fabric"
 	"podlink/engine/internal/timers"
 	"podlink/engine/status"
@@ -43,7 +45,7 @@ type listener struct {
 	ctx     context.Context
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
-	room    chan struct{}
+	room    *semaphore.Weighted // counts the handshakes
 
 	mu      sync.Mutex
 	partial map[uint64]*assembly
@@ -60,7 +62,7 @@ type assembly struct {
 func Listen(config Config, source Source) fabric.Listener {
 	l := &listener{
 		Backlog: fabric.NewBacklog(), config: config.withDefaults(), source: source,
-		room: make(chan struct{}, MaxHandshakes), partial: map[uint64]*assembly{},
+		room: semaphore.NewWeighted(MaxHandshakes), partial: map[uint64]*assembly{},
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	l.workers.Go(l.acceptPipes)
@@ -94,18 +96,17 @@ func (l *listener) acceptPipes() {
 				return
 			}
 		}
-		select {
-		case l.room <- struct{}{}:
-			l.workers.Go(func() {
-				defer func() { <-l.room }()
-				defer status.Recover(l.logFailure)
-				l.logRefusal(arrival, l.welcome(arrival))
-			})
-		default:
+		if !l.room.TryAcquire(1) {
 			err := status.Errorf(status.Unavailable, "%d handshakes are unfinished, which is the limit", MaxHandshakes)
 			arrival.Refuse(err)
 			l.logRefusal(arrival, err)
+			continue
 		}
+		l.workers.Go(func() {
+			defer l.room.Release(1)
+			defer status.Recover(l.logFailure)
+			l.logRefusal(arrival, l.shakeHands(arrival))
+		})
 	}
 }
 
@@ -120,7 +121,7 @@ func (l *listener) logRefusal(arrival Arrival, err error) {
 	}
 }
 
-func (l *listener) welcome(arrival Arrival) error {
+func (l *listener) shakeHands(arrival Arrival) error {
 	ctx, cancel := context.WithTimeout(l.ctx, HandshakeTimeout)
 	defer cancel()
 	pipe, err := arrival.Open(ctx)

@@ -24,3 +24,6 @@ type Pipe interface {
 	// Close ends the calls in progress, and may be repeated.
 	Close() error
 }
+
+// unsentLimiter is a Pipe that can bound how many written bytes wait in the kernel.
+type unsentLimiter interface{ LimitUnsent(bytes int) }

@@ -136,7 +136,7 @@ func (in *incoming) deliver(receive func(fabric.Incoming) error) error {
 	return nil
 }
 
-// dropUnread skips what receive left, and reports if the lane has lost its place.
+// dropUnread skips what receive left unread. It fails if the connection has ended.
 func (in *incoming) dropUnread() error {
 	if !in.read {
 		buffers, _ := in.Read(fabric.Scatter{}) // only a broken connection matters here
@@ -172,7 +172,7 @@ func (in *incoming) Read(dst fabric.Scatter) ([]memory.Buffer, error) {
 		memory.ReleaseAll(buffers)
 		return nil, refusal
 	}
-	// Due from now on, because receive may close the connection before it returns.
+	// The confirmation is owed from here on, since receive may close the connection before it returns.
 	if in.prefix.confirm && !in.lane.conn.closing.Load() {
 		in.owed = true
 		in.lane.conn.owesConfirmation.Store(true)

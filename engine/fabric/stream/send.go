@@ -30,24 +30,25 @@ type outgoing struct {
 	state     atomic.Uint32
 	lends     bool
 	withdrawn bool
-	// marks counts those still to send, which are in neither rest nor left.
+	// marks counts the marks still to send, whose bytes are in neither rest nor left.
+	// untilMark is the bytes before the next one, and markSent how much of it has left.
 	marks, untilMark, markSent int
 	mark                       [markBytes]byte
 
-	// holders counts the writer and, if it is awaited, the confirmation.
-	holders atomic.Int32
-	err     atomic.Pointer[error]
+	// references counts the writer and, if it is awaited, the confirmation.
+	references atomic.Int32
+	err        atomic.Pointer[error]
 }
 
 func (c *conn) encode(kind frameKind, m fabric.Message) *outgoing {
 	checksums := c.terms.checksums
 	f := &outgoing{message: m, scatterBytes: m.Scatter.Len(), wanted: m.Wanted}
-	f.holders.Store(1)
+	f.references.Store(1)
 
 	head := make(wire.Writer, 0, prefixBytes+len(m.Header)+len(m.Buffers)*tableEntryBytes+checksumBytes)
 	prefix{kind, m.Confirm, len(m.Header), len(m.Buffers), uint64(f.scatterBytes)}.write(&head, checksums)
 	head.Raw(m.Header)
-	f.message.Header = nil // or a frame that waits would hold it twice
+	f.message.Header = nil // head has a copy, and a queued frame should not keep both
 	f.message.Buffers, f.lends = c.writeTable(&head, m)
 	head.U32(checksumIf(checksums, head[prefixBytes:]))
 
@@ -136,12 +137,12 @@ func (f *outgoing) withdraw() {
 func (f *outgoing) fail(err error) {
 	if f.take() {
 		f.err.CompareAndSwap(nil, &err)
-		f.letGo()
+		f.release()
 	}
 }
 
-func (f *outgoing) letGo() {
-	if f.holders.Add(-1) > 0 {
+func (f *outgoing) release() {
+	if f.references.Add(-1) > 0 {
 		return
 	}
 	f.manyPieces.Free()
@@ -184,7 +185,7 @@ func (l *lane) send(f *outgoing) {
 		return
 	}
 	if f.message.Confirm {
-		f.holders.Add(1)
+		f.references.Add(1)
 		w.unconfirmed = append(w.unconfirmed, f)
 	}
 	w.queuedBytes.Add(int64(f.left))
@@ -314,7 +315,7 @@ func (l *lane) account(n int) {
 				break
 			}
 			w.queuedFrames.Add(-1)
-			f.letGo()
+			f.release()
 		}
 		w.batch[finished] = nil
 		finished++
@@ -326,7 +327,7 @@ func (l *lane) account(n int) {
 	}
 }
 
-// confirmed takes the peer's word that it has read the oldest message that asked.
+// confirmed finishes the oldest message that wanted a confirmation.
 func (l *lane) confirmed() error {
 	w := &l.out
 	w.mu.Lock()
@@ -337,7 +338,7 @@ func (l *lane) confirmed() error {
 	f := w.unconfirmed[0]
 	w.unconfirmed = w.unconfirmed[1:]
 	w.mu.Unlock()
-	f.letGo()
+	f.release()
 	return nil
 }
 

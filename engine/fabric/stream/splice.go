@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// minSpliceBytes repays the system calls that a buffer then needs to itself.
+// minSpliceBytes is the size from which saving a copy is worth the extra system calls.
 const minSpliceBytes = 1 << 20
 
 // splice is a buffer of a frame whose pages go into the socket without a copy.
@@ -52,8 +52,8 @@ func (l *lane) writeSpliced(f *outgoing) (int, error) {
 	return n, nil
 }
 
-// sendFile does not block. It has no flag against SIGPIPE, for which the host may have
-// a handler or none, so the signal is held back and taken.
+// sendFile does not block. sendfile has no flag against SIGPIPE, which could kill the
+// host, so the signal is blocked around the call and consumed if it was raised.
 func sendFile(socket uintptr, file, offset, n int) (uintptr, unix.Errno) {
 	const setBytes = 8
 	runtime.LockOSThread()

@@ -8,7 +8,7 @@ import (
 	"podlink/engine/status"
 )
 
-// attemptsPerDial are spread over the time that a link has to come back in.
+// attemptsPerDial is how many attempts may start within the time that a link has to reconnect.
 const attemptsPerDial = 4
 
 // dialed is the outcome of one attempt.
