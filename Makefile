@@ -1,6 +1,6 @@
 # make                  out/libpodlink.so
 # make demo             two workers feed two trainers (DATA=file.npy or .npz for your own data)
-# make test             Go, C and Python tests (or test-go, test-c, test-python)
+# make test             all tests but the frameworks' (or test-go, test-c, test-python, test-compat, test-race)
 # make test-frameworks  tests with PyTorch, TensorFlow, JAX and Ray
 # make lint             linters (or lint-go, lint-c, lint-python)
 # make format           formats Go, C and Python
@@ -124,7 +124,7 @@ lint-c: $(call packages,lint)
 		$(CXX) -x c++ -std=c++17 -pedantic $(WARNINGS) -Iinclude -fsyntax-only $$header || exit; \
 	done
 	cd capi && $(GO) tool cgo -objdir ../out/lint -- -I../include $$($(GO) list -f '{{join .CgoFiles " "}}')
-	$(CC) $(WARNINGS) -Iinclude -Icapi -Iout/lint -fsyntax-only capi/*.c capi/*/*.c
+	$(CC) $(WARNINGS) -Iinclude -Icapi -Iout/lint -fsyntax-only capi/*.c
 
 lint-python: $(call packages,lint)
 	$(RUN_PYTHON) -m ruff check

@@ -9,7 +9,6 @@ import (
 	"math"
 	"unsafe"
 
-	"podlink/engine/cores"
 	"podlink/engine/kvcache"
 	"podlink/engine/memory"
 	"podlink/engine/status"
@@ -31,7 +30,6 @@ func addCache(verb string, node C.PodlinkNode, name *C.char, options *C.PodlinkC
 	if name != nil && *name == 0 {
 		refuse("the cache's name is empty")
 	}
-	cores.KeepProcessorFree()
 	cache, err := create()
 	if err == nil {
 		if cache.ReadOnly() {

@@ -8,13 +8,13 @@ package main
 
 /*
 #cgo CFLAGS: -I${SRCDIR}/../include -fvisibility=hidden
+// Go's race detector has functions of these names with other arguments, which bridge.h must not call.
+#cgo race CFLAGS: -D__tsan_acquire=podlink_absent_acquire -D__tsan_release=podlink_absent_release
 #cgo LDFLAGS: -Wl,--wrap=mmap
 #include "bridge.h"
 #include "podlink/tensor.h"
 */
 import "C"
-
-import _ "podlink/capi/monitor" // for its effect
 
 func main() {}
 

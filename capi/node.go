@@ -53,7 +53,7 @@ func importNodeOptions(in *C.PodlinkNodeOptions) engine.Options {
 //export goPodlinkNodeCreate
 func goPodlinkNodeCreate(options *C.PodlinkNodeOptions, out *C.PodlinkNode, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		cores.OwnRuntime()
+		cores.Tune(hostGetenv)
 		output(out, "node")
 		n, err := engine.NewNode(importNodeOptions(optionsInput(options, "options")))
 		if err == nil {

@@ -5,15 +5,12 @@
 #include <errno.h>
 #include <pthread.h>
 #include <signal.h>
-#include <sys/prctl.h>
 
 #include "bridge.h"
-#include "monitor/monitor.h"
 
 typedef struct Job {
   void *(*run)(void *);
   void *argument;
-  unsigned long timer_slack;
   struct Job *next;
 } Job;
 
@@ -21,7 +18,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t job_came = PTHREAD_COND_INITIALIZER;
 static Job *jobs;
 static int started, given;
-/* The runtime starts its first thread, its monitor and its template thread without a claim. */
+/* The runtime starts its first thread, sysmon and its template thread without a claim. */
 static int claimed = 3;
 
 static sigset_t mask_at_load;
@@ -40,12 +37,12 @@ static void *serve(void *unused) {
     if (!first) return unused;
     Job job = *first;
     free(first);
-    prctl(PR_SET_TIMERSLACK, job.timer_slack, 0, 0, 0);
     job.run(job.argument);
   }
 }
 
-/* It needs the lock. The runtime gives all its threads the mask of its first, less the faults. */
+/* The caller holds the lock. The new threads block signals. The runtime copies its first thread's
+ * mask to all the others, and unblocks only the signals of faults. */
 static bool start_up_to(int total) {
   sigset_t blocked, usual;
   sigfillset(&blocked);
@@ -99,7 +96,7 @@ int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, v
   pthread_mutex_lock(&lock);
   Job *job = start_up_to(given + 1) ? malloc(sizeof *job) : NULL;
   if (job) {
-    *job = (Job){run, argument, podlink_timer_slack(argument), jobs};
+    *job = (Job){run, argument, jobs};
     jobs = job;
     given++;
     pthread_cond_signal(&job_came);

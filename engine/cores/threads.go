@@ -2,7 +2,6 @@ package cores
 
 import (
 	"context"
-	"os"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -12,15 +11,16 @@ import (
 )
 
 const (
-	// ThreadPatience is how long work waits at a limit on threads while none comes free. The
-	// callbacks that have them may be waiting for that very work.
-	ThreadPatience = 10 * time.Second
-	// MaxProcessors keeps a large machine from starting threads that it may never use. Large
-	// transfers add their own, and $GOMAXPROCS overrides it.
+	// ThreadTimeout is how long a callback waits at a limit on threads while none comes free.
+	// It must not wait for ever, since the callbacks that have the threads may be waiting for it.
+	ThreadTimeout = 10 * time.Second
+	// MaxProcessors keeps a large machine from starting threads that it may never use.
+	// $GOMAXPROCS overrides it.
 	MaxProcessors = 16
-	// firstLoans of the least threads are for callbacks, and the rest run one processor.
-	firstLoans = 2
-	// roomInterval is how often a waiter looks for room that the host has given up.
+	// firstCallbackThreads is how many of the threads started at loading are kept for callbacks.
+	// The others are what the runtime needs with one processor.
+	firstCallbackThreads = 2
+	// roomInterval is how often a waiter checks whether the host has ended threads of its own.
 	roomInterval = 100 * time.Millisecond
 )
 
@@ -33,31 +33,34 @@ type supply struct {
 	growing sync.Mutex
 	total   int
 
-	free     atomic.Int64 // for callbacks
-	waiters  atomic.Int64
-	line     chan struct{} // held by the first waiter
-	returned chan struct{}
-	lastLoan time.Time // to a waiter; line guards it
+	free       atomic.Int64 // threads that callbacks may borrow
+	waiters    atomic.Int64
+	turn       chan struct{} // a lock that the first waiter has, and the others queue for
+	returned   chan struct{}
+	lastServed time.Time // when a waiter last got a thread; turn guards it
 }
 
-// threads is nil in a Go program, whose threads are its own affair.
+// threads is nil in a Go program, where the runtime starts threads as usual.
 var threads *supply
 
 func newSupply(least int, reserve func(int) bool, spare func() int) *supply {
 	s := &supply{
 		reserve: reserve, spare: spare, total: least,
-		line: make(chan struct{}, 1), returned: make(chan struct{}, 1),
+		turn: make(chan struct{}, 1), returned: make(chan struct{}, 1),
 	}
-	s.free.Store(firstLoans)
+	s.free.Store(firstCallbackThreads)
 	return s
 }
 
-// SupplyThreads says that the runtime has least threads, and that reserve brings them up to a
-// total if it can. spare tells how many more may start. Call it from init.
+// SupplyThreads makes the runtime live on threads that are started ahead of need. Call it from init.
+//
+// least is how many have been started. reserve starts more until there are total, and reports whether
+// it could. spare returns how many more the limits allow. If those are too few for GOMAXPROCS it is
+// lowered, even if the user set it, because a processor without a thread could hang the runtime.
 func SupplyThreads(least int, reserve func(total int) bool, spare func() int) {
 	threads = newSupply(least, reserve, spare)
 	wanted := runtime.GOMAXPROCS(0)
-	if os.Getenv("GOMAXPROCS") == "" {
+	if !startedWithGOMAXPROCS() {
 		wanted = min(wanted, MaxProcessors)
 	}
 	if processors := threads.addProcessors(wanted); processors < runtime.GOMAXPROCS(0) {
@@ -90,7 +93,7 @@ func (s *supply) grow(n int) bool {
 	return true
 }
 
-// BorrowThread comes before a callback that may block one of the runtime's threads for long.
+// BorrowThread must be called before a callback that may block one of the runtime's threads for long.
 // At a limit on threads it waits its turn. Unless it fails, call ReturnThread afterwards.
 func BorrowThread(ctx context.Context) error { return threads.borrow(ctx) }
 
@@ -105,15 +108,15 @@ func (s *supply) borrow(ctx context.Context) error {
 	s.waiters.Add(1)
 	defer s.waiters.Add(-1)
 	select {
-	case s.line <- struct{}{}:
-		defer func() { <-s.line }()
+	case s.turn <- struct{}{}:
+		defer func() { <-s.turn }()
 	case <-ctx.Done():
 		return status.FromContext(ctx)
 	}
 	for !s.takeFree() && !s.grow(1) {
-		if min(time.Since(arrival), time.Since(s.lastLoan)) > ThreadPatience {
+		if min(time.Since(arrival), time.Since(s.lastServed)) > ThreadTimeout {
 			return status.Errorf(status.ResourceExhausted,
-				"the process is at its limit on threads (ulimit -u, or pids.max of its cgroup), and none has come free for %v", ThreadPatience)
+				"the process is at its limit on threads (ulimit -u, or pids.max of its cgroup), and none has come free for %v", ThreadTimeout)
 		}
 		select {
 		case <-s.returned:
@@ -122,7 +125,7 @@ func (s *supply) borrow(ctx context.Context) error {
 			return status.FromContext(ctx)
 		}
 	}
-	s.lastLoan = time.Now()
+	s.lastServed = time.Now()
 	return nil
 }
 

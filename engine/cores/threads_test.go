@@ -33,7 +33,7 @@ func TestProcessorsTakeAQuarterOfTheRoom(t *testing.T) {
 func TestBorrowersQueueInOrderForAsLongAsThreadsComeFree(t *testing.T) {
 	fakeclock.Run(t, func(t *testing.T) {
 		s := supplyWithRoom(new(1))
-		for range firstLoans + 1 {
+		for range firstCallbackThreads + 1 {
 			require.NoError(t, s.borrow(t.Context()))
 		}
 		served := make(chan int, 5)
@@ -45,7 +45,7 @@ func TestBorrowersQueueInOrderForAsLongAsThreadsComeFree(t *testing.T) {
 			synctest.Wait()
 		}
 		for i := range cap(served) {
-			time.Sleep(ThreadPatience - time.Second)
+			time.Sleep(ThreadTimeout - time.Second)
 			require.Empty(t, served)
 			s.giveBack()
 			assert.Equal(t, i, <-served)
@@ -57,7 +57,7 @@ func TestABorrowerGivesUp(t *testing.T) {
 	fakeclock.Run(t, func(t *testing.T) {
 		room := 0
 		s := supplyWithRoom(&room)
-		for range firstLoans {
+		for range firstCallbackThreads {
 			require.NoError(t, s.borrow(t.Context()))
 		}
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
@@ -66,7 +66,7 @@ func TestABorrowerGivesUp(t *testing.T) {
 
 		start := time.Now()
 		assert.Equal(t, status.ResourceExhausted, status.CodeOf(s.borrow(t.Context())))
-		assert.Equal(t, ThreadPatience+roomInterval, time.Since(start))
+		assert.Equal(t, ThreadTimeout+roomInterval, time.Since(start))
 
 		room = 1
 		assert.NoError(t, s.borrow(t.Context()), "the host has given a thread up")

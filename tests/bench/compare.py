@@ -1,6 +1,6 @@
 """Times this checkout beside another commit, in turns, and reports the ratios.
 
-The commit is built under out/bench/commits. Results go to out/bench: compare.json and compare.md.
+The commit is built under out/commits. Results go to out/bench: compare.json and compare.md.
 The exit status is 1 if a bulk row has less than 90% of that commit's speed.
 """
 
@@ -8,13 +8,9 @@ import argparse
 import contextlib
 import functools
 import itertools
-import multiprocessing
 import os
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import report
@@ -34,8 +30,10 @@ from harness import (
 from run import machine
 
 sys.path.append(str(ROOT / "bindings" / "python"))
+sys.path.append(str(ROOT / "tests" / "compat"))
 
 import suite_feed
+from commits import NoSuchCommit, build, spawning_from
 from feed import contenders
 from kv import ends, pairs
 from suite_kv_latency import BLOCK_BYTES as SMALL_BYTES
@@ -55,44 +53,6 @@ TWO_READERS = f"{suite_feed.FIRST_COME}, 2 readers"
 BLOCK_BYTES, KV_TURN_BYTES, SMALL_PULLS = 32 << 10, 256 << 20, 1000
 # For each size: its bytes, and the calls in a turn.
 CALLS = {"4 MiB": (4 << 20, 40), "8 bytes": (8, 1000)}
-
-
-def build(revision: str) -> Path:
-    """Returns the root of a built copy of a commit."""
-    git = ["git", "-C", ROOT]
-    found = subprocess.run(
-        [*git, "rev-parse", "-q", "--verify", "--end-of-options", f"{revision}^{{commit}}"],
-        stdout=subprocess.PIPE,
-        text=True,
-        check=False,
-    )
-    if found.returncode:
-        sys.exit(f"{revision!r} is not a commit of this repository")
-    tree = OUT / "commits" / found.stdout.strip()
-    if not tree.exists():
-        tree.parent.mkdir(parents=True, exist_ok=True)
-        files = subprocess.check_output([*git, "archive", tree.name])
-        unfinished = Path(tempfile.mkdtemp(dir=tree.parent))
-        subprocess.run(["tar", "-x", "-C", unfinished], input=files, check=True)
-        unfinished.rename(tree)
-    subprocess.run(["make", "-s", "-C", tree], check=True)
-    return tree
-
-
-@contextlib.contextmanager
-def spawning_from(tree: Path) -> Iterator[None]:
-    """Processes that start meanwhile import a tree's package, which loads that tree's library."""
-    earlier = set(multiprocessing.active_children())
-    sys.path.insert(0, packages := str(tree / "bindings" / "python"))
-    try:
-        yield
-    finally:
-        sys.path.remove(packages)
-    for child in set(multiprocessing.active_children()) - earlier:
-        mappings = Path(f"/proc/{child.pid}/maps").read_text().splitlines()
-        loaded = {line.split(maxsplit=5)[-1] for line in mappings if "libpodlink" in line}
-        if loaded != {str((tree / "out" / "libpodlink.so").resolve())}:
-            sys.exit(f"a process that should run the library of {tree} has loaded {loaded}")
 
 
 # Each of these starts one tree's processes, and returns a function that takes one turn.
@@ -145,7 +105,7 @@ class Echo:
         return self.node.address
 
     def link(self, address):
-        self.peer = self.node.link(address, ends.PATIENCE)
+        self.peer = self.node.link(address, ends.TIMEOUT)
 
     def time_calls(self, nbytes, count):
         call = functools.partial(self.peer.call, "echo", sent := np.arange(nbytes // 8))
@@ -197,7 +157,10 @@ def main() -> int:
     if arguments.turns < 1:
         parser.error("--turns must be 1 or more")
     os.environ.pop("PODLINK_LIBRARY", None)
-    trees = {OURS: ROOT, arguments.revision: build(arguments.revision)}
+    try:
+        trees = {OURS: ROOT, arguments.revision: build(arguments.revision)}
+    except NoSuchCommit as error:
+        sys.exit(str(error))
     subprocess.run(["make", "-s", "-C", ROOT], check=True)
 
     rows = []

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import Process, Sample, Target, cpu_seconds, summarize, take_turns
-from kv.ends import PATIENCE, POOL_BYTES
+from kv.ends import TIMEOUT, POOL_BYTES
 
 import podlink
 
@@ -45,7 +45,7 @@ class Nodes:
             node = podlink.Node(None, self.fabric)
             cache = node.allocate_cache(None, 1, (blocks, block_bytes // 8), "int64")
             cache.tensors[0].fill(-1)
-            self.links.append((node.link(address, PATIENCE), cache))
+            self.links.append((node.link(address, TIMEOUT), cache))
 
     def pull(self, first, end, count):
         """Times some of the links, each pulling shuffled blocks at once."""
@@ -56,7 +56,7 @@ class Nodes:
             near = self.random.choice(cache.shape[0], count, replace=False)
             jobs.append((peer, str(block_bytes), far, cache, near))
         begun = time.perf_counter()
-        for transfer in [peer.pull(*arguments, PATIENCE) for peer, *arguments in jobs]:
+        for transfer in [peer.pull(*arguments, TIMEOUT) for peer, *arguments in jobs]:
             transfer.wait()
         seconds = time.perf_counter() - begun
         for _, _, far, cache, near in jobs:

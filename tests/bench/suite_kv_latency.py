@@ -7,7 +7,7 @@ import time
 import numpy as np
 from harness import Process, Sample, Target, summarize, take_turns
 from kv import pairs
-from kv.ends import PATIENCE
+from kv.ends import TIMEOUT
 from kv.pairs import ALLOCATED, PEERS, REGISTERED, SOCKETS, TCP
 
 import podlink
@@ -58,7 +58,7 @@ class Sharer:
     LARGE = (1024, 1 << 20)
 
     def __init__(self, fabric):
-        self.node = podlink.Node(fabric=fabric, peer_timeout=PATIENCE)
+        self.node = podlink.Node(fabric=fabric, peer_timeout=TIMEOUT)
         self.large = self.node.allocate_cache("large", 1, self.LARGE, "uint8")
         self.small = self.node.allocate_cache("small", 1, (1, BLOCK_BYTES), "uint8")
         self.large.tensors[0].fill(1)
@@ -67,7 +67,7 @@ class Sharer:
         return self.node.address
 
     def link(self, address):
-        self.peer = self.node.link(address, PATIENCE)
+        self.peer = self.node.link(address, TIMEOUT)
         self.blocks = np.random.default_rng(0).permutation(self.LARGE[0])
 
     def time_small_calls(self, beside_large):
@@ -84,7 +84,7 @@ class Sharer:
         for _ in range(200):
             time.sleep(0.001)
             begun = time.perf_counter()
-            self.peer.push(self.small, [0], "small", [0], PATIENCE).wait()
+            self.peer.push(self.small, [0], "small", [0], TIMEOUT).wait()
             seconds.append(time.perf_counter() - begun)
         stop.set()
         if beside_large:

@@ -7,8 +7,7 @@ import sys
 import textwrap
 
 import pytest
-
-PATIENCE = 60
+from helpers import TIMEOUT, capture, run_script
 
 PRELUDE = """
 import itertools, os, socket, sys, threading
@@ -27,14 +26,15 @@ def silent_address(held=[]):
 """
 
 
-def command(script):
-    return [sys.executable, "-Wignore::DeprecationWarning", "-c", PRELUDE + textwrap.dedent(script)]
+FLAGS = ["-Wignore::DeprecationWarning"]
+
+
+def source(script):
+    return PRELUDE + textwrap.dedent(script)
 
 
 def run(script):
-    done = subprocess.run(command(script), capture_output=True, text=True, timeout=PATIENCE)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout
+    return run_script(source(script), flags=FLAGS)
 
 
 def test_import_loads_nothing_so_forked_children_work():
@@ -209,16 +209,39 @@ def test_ctrl_c_interrupts_a_blocked_call_within_200_ms(prepare, call):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root may read another thread's timer slack")
-def test_one_thread_of_the_library_and_none_of_the_hosts_gets_more_timer_slack():
+def test_the_librarys_threads_have_the_hosts_timer_slack():
     run("""
-        def read(thread, name):
-            return open(f"/proc/{thread}/{name}").read()
-        usual = read(os.getpid(), "timerslack_ns")
-        with podlink.Node(fabric="tcp") as a, podlink.Node(fabric="tcp") as b:
-            a.serve("f", itertools.repeat(np.zeros(1 << 18)))
-            batches = b.read("f", a.address)
-            next(batches)
+        with podlink.Node(fabric="tcp"):
             threads = os.listdir("/proc/self/task")
-            (slow,) = [thread for thread in threads if read(thread, "timerslack_ns") != usual]
-            assert int(slow) != os.getpid()
+            slacks = {open(f"/proc/{thread}/timerslack_ns").read() for thread in threads}
+            assert len(threads) > 8 and len(slacks) == 1, slacks
     """)
+
+
+@pytest.mark.parametrize(
+    ("at_start", "set_later", "processors"),
+    [
+        ({}, {}, 2),
+        ({"PODLINK_TUNING": "off"}, {}, 1),
+        ({}, {"PODLINK_TUNING": "off"}, 1),
+        ({"GOMAXPROCS": "1"}, {}, 1),
+        ({}, {"GOMAXPROCS": "1"}, 1),
+    ],
+)
+def test_tuning_adds_a_processor_unless_it_is_off_or_gomaxprocs_is_set(
+    monkeypatch, at_start, set_later, processors
+):
+    monkeypatch.delenv("PODLINK_TUNING", raising=False)
+    monkeypatch.delenv("GOMAXPROCS", raising=False)
+    script = f"""
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        os.environ.update({set_later})
+        podlink.Node()
+        traces, trace_end = os.pipe()
+        os.dup2(trace_end, 2)
+        reader = open(traces)
+        print([reader.readline() for _ in range(3)][-1])  # the first may have been begun earlier
+    """
+    traced = {**os.environ, **at_start, "GODEBUG": "schedtrace=10"}
+    done = capture(sys.executable, "-c", source(script), env=traced, timeout=TIMEOUT)
+    assert f" gomaxprocs={processors} " in done.stdout, done.stderr

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from test_host_process import PATIENCE, command, run
+from helpers import TIMEOUT, Script
+from test_host_process import FLAGS, run, source
 
 import podlink
 
@@ -57,7 +58,7 @@ def test_children_of_the_users_code_have_the_programs_signal_mask():
 
 AS_A_USER = """
         import resource, time
-        import podlink._callee
+        import podlink._master.callee
         def limit(threads):
             resource.setrlimit(resource.RLIMIT_NPROC, (threads, threads))
             os.setuid(100_000 + os.getpid())
@@ -75,23 +76,22 @@ SERVER = """
 
 
 def assert_burst_is_served_and_leaves_room(server):
-    with podlink.Node(fabric="tcp", peer_timeout=PATIENCE) as node, ThreadPoolExecutor(150) as pool:
-        peer = node.link(server.stdout.readline().strip(), PATIENCE)
-        server.stdout.readline()
-        calls = [pool.submit(peer.call, "slow", timeout=PATIENCE) for _ in range(300)]
+    with podlink.Node(fabric="tcp", peer_timeout=TIMEOUT) as node, ThreadPoolExecutor(150) as pool:
+        peer = node.link(server.read_line(), TIMEOUT)
+        server.read_line()
+        calls = [pool.submit(peer.call, "slow", timeout=TIMEOUT) for _ in range(300)]
         assert [call.result() for call in calls] == [None] * 300
-        peer.call("start_own", 10, timeout=PATIENCE)
+        peer.call("start_own", 10, timeout=TIMEOUT)
         with pytest.raises(podlink.Error, match="can't start new thread"):
-            peer.call("start_own", 100, timeout=PATIENCE)
-        assert set(pool.map(lambda _: peer.call("slow", timeout=PATIENCE), range(150))) == {None}
+            peer.call("start_own", 100, timeout=TIMEOUT)
+        assert set(pool.map(lambda _: peer.call("slow", timeout=TIMEOUT), range(150))) == {None}
 
 
 def serving(restriction):
     script = (
         f"{AS_A_USER}{SERVER}        {restriction}\n        print(flush=True); sys.stdin.read()"
     )
-    pipe = subprocess.PIPE
-    return subprocess.Popen(command(script), stdin=pipe, stdout=pipe, text=True)
+    return Script(source(script), flags=FLAGS)
 
 
 @needs_root
@@ -126,7 +126,7 @@ def test_a_burst_of_calls_queues_under_a_cgroups_limit(cgroup):
 @needs_root
 def test_calls_that_wait_for_one_another_at_the_limit_fail_and_do_not_hang():
     printed = run(f"""{AS_A_USER}
-        podlink._callee._PATIENCE_SECONDS = 0.5
+        podlink._master.callee._THREAD_TIMEOUT = 0.5
         node = podlink.Node(fabric="tcp")
         peer = node.link(node.address, 60)
         node.expose("down", lambda depth: depth and peer.call("down", depth - 1))
@@ -144,11 +144,11 @@ def test_calls_that_wait_for_one_another_at_the_limit_fail_and_do_not_hang():
 def test_loading_at_the_limit_gives_an_error():
     printed = run("""
         import resource
-        library = open(podlink._native.library_path(), "rb").read()
+        library = open(podlink._ffi.native.library_path(), "rb").read()
         os.write(copy := os.memfd_create("library"), library)  # for a user who cannot read it
         resource.setrlimit(resource.RLIMIT_NPROC, (4, 4))
         os.setuid(100_000 + os.getpid())
-        podlink._native.library_path = lambda: f"/proc/self/fd/{copy}"
+        podlink._ffi.native.library_path = lambda: f"/proc/self/fd/{copy}"
         try:
             podlink.Node()
         except podlink.Error as error:

@@ -9,20 +9,26 @@ import (
 	"context"
 	"encoding/binary"
 	"math/rand/v2"
+	"os"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"podlink/engine/cores"
 	"podlink/engine/status"
 )
 
 // Timeout bounds a wait for something that must happen. It is long enough for a busy machine.
 const Timeout = time.Minute
 
-// Main is the body of a package's TestMain. It fails the run if a goroutine outlives the tests.
-func Main(m *testing.M) { goleak.VerifyTestMain(m) }
+// Main is the body of a package's TestMain. It tunes the runtime as the C library does, and fails the
+// run if a goroutine outlives the tests.
+func Main(m *testing.M) {
+	cores.Tune(os.Getenv)
+	goleak.VerifyTestMain(m)
+}
 
 // Eventually polls a condition on the caller's goroutine, and stops the test if it is not true within Timeout.
 func Eventually(t testing.TB, condition func() bool, msgAndArgs ...any) {

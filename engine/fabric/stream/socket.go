@@ -3,7 +3,6 @@ package stream
 import (
 	"io"
 	"syscall"
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -13,17 +12,9 @@ import (
 	"podlink/engine/memory"
 )
 
-const (
-	// callBytes keeps a system call so short that the scheduler need not hear of it. That
-	// would wake its monitor thread, which costs more than most calls. It has room
-	// for a part with what stands around it.
-	callBytes = partBytes + smallBytes
-	// gatherBytes is how much a sleeping reader lets arrive. Woken for every packet, it would
-	// cost the sender's core a third of its time.
-	gatherBytes = 1 << 20
-	// sleepPatience is how long a thread stays with a transfer that stands still.
-	sleepPatience = 2 * time.Millisecond
-)
+// callBytes is the most that one system call moves, as cores.SocketCall requires. It has room for
+// one part of a frame and the headers around it.
+const callBytes = partBytes + smallBytes
 
 // Socket is a connected stream socket, such as a *net.TCPConn.
 type Socket interface {
@@ -46,9 +37,9 @@ func NewSocketPipe(socket Socket) (*SocketPipe, error) {
 		return nil, err
 	}
 	p := &SocketPipe{Socket: socket, raw: raw}
-	p.read = vectorCall{trap: unix.SYS_RECVMSG, event: unix.POLLIN, wait: true}
+	p.read = vectorCall{trap: unix.SYS_RECVMSG, wait: true}
 	// The host may have its own handler for SIGPIPE.
-	p.write = vectorCall{trap: unix.SYS_SENDMSG, event: unix.POLLOUT, flags: unix.MSG_NOSIGNAL}
+	p.write = vectorCall{trap: unix.SYS_SENDMSG, flags: unix.MSG_NOSIGNAL}
 	p.read.bound, p.write.bound = p.read.attempt, p.write.attempt
 	return p, nil
 }
@@ -67,7 +58,7 @@ func (p *SocketPipe) Write(pieces [][]byte, gate *memory.Gate, wait bool) (int, 
 	return p.send(wait)
 }
 
-// writeFile is Write for n bytes of a file, which the kernel reads until the peer has them.
+// writeFile is Write for n bytes of a file. They must not change until the peer has received them.
 func (p *SocketPipe) writeFile(file, offset, n int) (int, error) {
 	p.write.prepare(nil, nil)
 	p.write.file, p.write.offset, p.write.size = file, offset, n
@@ -77,20 +68,18 @@ func (p *SocketPipe) writeFile(file, offset, n int) (int, error) {
 func (p *SocketPipe) send(wait bool) (int, error) {
 	p.write.wait = wait
 	n, err := p.write.result(p.raw.Write(p.write.bound))
-	if n >= gatherBytes/2 {
-		cores.GiveWay()
-	}
+	cores.YieldAfterSend(n)
 	return n, err
 }
 
-// LimitUnsent bounds the bytes that a TCP socket holds besides those on their way.
+// LimitUnsent bounds the bytes that a TCP socket queues and has not yet sent.
 func (p *SocketPipe) LimitUnsent(bytes int) {
 	_ = p.raw.Control(func(fd uintptr) {
 		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, bytes) // only a hint
 	})
 }
 
-// Close shuts the socket down first, because a forked child may hold it too.
+// Close shuts the socket down first, because a forked child may have it open too.
 func (p *SocketPipe) Close() error {
 	_ = p.raw.Control(func(fd uintptr) { _ = unix.Shutdown(int(fd), unix.SHUT_RDWR) })
 	return p.Socket.Close()
@@ -99,15 +88,14 @@ func (p *SocketPipe) Close() error {
 // vectorCall holds the state of one direction, so that a call allocates nothing.
 type vectorCall struct {
 	trap, flags uintptr
-	event       int16
-	bound       func(fd uintptr) bool
-	lowWater    int // the socket's SO_RCVLOWAT, or 0 for the default
+	// bound is the method value of attempt, which would be allocated each time it was taken.
+	bound func(fd uintptr) bool
 
 	vector []unix.Iovec
 	header unix.Msghdr
 	// A call with an empty vector sends from a file.
 	file, offset int
-	// size is that of the call's pieces, of which vector may hold only the first.
+	// size is the length of all the pieces. The vector holds at most callBytes of them.
 	size int
 	gate *memory.Gate
 	wait bool
@@ -127,38 +115,9 @@ func (v *vectorCall) prepare(pieces [][]byte, gate *memory.Gate) {
 	v.header = unix.Msghdr{Iov: unsafe.SliceData(v.vector), Iovlen: uint64(len(v.vector))}
 }
 
-// attempt reports whether the call is settled. If not, the runtime waits for the socket.
+// attempt makes one system call that does not block, and reports whether the read or write is over.
+// If not, Go's network poller waits for the socket and tries again, and the gate is left meanwhile.
 func (v *vectorCall) attempt(fd uintptr) bool {
-	for !v.enterKernel(fd) {
-		if v.size <= 2*smallBytes || !cores.TrySleep(func() bool { return v.sleep(fd) }) {
-			v.setLowWater(fd, 0)
-			return false
-		}
-	}
-	return true
-}
-
-// sleep waits on this thread, and reports whether the socket became ready. The kernel then
-// knows which thread feeds which, and keeps the two ends of a transfer near their data.
-func (v *vectorCall) sleep(fd uintptr) bool {
-	if v.event == unix.POLLIN {
-		v.setLowWater(fd, min(v.size-readAheadBytes, gatherBytes))
-	}
-	socket := [1]unix.PollFd{{Fd: int32(fd), Events: v.event}}
-	ready, _ := unix.Poll(socket[:], int(sleepPatience/time.Millisecond))
-	return ready > 0
-}
-
-// setLowWater wakes the socket's waiters if that many bytes are there already.
-func (v *vectorCall) setLowWater(fd uintptr, bytes int) {
-	if bytes != v.lowWater {
-		v.lowWater = bytes
-		_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVLOWAT, max(1, bytes)) // only a hint
-	}
-}
-
-// enterKernel makes one call that does not block, and reports whether that settles it.
-func (v *vectorCall) enterKernel(fd uintptr) bool {
 	if !v.gate.Enter() {
 		v.err = fabric.ErrFenced
 		return true
@@ -183,8 +142,7 @@ func (v *vectorCall) call(fd uintptr) (n uintptr, errno unix.Errno) {
 	if len(v.vector) == 0 {
 		return sendFile(fd, v.file, v.offset, min(v.size, callBytes))
 	}
-	n, _, errno = unix.RawSyscall(v.trap, fd, uintptr(unsafe.Pointer(&v.header)), v.flags)
-	return n, errno
+	return cores.SocketCall(v.trap, fd, uintptr(unsafe.Pointer(&v.header)), v.flags, 0)
 }
 
 func (v *vectorCall) result(pollErr error) (int, error) {

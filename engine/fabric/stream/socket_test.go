@@ -14,13 +14,11 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"podlink/engine/cores"
 	"podlink/engine/fabric"
 	"podlink/engine/memory"
 )
 
 func socketPair(t *testing.T) (*SocketPipe, *net.TCPConn) {
-	cores.OwnRuntime()
 	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	require.NoError(t, err)
 	defer func() { _ = listener.Close() }()
@@ -41,8 +39,8 @@ func socketPair(t *testing.T) (*SocketPipe, *net.TCPConn) {
 // The heartbeat would take a slow network for a dead one otherwise.
 func TestALargeReadReturnsTheFewBytesThatCome(t *testing.T) {
 	pipe, far := socketPair(t)
-	room := make([]byte, 4*gatherBytes)
-	for _, pause := range []time.Duration{0, sleepPatience / 4, 10 * sleepPatience} {
+	room := make([]byte, 2*callBytes)
+	for _, pause := range []time.Duration{0, time.Millisecond / 2, 20 * time.Millisecond} {
 		for _, size := range []int{len(room), 10} {
 			time.AfterFunc(pause, func() { _, _ = far.Write([]byte("few")) })
 			n, err := pipe.Read([][]byte{room[:size]}, nil)

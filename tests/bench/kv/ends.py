@@ -15,7 +15,7 @@ from harness import OUT
 import podlink
 
 POOL_BYTES = 512 << 20
-PATIENCE = 120.0
+TIMEOUT = 120.0
 SOCKETS = 2  # as many as podlink has for large messages
 THREADS = min(len(os.sched_getaffinity(0)), 8)  # as many as podlink copies with
 
@@ -142,19 +142,19 @@ class Podlink(End):
 
     def accept(self, address, near):
         if near:
-            self.peer = self.node.link(address, PATIENCE)
-            self.peer.open_cache("kv", PATIENCE)
+            self.peer = self.node.link(address, TIMEOUT)
+            self.peer.open_cache("kv", TIMEOUT)
 
     def start(self, push, far, near):
         if push:
-            return self.peer.push(self.cache, near, "kv", far, PATIENCE)
-        return self.peer.pull("kv", far, self.cache, near, PATIENCE)
+            return self.peer.push(self.cache, near, "kv", far, TIMEOUT)
+        return self.peer.pull("kv", far, self.cache, near, TIMEOUT)
 
     def finish(self, transfer):
         transfer.wait()
 
     def pull(self, far, near):
-        self.peer.pull("kv", far, self.cache, near, PATIENCE).wait()
+        self.peer.pull("kv", far, self.cache, near, TIMEOUT).wait()
 
     def remarks(self):
         fell_back = self.node.stats()["metrics"]["counters"]["kv_fallbacks_total"]
@@ -236,7 +236,7 @@ class Nixl(End):
 
     def finish(self, started):
         transfer, state = started
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while state == "PROC" and time.monotonic() < deadline:
             os.sched_yield()  # its own threads need the cores
             state = self.agent.check_xfer_state(transfer)
