@@ -2,6 +2,7 @@ package kvcache_test
 
 import (
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -59,4 +60,16 @@ func TestTheFirstCallAfterARestartReachesTheNewIncarnation(t *testing.T) {
 			call(t, p, near, old)
 		})
 	}
+}
+
+func TestTheWaitForALostPeerFollowsThePeerTimeout(t *testing.T) {
+	p := &pair{near: testkit.Must(engine.NewNode(engine.Options{PeerTimeout: 600 * time.Millisecond})), far: newNode(t, engine.Options{Listen: "127.0.0.1:0"})}
+	defer p.near.Close()
+	p.peer = testkit.Must(p.near.Link(t.Context(), p.far.Address()))
+	p.far.Close()
+	testkit.Eventually(t, func() bool { return p.peer.Current() == nil })
+	near := p.addCache(t, p.near, "", bytesLayout(1, 1, 1), kvcache.ReadWrite)
+	request := kvcache.NewRequest(near.Cache, []int64{0}, []int64{0})
+	require.Equal(t, kvcache.DefaultTimeout, request.Timeout)
+	testkit.RequireCode(t, status.Unavailable, outcome(p.remote(t, "kv").Pull(request)), "did not come back within 300ms")
 }
