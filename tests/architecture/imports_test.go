@@ -20,16 +20,18 @@ const root = "../.."
 // layers runs from the top down. A package imports only from layers below its own.
 var layers = [][]string{
 	{"capi"},
-	{"capi/monitor", "engine", "engine/master/graph", "engine/rpc/rpctest"},
+	{"capi/internal/handle", "engine", "engine/master/graph", "engine/rpc/rpctest"},
 	{"engine/feed", "engine/kvcache", "engine/master", "engine/pod", "engine/datadist"},
+	{"engine/internal/mover"},
+	{"engine/internal/call"},
 	{"engine/rpc"},
 	{"engine/link", "engine/taskrunner", "engine/respcache"},
 	{"engine/fabric/auto"},
 	{"engine/fabric/tcp", "engine/fabric/shm", "engine/fabric/inproc", "hccl"},
 	{"engine/fabric/stream"},
 	{"engine/fabric", "engine/tensor"},
-	{"engine/memory", "engine/wire", "engine/metrics", "engine/logqueue", "engine/cores"},
-	{"engine/status"},
+	{"engine/memory", "engine/wire", "engine/metrics", "engine/logqueue", "engine/cores", "engine/internal/backoff"},
+	{"engine/status", "engine/internal/syncx", "engine/internal/timers", "engine/internal/random"},
 }
 
 func layerOf(pkg string) int {
@@ -38,7 +40,7 @@ func layerOf(pkg string) int {
 
 func mayImport(pkg, imported string) bool {
 	if imported == "C" {
-		return pkg == "capi" || pkg == "capi/monitor"
+		return pkg == "capi"
 	}
 	own, isOurs := strings.CutPrefix(imported, "podlink/")
 	return !isOurs || layerOf(own) > layerOf(pkg) || pkg == "engine/datadist" && own == "engine/kvcache"
