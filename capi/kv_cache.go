@@ -32,9 +32,6 @@ func addCache(verb string, node C.PodlinkNode, name *C.char, options *C.PodlinkC
 	}
 	cache, err := create()
 	if err == nil {
-		if cache.ReadOnly() {
-			access = C.PODLINK_CACHE_IMMUTABLE
-		}
 		if err = service.Add(C.GoString(name), cache, kvcache.Access(access)); err == nil {
 			*out = caches.add(cache)
 		} else {

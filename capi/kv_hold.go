@@ -53,7 +53,7 @@ func goPodlinkHoldDecline(node C.PodlinkNode, peer C.PodlinkPeer, key *C.char, t
 func goPodlinkPullHeld(node C.PodlinkNode, peer C.PodlinkPeer, key *C.char, destination C.PodlinkCache, to *C.int64_t, count C.size_t, options *C.PodlinkTransferOptions, out *C.PodlinkTransfer, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
 		keep := bool(optionsInput(options, "options").keep_hold)
-		request := kvcache.Request{Local: caches.get(destination), LocalBlocks: hostBlocks(to, count, "destination_blocks")}
+		request := kvcache.NewRequest(caches.get(destination), hostBlocks(to, count, "destination_blocks"), nil)
 		return startTransfer(request, options, out, func(request kvcache.Request) (*kvcache.Transfer, error) {
 			return nodes.get(node).Caches().PullHeld(peers.get(peer), text(key, "key"), request, keep)
 		})

@@ -4,16 +4,12 @@ package main
 import "C"
 
 import (
-	"cmp"
 	"math"
-	"time"
 	"unsafe"
 
 	"podlink/engine/kvcache"
 	"podlink/engine/status"
 )
-
-const defaultTransferTimeout = 10 * time.Second
 
 type transferQueue = kvcache.Queue[C.PodlinkTransfer]
 
@@ -33,7 +29,9 @@ func startTransfer(request kvcache.Request, options *C.PodlinkTransferOptions, o
 	output(out, "transfer")
 	options = optionsInput(options, "options")
 	request.Tag = C.GoString(options.tag)
-	request.Timeout = max(0, cmp.Or(duration(options.timeout_us), defaultTransferTimeout))
+	if options.timeout_us != 0 {
+		request.Timeout = duration(options.timeout_us)
+	}
 	request.Layers = kvcache.Layers{First: int(options.first_layer), End: int(options.end_layer)}
 	request.RemoteLayers = kvcache.Layers{First: int(options.remote_first_layer), End: int(options.remote_end_layer)}
 	t, err := start(request)
@@ -46,18 +44,16 @@ func startTransfer(request kvcache.Request, options *C.PodlinkTransferOptions, o
 //export goPodlinkPull
 func goPodlinkPull(source C.PodlinkRemoteCache, from *C.int64_t, destination C.PodlinkCache, to *C.int64_t, count C.size_t, options *C.PodlinkTransferOptions, out *C.PodlinkTransfer, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		return startTransfer(kvcache.Request{
-			Local: caches.get(destination), RemoteBlocks: hostBlocks(from, count, "source_blocks"), LocalBlocks: hostBlocks(to, count, "destination_blocks"),
-		}, options, out, remoteCaches.get(source).Pull)
+		request := kvcache.NewRequest(caches.get(destination), hostBlocks(to, count, "destination_blocks"), hostBlocks(from, count, "source_blocks"))
+		return startTransfer(request, options, out, remoteCaches.get(source).Pull)
 	})
 }
 
 //export goPodlinkPush
 func goPodlinkPush(source C.PodlinkCache, from *C.int64_t, destination C.PodlinkRemoteCache, to *C.int64_t, count C.size_t, options *C.PodlinkTransferOptions, out *C.PodlinkTransfer, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		return startTransfer(kvcache.Request{
-			Local: caches.get(source), LocalBlocks: hostBlocks(from, count, "source_blocks"), RemoteBlocks: hostBlocks(to, count, "destination_blocks"),
-		}, options, out, remoteCaches.get(destination).Push)
+		request := kvcache.NewRequest(caches.get(source), hostBlocks(from, count, "source_blocks"), hostBlocks(to, count, "destination_blocks"))
+		return startTransfer(request, options, out, remoteCaches.get(destination).Push)
 	})
 }
 

@@ -73,7 +73,8 @@ inline Status TakeValues(const PodlinkBatchList &values, PodlinkHandle owner,
   for (size_t i = 0; i < values.count; i++) {
     if (values.batches[i].count != 1)
       return errors::InvalidArgument("value ", i, " holds ", values.batches[i].count,
-                                     " tensors, but C++ takes one");
+                                     " tensors, but C++ takes one, except in ExposeWithBatches and "
+                                     "CallPeerWithBatches");
     tensors->emplace_back(values.batches[i].tensors[0], shared);
   }
   SplitOwner(*tensors);
