@@ -3,12 +3,10 @@ package pod
 import (
 	"context"
 
-	"golang.org/x/sync/errgroup"
-
 	"podlink/engine/fabric"
+	"podlink/engine/internal/mover"
 	"podlink/engine/memory"
 	"podlink/engine/rpc"
-	"podlink/engine/status"
 )
 
 // A large program moves as one call for each piece. Other calls can then go in
@@ -63,19 +61,13 @@ func (l remoteLease) write(ctx context.Context, data []byte) error {
 func (l remoteLease) movePieces(ctx context.Context, data []byte, prepare func(int, fabric.Scatter) (rpc.Request, error)) error {
 	gate := new(memory.Gate)
 	defer gate.Close()
-	calls, ctx := errgroup.WithContext(ctx)
-	calls.SetLimit(piecesInFlight)
-	for index := range pieceCount(len(data)) {
-		calls.Go(func() (err error) {
-			defer status.Recover(func(bug error) { err = bug })
-			request, err := prepare(index, piece(data, index, gate))
-			if err != nil {
-				return err
-			}
-			reply, err := l.session.Call(ctx, request)
-			reply.Release()
+	return mover.InWindow(ctx, piecesInFlight, pieceCount(len(data)), func(ctx context.Context, index int) error {
+		request, err := prepare(index, piece(data, index, gate))
+		if err != nil {
 			return err
-		})
-	}
-	return calls.Wait()
+		}
+		reply, err := l.session.Call(ctx, request)
+		reply.Release()
+		return err
+	})
 }
