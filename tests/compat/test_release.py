@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 from helpers import ROOT, free_port, run
 
+# The time limit leaves out the fixtures, one of which builds the release.
+pytestmark = pytest.mark.timeout(300, func_only=True)
+
 RANDOM = np.random.default_rng(0)
 # Large enough for several parts of a frame, and for several windows of a transfer.
 LARGE = RANDOM.integers(0, 256, 9 << 20, np.uint8)
