@@ -23,7 +23,7 @@ import podlink
 
 MODEL = "distilbert/distilgpt2"
 BLOCKS, BLOCK_TOKENS, NEW_TOKENS = 128, 16, 16
-PATIENCE = 120.0
+TIMEOUT = 120.0
 PROMPTS = [
     "The quickest way to move a tensor between two processes is",
     " ".join(f"On day {day} the ship sailed {day * 7 % 23} miles." for day in range(1, 45)),
@@ -49,7 +49,7 @@ def places(blocks, tokens):
 
 
 def serve_prefill(fabric, pipe):
-    model, node = load_model(), podlink.Node(fabric=fabric, peer_timeout=PATIENCE)
+    model, node = load_model(), podlink.Node(fabric=fabric, peer_timeout=TIMEOUT)
     cache, pages = paged_cache(node, model.config)
     free, held, lock = random.sample(range(BLOCKS), BLOCKS), {}, threading.Lock()
 
@@ -63,7 +63,7 @@ def serve_prefill(fabric, pipe):
         states = [s for layer in past.layers for s in (layer.keys, layer.values)]
         for page, state in zip(pages, states, strict=True):
             page[places(blocks, len(prompt))] = state[0].transpose(0, 1)
-        node.hold(key, cache, blocks, lease=PATIENCE)
+        node.hold(key, cache, blocks, lease=TIMEOUT)
         return int(logits[0, -1].argmax())
 
     node.expose("prefill", prefill)
@@ -141,21 +141,21 @@ class Cutter:
 
 def run_decoder(address, model, texts, cut):
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    node = podlink.Node(fabric="tcp" if cut else "auto", peer_timeout=PATIENCE)
+    node = podlink.Node(fabric="tcp" if cut else "auto", peer_timeout=TIMEOUT)
     cache, pages = paged_cache(node, model.config)
     cutter = Cutter(address) if cut else None
-    peer = node.link(cutter.address if cut else address, PATIENCE)
+    peer = node.link(cutter.address if cut else address, TIMEOUT)
     all_equal = True
     for number, text in enumerate(texts):
         prompt = tokenizer(text).input_ids[NEW_TOKENS - model.config.n_positions :]
         key = f"request {number}"
-        first_token = peer.call("prefill", key, prompt, timeout=PATIENCE)
-        blocks = random.sample(range(BLOCKS), peer.claim(key, PATIENCE))
+        first_token = peer.call("prefill", key, prompt, timeout=TIMEOUT)
+        blocks = random.sample(range(BLOCKS), peer.claim(key, TIMEOUT))
         if cutter:
             for page in pages:
                 page.fill_(math.nan)
             cutter.arm(len(pages) * len(blocks), pages[0][0].nbytes, lambda: count_written(pages))
-        peer.pull_held(key, cache, blocks, timeout=PATIENCE).wait()
+        peer.pull_held(key, cache, blocks, timeout=TIMEOUT).wait()
 
         tokens = decode(model, pages, blocks, len(prompt), first_token)
         equal = tokens == generate_alone(model, prompt)
