@@ -1,6 +1,7 @@
 #!/bin/sh
 # Builds libpodlink.so at the path given. Make, CMake and the Python package all come through here.
-# GO names the go command. GOARCH and CC select another target, and LDFLAGS_GO adds linker flags.
+# GO names the go command. GOARCH and CC select another target. LDFLAGS_GO adds flags for Go's linker,
+# and LDFLAGS_CC for the C compiler that does the final link.
 set -eu
 
 go=${GO:-go}
@@ -35,6 +36,6 @@ headers=$(cat include/podlink/*.h | cksum | cut -d' ' -f1)
 GOROOT="$work/go" CGO_ENABLED=1 CGO_CFLAGS="${CGO_CFLAGS:--O2 -g} -DPODLINK_HEADERS=$headers" \
   "$work/go/bin/go" build -buildmode=c-shared -trimpath -buildvcs=false \
   -overlay "$work/overlay.json" -o "$work/libpodlink.so" \
-  -ldflags "${LDFLAGS_GO:-} -extldflags '-Wl,-soname,libpodlink.so.0 \"-Wl,--version-script=$work/exports.map\"'" \
+  -ldflags "${LDFLAGS_GO:-} -extldflags '${LDFLAGS_CC:-} -Wl,-soname,libpodlink.so.0 \"-Wl,--version-script=$work/exports.map\"'" \
   ./capi
 mv -f "$work/libpodlink.so" "$target"

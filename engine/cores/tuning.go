@@ -63,20 +63,6 @@ func addSpareProcessor() {
 	}
 }
 
-// SocketCall makes a system call on a non-blocking socket, which must move at most a few mebibytes.
-// It does not tell Go's scheduler, which would wake its monitor thread at a greater cost than
-// that of most such calls.
-//
-//go:uintptrescapes
-func SocketCall(trap, socket, a2, a3, a4 uintptr) (result uintptr, errno unix.Errno) {
-	if tuned.Load() {
-		result, _, errno = unix.RawSyscall6(trap, socket, a2, a3, a4, 0, 0)
-	} else {
-		result, _, errno = unix.Syscall6(trap, socket, a2, a3, a4, 0, 0)
-	}
-	return result, errno
-}
-
 // YieldAfterSend offers the core to other threads after a large send. The kernel often wakes a local
 // receiver on the sender's core, and it then reads the bytes while they are still in the cache.
 // It pauses beside threads that never sleep, since each would take a whole time slice.

@@ -2,13 +2,10 @@ package cores
 
 import (
 	"runtime"
-	"runtime/metrics"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 )
 
 // restoreTuning undoes what a test does to the switch and to GOMAXPROCS.
@@ -49,29 +46,6 @@ func TestTuneAddsOneProcessorUnlessTheUserHasDecided(t *testing.T) {
 			assert.Equal(t, Copiers()+tt.idle+tt.added, runtime.GOMAXPROCS(0))
 		})
 	}
-}
-
-// The test blocks in a call, as no real caller may, so that it can ask the scheduler about it.
-func TestWithTuningOffTheSchedulerSeesSocketCalls(t *testing.T) {
-	restoreTuning(t)
-	runtime.GOMAXPROCS(2)
-	readSwitch(environment(TuningVariable, "off"))
-	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM, 0)
-	require.NoError(t, err)
-	inSystemCalls := func() uint64 {
-		sample := []metrics.Sample{{Name: "/sched/goroutines/not-in-go:goroutines"}}
-		metrics.Read(sample)
-		return sample[0].Value.Uint64()
-	}
-	before, done := inSystemCalls(), make(chan struct{})
-	go func() {
-		defer close(done)
-		_, _ = SocketCall(unix.SYS_RECVFROM, uintptr(pair[0]), 0, 0, 0)
-	}()
-	assert.Eventually(t, func() bool { return inSystemCalls() > before }, 20*time.Second, time.Millisecond)
-	require.NoError(t, unix.Close(pair[1]))
-	<-done
-	require.NoError(t, unix.Close(pair[0]))
 }
 
 func TestYieldsStopWithTheSwitchAndPauseAfterASlowOne(t *testing.T) {

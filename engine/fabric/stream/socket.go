@@ -12,8 +12,8 @@ import (
 	"podlink/engine/memory"
 )
 
-// callBytes is the most that one system call moves, as cores.SocketCall requires. It has room for
-// one part of a frame and the headers around it.
+// callBytes is the most that one system call moves, which bounds the wait to close its gate.
+// It has room for one part of a frame and the headers around it.
 const callBytes = partBytes + smallBytes
 
 // Socket is a connected stream socket, such as a *net.TCPConn.
@@ -142,7 +142,8 @@ func (v *vectorCall) call(fd uintptr) (n uintptr, errno unix.Errno) {
 	if len(v.vector) == 0 {
 		return sendFile(fd, v.file, v.offset, min(v.size, callBytes))
 	}
-	return cores.SocketCall(v.trap, fd, uintptr(unsafe.Pointer(&v.header)), v.flags, 0)
+	n, _, errno = unix.Syscall(v.trap, fd, uintptr(unsafe.Pointer(&v.header)), v.flags)
+	return n, errno
 }
 
 func (v *vectorCall) result(pollErr error) (int, error) {

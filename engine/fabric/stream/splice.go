@@ -5,8 +5,6 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
-
-	"podlink/engine/cores"
 )
 
 // minSpliceBytes is the size from which saving a copy is worth the extra system calls.
@@ -63,7 +61,7 @@ func sendFile(socket uintptr, file, offset, n int) (uintptr, unix.Errno) {
 	var usual uint64
 	pipe, position := uint64(1)<<(unix.SIGPIPE-1), int64(offset)
 	_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGPROCMASK, unix.SIG_BLOCK, uintptr(unsafe.Pointer(&pipe)), uintptr(unsafe.Pointer(&usual)), setBytes, 0, 0)
-	sent, errno := cores.SocketCall(unix.SYS_SENDFILE, socket, uintptr(file), uintptr(unsafe.Pointer(&position)), uintptr(n))
+	sent, _, errno := unix.Syscall6(unix.SYS_SENDFILE, socket, uintptr(file), uintptr(unsafe.Pointer(&position)), uintptr(n), 0, 0)
 	if errno != unix.EAGAIN && int(sent) != n { // a call that fails half way returns what it had sent
 		_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGTIMEDWAIT, uintptr(unsafe.Pointer(&pipe)), 0, uintptr(unsafe.Pointer(new(unix.Timespec))), setBytes, 0, 0)
 	}
