@@ -55,10 +55,10 @@ func newSupply(least int, reserve func(int) bool, spare func() int) *supply {
 // SupplyThreads makes the runtime live on threads that are started ahead of need. Call it from init.
 //
 // least is how many have been started. reserve starts more until there are total, and reports whether
-// it could. spare returns how many more the limits allow. If those are too few for GOMAXPROCS it is
-// lowered, even if the user set it, because a processor without a thread could hang the runtime.
-func SupplyThreads(least int, reserve func(total int) bool, spare func() int) {
-	threads = newSupply(least, reserve, spare)
+// it could. If the limits on threads leave too few for GOMAXPROCS it is lowered, even if the user
+// set it, because a processor without a thread could hang the runtime.
+func SupplyThreads(least int, reserve func(total int) bool) {
+	threads = newSupply(least, reserve, SpareThreads)
 	wanted := runtime.GOMAXPROCS(0)
 	if !startedWithGOMAXPROCS() {
 		wanted = min(wanted, MaxProcessors)

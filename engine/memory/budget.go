@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"podlink/engine/internal/procfs"
 )
 
 // Sharing memory saves copies, but takes descriptors, mappings and address space that
@@ -70,7 +72,7 @@ func (c *mappingCount) spare() bool {
 	defer c.mu.Unlock()
 	own := int(c.own.Load())
 	if start := time.Now(); start.After(c.due) {
-		if limit, ok := numberIn("/proc/sys/vm/max_map_count", ""); ok {
+		if limit, ok := procfs.Number("/proc/sys/vm/max_map_count", ""); ok {
 			list, _ := os.ReadFile("/proc/self/maps") // if this fails, only our own count
 			c.limit, c.other = limit, bytes.Count(list, []byte("\n"))-own
 		}
@@ -86,7 +88,7 @@ func spareAddresses(private bool) int {
 	spare := math.MaxInt
 	within := func(resource int, label string) {
 		if limit := softLimit(resource); limit < math.MaxInt {
-			kibibytes, _ := numberIn("/proc/self/status", label)
+			kibibytes, _ := procfs.Number("/proc/self/status", label)
 			spare = min(spare, limit-kibibytes<<10)
 		}
 	}

@@ -3,7 +3,6 @@ package memory
 import (
 	"fmt"
 	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 	"unsafe"
@@ -59,22 +58,4 @@ func TestACacheThatMayNotFitIsNotTouched(t *testing.T) {
 	require.NoError(t, err)
 	defer b.Release()
 	assert.Zero(t, hugeKibibytes(t, b.data))
-}
-
-func TestNumbersAreReadFromTheKernelsFiles(t *testing.T) {
-	for _, tt := range []struct {
-		text, label string
-		want        int
-		ok          bool
-	}{
-		{"MemFree: 1 kB\nMemAvailable:   23 kB\n", "MemAvailable:", 23, true},
-		{"MemFree: 1 kB\n", "MemAvailable:", 0, false},
-		{"4096\n", "", 4096, true},
-		{"max\n", "", 0, false},
-	} {
-		path := filepath.Join(t.TempDir(), "file")
-		require.NoError(t, os.WriteFile(path, []byte(tt.text), 0o600))
-		n, ok := numberIn(path, tt.label)
-		assert.Equal(t, []any{tt.want, tt.ok}, []any{n, ok}, tt.text)
-	}
 }

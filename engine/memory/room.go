@@ -1,16 +1,18 @@
 package memory
 
 import (
-	"bytes"
 	"math"
-	"os"
-	"strconv"
+
+	"podlink/engine/internal/procfs"
 )
+
+// Cgroups returns the folders of this process's control group and of its visible ancestors.
+func Cgroups(controller string) []string { return procfs.Cgroups(controller) }
 
 // spareBytes estimates how much more memory this process can touch before the kernel ends it.
 func spareBytes() int {
 	spare := math.MaxInt
-	if kibibytes, ok := numberIn("/proc/meminfo", "MemAvailable:"); ok {
+	if kibibytes, ok := procfs.Number("/proc/meminfo", "MemAvailable:"); ok {
 		spare = kibibytes << 10
 	}
 	for _, group := range Cgroups("memory") {
@@ -28,22 +30,11 @@ func spareInCgroup(folder string) int {
 		{"stat", "hierarchical_memory_limit", "usage_in_bytes", "total_inactive_file"},
 	} {
 		prefix := folder + "/memory."
-		if limit, ok := numberIn(prefix+files.limit, files.label); ok {
-			used, _ := numberIn(prefix+files.usage, "")
-			reclaimable, _ := numberIn(prefix+"stat", files.reclaimable)
+		if limit, ok := procfs.Number(prefix+files.limit, files.label); ok {
+			used, _ := procfs.Number(prefix+files.usage, "")
+			reclaimable, _ := procfs.Number(prefix+"stat", files.reclaimable)
 			spare = min(spare, limit-max(0, used-reclaimable))
 		}
 	}
 	return spare
-}
-
-// numberIn returns the number that follows a label in a file of the kernel's.
-func numberIn(path, label string) (n int, ok bool) {
-	text, _ := os.ReadFile(path) // a missing file has no number
-	_, rest, _ := bytes.Cut(text, []byte(label))
-	for field := range bytes.FieldsSeq(rest) {
-		n, err := strconv.Atoi(string(field))
-		return n, err == nil
-	}
-	return 0, false
 }

@@ -31,7 +31,7 @@ var layers = [][]string{
 	{"engine/fabric/stream"},
 	{"engine/fabric", "engine/tensor"},
 	{"engine/memory", "engine/wire", "engine/metrics", "engine/logqueue", "engine/cores", "engine/internal/backoff"},
-	{"engine/status", "engine/internal/syncx", "engine/internal/timers", "engine/internal/random"},
+	{"engine/status", "engine/internal/syncx", "engine/internal/timers", "engine/internal/random", "engine/internal/procfs"},
 }
 
 func layerOf(pkg string) int {

@@ -1,27 +1,25 @@
-package main
+package cores
 
 import (
-	"bytes"
 	"math"
 	"os"
 	"path/filepath"
-	"strconv"
 
 	"golang.org/x/sys/unix"
 
-	"podlink/engine/memory"
+	"podlink/engine/internal/procfs"
 )
 
-// maxHostThreads is the most that is left to the host of a limit on threads. Up to that it gets a quarter.
+// Under a limit on threads, podlink leaves the host a quarter of the limit, but at most maxHostThreads.
 const maxHostThreads = 64
 
-// spareThreads returns how many more threads podlink may start, and still leave the host room
+// SpareThreads returns how many more threads podlink may start, and still leave the host room
 // under RLIMIT_NPROC and under pids.max of the process's cgroups. Far from a limit it is a lower bound.
-func spareThreads() int {
+func SpareThreads() int {
 	spare := spareOfUser()
-	for _, group := range memory.Cgroups("pids") {
-		if limit, limited := numberIn(filepath.Join(group, "pids.max")); limited {
-			used, _ := numberIn(filepath.Join(group, "pids.current"))
+	for _, group := range procfs.Cgroups("pids") {
+		if limit, limited := procfs.Number(filepath.Join(group, "pids.max"), ""); limited {
+			used, _ := procfs.Number(filepath.Join(group, "pids.current"), "")
 			spare = min(spare, spareUnder(limit, used))
 		}
 	}
@@ -37,7 +35,8 @@ func spareOfUser() int {
 	if user == 0 || unix.Getrlimit(unix.RLIMIT_NPROC, &limit) != nil || limit.Cur > math.MaxInt32 {
 		return math.MaxInt32
 	}
-	// Counting takes a millisecond, and the threads of all users are usually few enough.
+	// Counting the user's threads takes a millisecond. The kernel's total for all users is free,
+	// and serves as an upper bound while it is far below the limit.
 	var system unix.Sysinfo_t
 	if unix.Sysinfo(&system) == nil && 2*uint64(system.Procs) < limit.Cur {
 		return spareUnder(int(limit.Cur), int(system.Procs))
@@ -47,14 +46,8 @@ func spareOfUser() int {
 	for _, process := range processes {
 		var tasks unix.Stat_t
 		if name := process.Name(); name[0] <= '9' && unix.Stat("/proc/"+name+"/task", &tasks) == nil && int(tasks.Uid) == user {
-			used += int(tasks.Nlink) - 2
+			used += int(tasks.Nlink) - 2 // a folder has two links, and one for each folder in it
 		}
 	}
 	return spareUnder(int(limit.Cur), used)
-}
-
-func numberIn(path string) (n int, ok bool) {
-	text, _ := os.ReadFile(path) // a missing file has no number
-	n, err := strconv.Atoi(string(bytes.TrimSpace(text)))
-	return n, err == nil
 }
