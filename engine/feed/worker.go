@@ -182,7 +182,7 @@ func (w *worker) recordEnd(u *upstream) (complete bool) {
 	case !complete && r.lockstep != nil:
 		u.retired, w.state = true, absent
 	case !complete:
-		u.retire() // if the worker incarnations, it gives these batches to others
+		u.retire() // if the worker is alive, it gives these batches to others
 		r.noteLoss(w, u.session.Err())
 	case u.ending.kind == withdrawn:
 		r.noteLoss(w, u.ending.err)

@@ -58,7 +58,7 @@ def test_a_feed(nodes, serving, reading):
 @pytest.mark.usefixtures("columns_unknown")
 def test_light_batches_do_not_overfill_a_delivery(nodes):
     usual, plain = nodes
-    values = [0] * 2000 + [[True] * 2000] * 40  # the reader's appetite grows on the first
+    values = [0] * 2000 + [[True] * 2000] * 40  # the reader's credit grows on the first
     usual.serve("feed", values)
     assert list(plain.read("feed", usual.address)) == values
 
