@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import Process, Sample, Target, cpu_seconds, summarize, take_turns
-from kv.ends import TIMEOUT, POOL_BYTES
+from kv.ends import POOL_BYTES, TIMEOUT
 
 import podlink
 

@@ -10,7 +10,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	_ "podlink/capi/monitor" // as in the library
 	"podlink/engine/fabric"
 	"podlink/engine/link"
 	"podlink/engine/memory"
