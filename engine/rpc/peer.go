@@ -24,9 +24,9 @@ type Peer struct {
 	current atomic.Pointer[connection]
 
 	mu      sync.Mutex
-	session *Session   // nil between two sessions
-	changed syncx.Cond // announces a new session, or that the link is gone
-	lastErr error      // why the last session ended
+	session *Session    // nil between two sessions
+	changed *syncx.Cond // announces a new session, or that the link is gone; a pointer keeps Peer comparable
+	lastErr error       // why the last session ended
 	// references counts the results of Dial that are not yet released.
 	references   int
 	everRetained bool
@@ -42,7 +42,7 @@ type connection struct {
 }
 
 func newPeer(h *Hub, l *link.Link) *Peer {
-	return &Peer{hub: h, link: l, gone: make(chan struct{})}
+	return &Peer{hub: h, link: l, gone: make(chan struct{}), changed: new(syncx.Cond)}
 }
 
 // PeerOf returns the peer of a link, or nil if it does not speak podlink's protocol.

@@ -2,6 +2,7 @@
 package architecture
 
 import (
+	"errors"
 	"go/build"
 	"io/fs"
 	"os"
@@ -60,6 +61,9 @@ func productImports(t *testing.T) map[string][]string {
 				return fs.SkipDir
 			}
 			pkg, err := context.ImportDir(filepath.Join(root, path), 0)
+			if _, onlyFolders := errors.AsType[*build.NoGoError](err); onlyFolders {
+				return nil
+			}
 			imports[path] = pkg.Imports
 			return err
 		}))
