@@ -75,11 +75,11 @@ func TestAStaleHandleDoesNotReachTheNextUseOfItsEntry(t *testing.T) {
 	require.NoError(t, err)
 	stale := e.Publish()
 	require.NoError(t, Release(stale))
-	assert.Nil(t, table.Lock(stale))
+	require.Nil(t, table.Lock(stale))
 
 	live := e.Publish()
 	assert.Equal(t, stale%MaxSlots, live%MaxSlots)
-	assert.Nil(t, table.Lock(stale))
+	require.Nil(t, table.Lock(stale))
 	assert.Error(t, Release(stale))
 	assert.Same(t, e, table.Lock(live))
 }
