@@ -93,12 +93,11 @@ func (f *Feed) take(trainer string, n int) (elements []taskrunner.Element, err e
 	defer f.taking.RUnlock()
 	share := max(tensorWeight, min(f.window/windowDeliveries, maxDeliveryWeight))
 	quota := taskrunner.Quota{Elements: min(n, share/tensorWeight), Bytes: share}
-	elements = make([]taskrunner.Element, 0, min(n, 16))
 	switch runner := f.runner.(type) {
 	case *taskrunner.FCFS:
-		elements, err = runner.Take(context.Background(), quota, elements)
+		elements, err = runner.Take(context.Background(), quota, nil)
 	case *taskrunner.Caching:
-		elements, err = runner.Take(context.Background(), trainer, quota, elements)
+		elements, err = runner.Take(context.Background(), trainer, quota, nil)
 	}
 	if err = f.checkEnd(err); err != nil && !errors.Is(err, taskrunner.ErrEnd) {
 		f.source.Fail(err)

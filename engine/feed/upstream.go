@@ -139,6 +139,7 @@ func (u *upstream) admit(a *arrival) {
 		return
 	}
 	a.arrivedAt = time.Now()
+	r.ready = slices.Grow(r.ready, len(a.batches))
 	for i := range a.batches {
 		r.ready = append(r.ready, slot{a, i})
 	}

@@ -80,6 +80,9 @@ func (r *Caching) Take(ctx context.Context, trainerID string, quota Quota, into 
 			r.setCursor(trainerID, cursor)
 			return into, nil
 		}
+		if taken == 0 {
+			into = quota.makeRoom(into, int(r.head()-cursor)+s.queue.outcomes.count, next.PayloadBytes())
+		}
 		bytes += next.PayloadBytes()
 		into = append(into, Element{next.Retain(), next.Index})
 		if cursor == r.head() {

@@ -63,9 +63,11 @@ func (r *FCFS) Take(ctx context.Context, quota Quota, into []Element) ([]Element
 	if ready, err := r.await(ctx, quota.NoWait); !ready {
 		return into, err
 	}
-	if s.queue.nextElement() == nil {
+	first := s.queue.nextElement()
+	if first == nil {
 		return into, s.pop(new(Element))
 	}
+	into = quota.makeRoom(into, s.queue.outcomes.count, first.bytes)
 	for taken, bytes := 0, 0; ; taken++ {
 		next := s.queue.nextElement()
 		if next == nil || !quota.admits(taken, bytes, next.bytes) {

@@ -13,6 +13,7 @@ package taskrunner
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"podlink/engine/status"
 	"podlink/engine/tensor"
@@ -64,6 +65,18 @@ type Quota struct {
 // admits reports whether an element may follow those taken so far.
 func (q Quota) admits(taken, takenBytes, nextBytes int) bool {
 	return taken == 0 || (q.Elements <= 0 || taken < q.Elements) && (q.Bytes <= 0 || takenBytes+nextBytes <= q.Bytes)
+}
+
+// makeRoom grows a list for as many of the ready elements as the quota would admit if all
+// were as large as the first. Growing it one by one would leave as much garbage again.
+func (q Quota) makeRoom(list []Element, ready, firstBytes int) []Element {
+	if q.Elements > 0 {
+		ready = min(ready, q.Elements)
+	}
+	if q.Bytes > 0 && firstBytes > 0 {
+		ready = min(ready, q.Bytes/firstBytes)
+	}
+	return slices.Grow(list, ready)
 }
 
 // Stats describes a runner at one moment.

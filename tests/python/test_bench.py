@@ -32,7 +32,7 @@ def test_a_comparison_times_each_tree_only_on_its_own_library(load, tmp_path, mo
     (work,) = [work for work in compare.works() if work[0] == "Call, 4 MiB in and out, shm"]
     (ratio,) = compare.measure({"new": compare.ROOT, "old": compare.ROOT}, 1, *work).ratios
     assert (ratio.of, ratio.against, ratio.at_most) == ("new", "old", 1.11)
-    with pytest.raises(SystemExit, match=f"should run the library of {tmp_path}"):
+    with pytest.raises(RuntimeError, match=f"should run the library of {tmp_path}"):
         compare.measure({"new": compare.ROOT, "empty": tmp_path}, 1, *work)
 
 
