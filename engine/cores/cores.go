@@ -1,6 +1,6 @@
 // Package cores decides how podlink uses the machine's cores and threads. Its API is not stable.
 //
-// tuning.go holds all that steers Go's scheduler or the kernel's for speed, and one switch turns
+// tuning.go holds all that steers the schedulers or the collector for speed, and one switch turns
 // that off. threads.go keeps the C library within limits on threads, which is always needed.
 //
 // Here a core is a CPU, and a processor is one of the GOMAXPROCS slots in which Go runs goroutines.

@@ -2,6 +2,7 @@ package cores
 
 import (
 	"context"
+	"os"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -60,7 +61,7 @@ func newSupply(least int, reserve func(int) bool, spare func() int) *supply {
 func SupplyThreads(least int, reserve func(total int) bool) {
 	threads = newSupply(least, reserve, SpareThreads)
 	wanted := runtime.GOMAXPROCS(0)
-	if !startedWithGOMAXPROCS() {
+	if os.Getenv("GOMAXPROCS") == "" {
 		wanted = min(wanted, MaxProcessors)
 	}
 	if processors := threads.addProcessors(wanted); processors < runtime.GOMAXPROCS(0) {

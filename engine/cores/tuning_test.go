@@ -1,11 +1,15 @@
 package cores
 
 import (
+	"os"
+	"os/exec"
 	"runtime"
+	"runtime/metrics"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 )
 
 // restoreTuning undoes what a test does to the switch and to GOMAXPROCS.
@@ -39,6 +43,7 @@ func TestTuneAddsOneProcessorUnlessTheUserHasDecided(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			restoreTuning(t)
 			t.Setenv("GOMAXPROCS", tt.atStart)
+			t.Setenv("GOGC", "100") // the pacing of the collector cannot be undone
 			threads = tt.threads
 			defer func() { threads = nil }()
 			runtime.GOMAXPROCS(Copiers() + tt.idle)
@@ -46,6 +51,35 @@ func TestTuneAddsOneProcessorUnlessTheUserHasDecided(t *testing.T) {
 			assert.Equal(t, Copiers()+tt.idle+tt.added, runtime.GOMAXPROCS(0))
 		})
 	}
+}
+
+// The pacing cannot be undone, so the test runs in a process of its own.
+func TestOnlyASmallHeapIsCollectedLessOftenAndNotIfTheUserHasDecided(t *testing.T) {
+	const inChild = "PODLINK_TEST_CHILD"
+	if os.Getenv(inChild) == "" {
+		child := exec.Command(os.Args[0], "-test.run=^"+t.Name()+"$")
+		child.Env = []string{inChild + "=1"}
+		output, err := child.CombinedOutput()
+		require.NoError(t, err, "%s", output)
+		return
+	}
+	settlesAt := func(percent uint64) {
+		require.Eventually(t, func() bool {
+			runtime.GC()
+			setting := []metrics.Sample{{Name: "/gc/gogc:percent"}}
+			metrics.Read(setting)
+			return setting[0].Value.Uint64() == percent
+		}, time.Minute, time.Millisecond)
+	}
+	tune(environment(TuningVariable, "off"))
+	tune(environment("GOGC", "100"))
+	settlesAt(100)
+	tune(os.Getenv)
+	settlesAt(400)
+	large := make([]byte, garbageBytes)
+	settlesAt(100)
+	runtime.KeepAlive(large)
+	settlesAt(400)
 }
 
 func TestYieldsStopWithTheSwitchAndPauseAfterASlowOne(t *testing.T) {
