@@ -19,6 +19,21 @@ func awaitCopy(t *testing.T, device *fakedevice.Device) {
 	testkit.Eventually(t, func() bool { return device.Pending() > 0 }, "no copy reached the device")
 }
 
+// stallWhileReadingAHold makes the hold "r" on a device of the far node, and returns once
+// a pull of it is stuck in that device.
+func stallWhileReadingAHold(t *testing.T) (p *pair, far cache, pull *kvcache.Transfer, resume func()) {
+	device := fakedevice.New(t)
+	p = newPair(t, "tcp", false)
+	p.farDevice = device
+	near, far := p.heldCaches(t, bytesLayout(1, 4, 64))
+	p.holdAll(t, far)
+	resume = device.Stall()
+	t.Cleanup(resume)
+	pull = p.pullLayers(t, near, 0, 1, true)
+	awaitCopy(t, device)
+	return p, far, pull, resume
+}
+
 // requireAtWork uses the far node's lock, its events, and its connection to the near one.
 func (p *pair) requireAtWork(t *testing.T) {
 	host := &pair{near: p.near, far: p.far, peer: p.peer}
@@ -41,15 +56,7 @@ func TestAHoldThatADeviceIsReadingEndsLateAndHoldsUpNothingElse(t *testing.T) {
 		{"its cache closed", func(_ *pair, far cache) error { far.Close(); return nil }, kvcache.Withdrawn},
 	} {
 		t.Run(tt.name, func(t *testing.T) {
-			device := fakedevice.New(t)
-			p := newPair(t, "tcp", false)
-			p.farDevice = device
-			near, far := p.heldCaches(t, bytesLayout(1, 4, 64))
-			p.holdAll(t, far)
-			resume := device.Stall()
-			defer resume()
-			pull := p.pullLayers(t, near, 0, 1, true)
-			awaitCopy(t, device)
+			p, far, pull, resume := stallWhileReadingAHold(t)
 			pull.Cancel()
 
 			ended := testkit.Start(func() error { return tt.end(p, far) })
@@ -74,15 +81,7 @@ func TestAHoldThatADeviceIsReadingEndsLateAndHoldsUpNothingElse(t *testing.T) {
 }
 
 func TestAKeyIsHeldAgainOnlyAfterItsLastHoldHasDrained(t *testing.T) {
-	device := fakedevice.New(t)
-	p := newPair(t, "tcp", false)
-	p.farDevice = device
-	near, far := p.heldCaches(t, bytesLayout(1, 4, 64))
-	p.holdAll(t, far)
-	resume := device.Stall()
-	defer resume()
-	p.pullLayers(t, near, 0, 1, true)
-	awaitCopy(t, device)
+	p, far, _, resume := stallWhileReadingAHold(t)
 	p.near.Close()
 	again := testkit.Start(func() (err error) {
 		for err = status.Errorf(status.AlreadyExists, ""); status.CodeOf(err) == status.AlreadyExists; time.Sleep(time.Millisecond) {
