@@ -1,0 +1,44 @@
+package memory
+
+import (
+	"context"
+
+	"podlink/engine/status"
+)
+
+// Mark is a point in a stream of the host's work on a device. A nil *Mark has been reached.
+type Mark struct {
+	reached chan struct{}
+	err     error
+}
+
+// NewMark is for a device, which calls reach once: when the work has finished, or has failed.
+func NewMark() (_ *Mark, reach func(error)) {
+	m := &Mark{reached: make(chan struct{})}
+	return m, func(err error) {
+		m.err = err
+		close(m.reached)
+	}
+}
+
+// MarkStream is OrderedDevice.Mark for any device, and for the host, which is nil.
+func MarkStream(device Device, stream DeviceStream) (*Mark, error) {
+	if ordered, ok := device.(OrderedDevice); ok && stream != NoStream {
+		return ordered.Mark(stream)
+	}
+	return nil, nil
+}
+
+// Wait returns once the work before the mark has finished. Never call it from inside a
+// gate, or a fence would wait for the host's work.
+func (m *Mark) Wait(ctx context.Context) error {
+	if m == nil {
+		return nil
+	}
+	select {
+	case <-m.reached:
+		return m.err
+	case <-ctx.Done():
+		return status.Annotate(status.FromContext(ctx), "wait for earlier work on the stream")
+	}
+}
