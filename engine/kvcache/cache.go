@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"podlink/engine/internal/mover"
 	"podlink/engine/memory"
 	"podlink/engine/status"
 	"podlink/engine/tensor"
@@ -26,6 +27,8 @@ type Cache struct {
 	whole memory.Buffer
 	// release, if set, gives a device's memory back.
 	release func()
+	// share, if set, lets peers on this host read a device's memory in place.
+	share   *mover.DeviceShare
 	gate    memory.Gate
 	closing sync.Once
 	entry   atomic.Pointer[entry]
@@ -58,21 +61,13 @@ func newHostCache(layout Layout, tensors []memory.Buffer) *Cache {
 
 // Wrap makes a cache of the caller's tensors, and takes references of its own.
 func Wrap(tensors []tensor.Tensor) (*Cache, error) {
-	layout := Layout{Tensors: len(tensors), DType: tensor.Uint8}
-	if len(tensors) > 0 {
-		layout.DType, layout.Shape = tensors[0].DType, tensors[0].Shape
-	}
-	if err := layout.check(); err != nil {
+	layout, err := LayoutOf(tensors)
+	if err != nil {
 		return nil, err
 	}
 	buffers, addresses := make([]memory.Buffer, len(tensors)), make([]uintptr, len(tensors))
 	for i, t := range tensors {
-		switch {
-		case t.DType != layout.DType:
-			return nil, status.Errorf(status.InvalidArgument, "tensor %d has dtype %v, but tensor 0 has %v", i, t.DType, layout.DType)
-		case !slices.Equal(t.Shape, layout.Shape):
-			return nil, status.Errorf(status.InvalidArgument, "tensor %d has shape %v, but tensor 0 has %v", i, t.Shape, layout.Shape)
-		case t.Data.Len() != layout.TensorBytes():
+		if t.Data.Len() != layout.TensorBytes() {
 			return nil, status.Errorf(status.InvalidArgument, "tensor %d has %d bytes, but its shape needs %d", i, t.Data.Len(), layout.TensorBytes())
 		}
 		buffers[i], addresses[i] = t.Data, uintptr(unsafe.Pointer(unsafe.SliceData(t.Data.Bytes())))
@@ -85,7 +80,8 @@ func Wrap(tensors []tensor.Tensor) (*Cache, error) {
 
 // WrapDevice makes a cache of the caller's tensors in a device's memory, one at each
 // address. If it succeeds, Close calls release once the device has finished with them.
-// release may be nil.
+// release may be nil. Peers can reach the tensors once the cache is added to a service, so
+// the host's own work on them must have finished by then.
 func WrapDevice(layout Layout, device memory.Device, addresses []memory.DeviceAddress, release func()) (*Cache, error) {
 	if err := layout.check(); err != nil {
 		return nil, err
@@ -104,6 +100,7 @@ func WrapDevice(layout Layout, device memory.Device, addresses []memory.DeviceAd
 	for _, address := range addresses {
 		c.regions = append(c.regions, memory.DeviceRegion(device, address, layout.TensorBytes()))
 	}
+	c.share = mover.ShareDevice(c.regions, &c.gate)
 	return c, nil
 }
 
@@ -128,6 +125,9 @@ func (c *Cache) Layout() Layout { return c.layout }
 // ReadOnly reports whether a tensor must not be written to, so that the cache has to be Immutable.
 func (c *Cache) ReadOnly() bool { return slices.ContainsFunc(c.tensors, memory.Buffer.ReadOnly) }
 
+// Device returns nil for a cache in host memory.
+func (c *Cache) Device() memory.Device { return c.regions[0].Device() }
+
 // Gate closes with the cache.
 func (c *Cache) Gate() *memory.Gate { return &c.gate }
 
@@ -138,7 +138,7 @@ func (c *Cache) Bytes(tensor int) []byte { return c.regions[tensor].Bytes() }
 // Tensors returns a new reference to each tensor. Those of an allocated cache
 // outlive Close.
 func (c *Cache) Tensors() ([]tensor.Tensor, error) {
-	if device := c.regions[0].Device(); device != nil {
+	if device := c.Device(); device != nil {
 		return nil, status.Errorf(status.FailedPrecondition, "the cache lies on %s, and a tensor is in host memory", device)
 	}
 	if !c.gate.Enter() {
@@ -155,12 +155,16 @@ func (c *Cache) Tensors() ([]tensor.Tensor, error) {
 // Close ends the cache's transfers and holds, and drops its references. Once it
 // has returned nothing writes to the memory, and no transfer succeeds with bytes
 // that were read afterwards. It may be repeated, but not from inside the gate.
+//
+// It waits for the peers that read a device's memory in place to let go of it, for
+// up to the peer time-out.
 func (c *Cache) Close() {
 	c.closing.Do(func() {
 		c.gate.Close()
 		if e := c.entry.Load(); e != nil {
 			e.service.remove(e)
 		}
+		c.share.Close()
 		memory.ReleaseAll(c.tensors)
 		if c.release != nil {
 			c.release()

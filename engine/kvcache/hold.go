@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"podlink/engine/internal/call"
+	"podlink/engine/memory"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
 )
@@ -16,15 +17,27 @@ type hold struct {
 	key           string
 	start, expiry time.Time
 	timer         *time.Timer
+	// filling is set while the host's own work may still be writing the blocks.
+	filling *filling
 }
 
 // Hold publishes blocks under a key until a peer pulls or declines them, or the
 // lease runs out. Exactly one Released event follows. If peer is not nil, it
 // counts as having claimed the hold.
 func (s *Service) Hold(key string, cache *Cache, blocks []int64, lease time.Duration, peer *rpc.Peer) error {
+	return s.HoldAfter(0, key, cache, blocks, lease, peer)
+}
+
+// HoldAfter is Hold for a cache on a device, where Hold uses the default stream. It does
+// not wait, but peers' claims and pulls do, for the work that is on the stream now.
+func (s *Service) HoldAfter(stream memory.DeviceStream, key string, cache *Cache, blocks []int64, lease time.Duration, peer *rpc.Peer) error {
+	var filled *memory.Mark
 	h, err := s.newHold(key, cache, blocks, lease)
 	if err == nil {
-		err = s.publish(h, peer)
+		filled, err = memory.MarkStream(cache.Device(), stream)
+	}
+	if err == nil {
+		err = s.publish(h, peer, filled)
 	}
 	return status.Annotate(err, "hold %.100q", key)
 }
@@ -51,7 +64,7 @@ func (s *Service) newHold(key string, cache *Cache, blocks []int64, lease time.D
 	return &hold{grant: grant{entry: e, part: part}, key: key, start: now, expiry: now.Add(lease)}, part.checkFits("held", cache.layout)
 }
 
-func (s *Service) publish(h *hold, peer *rpc.Peer) error {
+func (s *Service) publish(h *hold, peer *rpc.Peer, filled *memory.Mark) error {
 	var session *rpc.Session
 	if peer != nil {
 		if session = peer.Refresh(context.Background()); session == nil {
@@ -78,6 +91,9 @@ func (s *Service) publish(h *hold, peer *rpc.Peer) error {
 		return err
 	}
 	s.holds[h.key] = h
+	if filled != nil {
+		s.awaitFilled(h, filled)
+	}
 	h.timer = time.AfterFunc(time.Until(h.expiry), func() {
 		defer status.Recover(s.logFailure("end a hold"))
 		s.mu.Lock()
@@ -122,6 +138,7 @@ func (s *Service) release(h *hold, reason Reason, peer string, answer func()) {
 	s.revoke(&h.grant)
 	s.ended.add(&endedHold{h.key, h.ID, reason})
 	s.draining[h.key] = h
+	s.endFilling(h, reason.err())
 
 	announce := func() {
 		s.mu.Lock()
@@ -194,14 +211,17 @@ func (s *Service) liveHold(key string) (*hold, error) {
 	return nil, status.Errorf(status.NotFound, "the peer has no hold with that key: it was never made, or expired or ended long ago")
 }
 
-func (s *Service) serveClaim(from *rpc.Session, key string) (claim, error) {
+func (s *Service) serveClaim(in *rpc.Incoming, key string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	h, err := s.liveHold(key)
-	if err != nil {
-		return claim{}, err
+	if err == nil {
+		err = s.addClaimant(h, in.Session)
 	}
-	return claim{h.entry.grant.ID, h.Grant, h.part}, s.addClaimant(h, from)
+	if err == nil {
+		s.answerClaim(h, in)
+	}
+	return err
 }
 
 // serveSettle decides a pull's race with the end of its hold.

@@ -26,6 +26,27 @@ type Layout struct {
 	Shape   []int64
 }
 
+// LayoutOf returns the layout of a cache of such tensors, or says why they cannot make one.
+// It does not look at their data.
+func LayoutOf(tensors []tensor.Tensor) (Layout, error) {
+	l := Layout{Tensors: len(tensors), DType: tensor.Uint8}
+	if len(tensors) > 0 {
+		l.DType, l.Shape = tensors[0].DType, tensors[0].Shape
+	}
+	if err := l.check(); err != nil {
+		return l, err
+	}
+	for i, t := range tensors {
+		switch {
+		case t.DType != l.DType:
+			return l, status.Errorf(status.InvalidArgument, "tensor %d has dtype %v, but tensor 0 has %v", i, t.DType, l.DType)
+		case !slices.Equal(t.Shape, l.Shape):
+			return l, status.Errorf(status.InvalidArgument, "tensor %d has shape %v, but tensor 0 has %v", i, t.Shape, l.Shape)
+		}
+	}
+	return l, nil
+}
+
 func (l Layout) check() error {
 	size, err := tensor.ByteSize(l.DType, l.Shape)
 	switch {

@@ -1,10 +1,12 @@
 package kvcache
 
 import (
+	"context"
 	"maps"
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"podlink/engine/internal/mover"
 	"podlink/engine/memory"
@@ -12,7 +14,7 @@ import (
 	"podlink/engine/status"
 )
 
-// This is the owner's part in opening a cache. source.go has the reader's.
+// This is the owner's part in opening and closing a cache. source.go has the reader's.
 
 func (s *Service) serveFind(_ *rpc.Session, name string) (cache uint64, _ error) {
 	s.mu.Lock()
@@ -51,15 +53,45 @@ func (s *Service) serveOpen(from *rpc.Session, grantID uint64) (opened, error) {
 		return opened{}, err
 	}
 	e := g.entry
-	p.opened[e] = true
+	o := opened{Description: Description{e.cache.layout, e.access != ReadWrite}, grant: e.grant.Grant, name: e.name}
+	o.export, p.opened[e] = s.export(e, from)
+	return o, nil
+}
+
+// export needs the lock. It also reports whether the peer may import a device's memory.
+func (s *Service) export(e *entry, to *rpc.Session) (_ mover.Export, imports bool) {
+	if e.cache.share != nil {
+		return mover.NewDeviceExport(to, &s.table, e.cache.share)
+	}
 	// A mapping shows the whole cache, so one with no name is not lent.
 	var shared memory.Buffer
 	if e.name != "" {
 		shared = e.cache.whole
 	}
-	return opened{
-		Description: Description{e.cache.layout, e.access != ReadWrite},
-		grant:       e.grant.Grant, name: e.name,
-		export: mover.NewExport(from, &s.table, e.cache.regions, shared),
-	}, nil
+	return mover.NewExport(to, &s.table, e.cache.regions, shared), false
+}
+
+// tellReaders tells the peers that have opened a cache that it is closed. readers says
+// whether each may have imported its memory, which must not be freed under an importer.
+// wait returns once those have let go, or are gone.
+func (s *Service) tellReaders(e *entry, readers map[*rpc.Session]bool) (wait func()) {
+	ctx, cancel := context.WithTimeout(context.Background(), s.hub.PeerTimeout())
+	var importers sync.WaitGroup
+	for session, imports := range readers {
+		if !imports {
+			closedMethod.Post(session, e.grant.ID)
+			continue
+		}
+		importers.Go(func() {
+			defer status.Recover(s.logFailure("tell a peer of a closed cache"))
+			if _, err := closedMethod.Call(ctx, session, e.grant.ID); err != nil && session.Err() == nil {
+				s.hub.Log().Warn("a peer has not let go of a closed cache, so the device may not get its memory back yet",
+					"cache", e.name, "peer", peerName(session), "error", err)
+			}
+		})
+	}
+	return func() {
+		importers.Wait()
+		cancel()
+	}
 }

@@ -25,7 +25,8 @@ type partner struct {
 	unwatch func() bool
 	// running counts transfers, and opening lets one cache be opened at a time.
 	running, opening *semaphore.Weighted
-	// opened is the caches here that the peer has opened. The service's lock guards it.
+	// opened is the caches here that the peer has opened, each with whether it may have
+	// imported a device's memory. The service's lock guards it.
 	opened map[*entry]bool
 
 	mu      sync.Mutex

@@ -16,7 +16,8 @@ var (
 		Name: "kv.open", Request: call.U64[uint64], Reply: codeOpened, Repeatable: true, Follow: true,
 		ReleaseReply: func(o opened) { o.export.Release() },
 	}
-	// closedMethod tells a peer that has opened a cache to give its memory back.
+	// closedMethod tells a peer that has opened a cache to give its memory back, and is
+	// answered once it has.
 	closedMethod = call.Method[uint64, call.None]{Name: "kv.closed", Request: call.U64[uint64], Repeatable: true}
 	pushMethod   = call.Method[offer, call.None]{Name: "kv.push", Request: codeOffer}
 	notifyMethod = call.Method[notice, call.None]{Name: "kv.notify", Request: codeNotice}

@@ -23,7 +23,7 @@ func (r *Remote) Pull(request Request) (*Transfer, error) {
 	}
 	// A short pull gets no goroutine, which would take longer to wake than the copy to run.
 	tag := request.Tag
-	short := src != nil && tag == "" && t.plan.Bytes() <= shortPullBytes
+	short := src != nil && tag == "" && t.ready == nil && t.plan.Bytes() <= shortPullBytes
 	if short && t.copyNow(src) {
 		t.dropLists()
 		*t = Transfer{}

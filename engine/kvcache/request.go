@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"podlink/engine/internal/timers"
+	"podlink/engine/memory"
 	"podlink/engine/status"
 )
 
@@ -26,6 +27,9 @@ type Request struct {
 	Tag string
 	// Timeout ends the transfer as Cancel would. With 0 or less there is none.
 	Timeout time.Duration
+	// Stream is for a local cache on a device. The transfer touches its blocks only after the
+	// work that is on that stream now.
+	Stream memory.DeviceStream
 }
 
 // NewRequest returns a request with the defaults that it has in every language.
@@ -67,7 +71,11 @@ func (s *Service) newTransfer(d direction, request Request, explain func(error) 
 	if err := t.plan.to.checkNoRepeats(); err != nil {
 		return nil, err
 	}
-	return t, checkText("tag", request.Tag)
+	if err := checkText("tag", request.Tag); err != nil {
+		return nil, err
+	}
+	t.ready, err = memory.MarkStream(e.cache.Device(), request.Stream)
+	return t, err
 }
 
 // longLists reuses the memory of long block lists. The page faults of fresh memory

@@ -87,12 +87,13 @@ func NewService(hub *rpc.Hub) *Service {
 		holds: map[string]*hold{}, draining: map[string]*hold{}, partners: map[*rpc.Session]*partner{},
 		pulls: heldPulls{byHold: map[holdName]map[*Transfer]struct{}{}},
 	}
+	hub.Offer(rpc.FeatureDeviceShare)
 	findMethod.ServeInline(hub, s.serveFind)
 	openMethod.ServeInline(hub, s.serveOpen)
-	closedMethod.ServeInline(hub, s.serveClosed)
+	closedMethod.Serve(hub, s.serveClosed)
 	pushMethod.ServeBlocking(hub, s.servePush)
 	notifyMethod.ServeInline(hub, s.serveNotify)
-	claimMethod.ServeInline(hub, s.serveClaim)
+	claimMethod.Serve(hub, s.serveClaim)
 	settleMethod.Serve(hub, s.serveSettle)
 	declineMethod.Serve(hub, s.serveDecline)
 	mover.ServeReads(hub, s.findGranted)
@@ -158,7 +159,7 @@ func (s *Service) entryOf(cache *Cache) (*entry, error) {
 
 // remove ends all that uses a cache whose gate has closed.
 func (s *Service) remove(e *entry) {
-	var readers []*rpc.Session
+	readers := map[*rpc.Session]bool{}
 	s.mu.Lock()
 	delete(s.entries, e)
 	delete(s.names, e.name)
@@ -175,9 +176,9 @@ func (s *Service) remove(e *entry) {
 		}
 	}
 	for session, p := range s.partners {
-		if p.opened[e] {
+		if imports, opened := p.opened[e]; opened {
 			delete(p.opened, e)
-			readers = append(readers, session)
+			readers[session] = imports
 		}
 	}
 	for _, h := range slices.Collect(maps.Values(s.draining)) {
@@ -187,9 +188,7 @@ func (s *Service) remove(e *entry) {
 	}
 	s.mu.Unlock()
 
-	for _, session := range readers {
-		closedMethod.Post(session, e.grant.ID)
-	}
+	defer s.tellReaders(e, readers)()
 	for t := range transfers {
 		t.abort(errCacheClosed)
 	}

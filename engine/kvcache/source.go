@@ -51,7 +51,7 @@ func (p *partner) open(ctx context.Context, cache, grantID uint64) (*source, err
 		o.export.Release()
 		return nil, status.Errorf(status.InvalidArgument, "malformed message: the peer described another cache")
 	}
-	src := &source{o.Description, p.movers.Open(o.name, o.export, o.TensorBytes()), p, o.grant}
+	src := &source{o.Description, p.movers.Open(o.name, o.export, o.Tensors, o.TensorBytes()), p, o.grant}
 	if err := p.keep(src); err != nil {
 		src.Close()
 		return nil, err
@@ -73,18 +73,30 @@ func (p *partner) keep(src *source) error {
 	return nil
 }
 
-func (s *Service) serveClosed(from *rpc.Session, cache uint64) (call.None, error) {
-	p, err := s.partnerFor(from)
-	if err != nil {
-		return call.None{}, err
-	}
+// forget returns the source for a cache, if it is open, for the caller to close.
+func (p *partner) forget(cache uint64) *source {
 	p.mu.Lock()
+	defer p.mu.Unlock()
 	src := p.sources[cache]
 	delete(p.sources, cache)
-	p.mu.Unlock()
-	if src != nil {
-		// Unmapping a large cache takes too long for the connection's reader.
-		s.inBackground("close a peer's cache", src.Close)
+	return src
+}
+
+// serveClosed works while the service is closing too, since the peer may be waiting for it.
+func (s *Service) serveClosed(in *rpc.Incoming, cache uint64) error {
+	s.mu.Lock()
+	p := s.partners[in.Session]
+	s.mu.Unlock()
+	var src *source
+	if p != nil {
+		src = p.forget(cache)
 	}
-	return call.None{}, nil
+	// Unmapping a large cache takes too long for the connection's reader.
+	s.inBackground("close a peer's cache", func() {
+		defer closedMethod.Answer(in, call.None{})
+		if src != nil {
+			src.Close()
+		}
+	})
+	return nil
 }

@@ -16,6 +16,16 @@ type Stats struct {
 	Transfers    int `json:"transfers"`
 	Holds        int `json:"holds"`
 	UnreadEvents int `json:"unread_events"`
+	// Sources lists the peers' caches that this node has open and has read from.
+	Sources []SourceStats `json:"sources"`
+}
+
+// SourceStats describes a peer's cache.
+type SourceStats struct {
+	Peer string `json:"peer"`
+	Name string `json:"name"`
+	// Path is how the latest transfer came: "mapped", "cross_process", "direct" or "streamed".
+	Path string `json:"path"`
 }
 
 // CacheStats describes a cache.
@@ -27,22 +37,43 @@ type CacheStats struct {
 	Bytes      int     `json:"bytes"`
 	Registered bool    `json:"registered"`
 	ReadOnly   bool    `json:"read_only"`
+	// Device is such as "cuda:0", or empty for host memory.
+	Device string `json:"device,omitempty"`
 }
 
 // Stats returns the current figures.
 func (s *Service) Stats() Stats {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	stats := Stats{Caches: []CacheStats{}, Transfers: s.transfers, Holds: s.countHolds(), UnreadEvents: s.events.Len()}
+	stats := Stats{Caches: []CacheStats{}, Sources: []SourceStats{}, Transfers: s.transfers, Holds: s.countHolds(), UnreadEvents: s.events.Len()}
 	for e := range s.entries {
 		layout := e.cache.layout
-		stats.Caches = append(stats.Caches, CacheStats{
+		cache := CacheStats{
 			Name: e.name, Tensors: layout.Tensors, DType: layout.DType.String(), Shape: layout.Shape,
 			Bytes: layout.Tensors * layout.TensorBytes(), Registered: e.cache.whole.Len() == 0, ReadOnly: e.access != ReadWrite,
-		})
+		}
+		if device := e.cache.Device(); device != nil {
+			cache.Device = device.String()
+		}
+		stats.Caches = append(stats.Caches, cache)
 	}
 	slices.SortFunc(stats.Caches, func(a, b CacheStats) int { return cmp.Compare(a.Name, b.Name) })
+	for _, p := range s.partners {
+		stats.Sources = p.appendSources(stats.Sources)
+	}
+	slices.SortFunc(stats.Sources, func(a, b SourceStats) int { return cmp.Or(cmp.Compare(a.Peer, b.Peer), cmp.Compare(a.Name, b.Name)) })
 	return stats
+}
+
+func (p *partner) appendSources(list []SourceStats) []SourceStats {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, src := range p.sources {
+		if path := src.Path(); path != "" {
+			list = append(list, SourceStats{peerName(p.session), src.Name(), path})
+		}
+	}
+	return list
 }
 
 type meters struct {

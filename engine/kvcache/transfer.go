@@ -37,6 +37,8 @@ type Transfer struct {
 	few     [16]int32
 	gate    memory.Gate
 	start   time.Time
+	// ready is reached when the host's own work on the local blocks has finished.
+	ready *memory.Mark
 	// bytes is the size of the plan, once that is known.
 	bytes    atomic.Int64
 	unfenced atomic.Bool
@@ -106,13 +108,17 @@ func (t *Transfer) context() context.Context {
 	return ctx
 }
 
-// run completes the transfer with the outcome of work, on a goroutine of its own.
+// run completes the transfer with the outcome of work, on a goroutine of its own, once it is ready.
 func (t *Transfer) run(work func(ctx context.Context) error) {
 	go func() {
 		defer status.Recover(t.complete)
 		ctx := t.context()
 		defer t.cancel(nil)
-		t.complete(work(ctx))
+		err := t.ready.Wait(ctx)
+		if err == nil {
+			err = work(ctx)
+		}
+		t.complete(err)
 	}()
 }
 

@@ -23,10 +23,14 @@ func NewMark() (_ *Mark, reach func(error)) {
 
 // MarkStream is OrderedDevice.Mark for any device, and for the host, which is nil.
 func MarkStream(device Device, stream DeviceStream) (*Mark, error) {
-	if ordered, ok := device.(OrderedDevice); ok && stream != NoStream {
+	switch ordered, ok := device.(OrderedDevice); {
+	case stream == NoStream || stream == 0 && !ok:
+		return nil, nil
+	case !ok:
+		return nil, status.Errorf(status.InvalidArgument, "a stream was given, but the memory is not on a GPU; synchronize the stream instead")
+	default:
 		return ordered.Mark(stream)
 	}
-	return nil, nil
 }
 
 // Wait returns once the work before the mark has finished. Never call it from inside a

@@ -16,10 +16,13 @@ type Feature uint8
 const (
 	// FeatureColumns says that batches may come as they are, with no tensor.Batch.ExpandColumns.
 	FeatureColumns Feature = 0
+	// FeatureDeviceShare says that the description of a cache may end with a way to read a device's memory.
+	FeatureDeviceShare Feature = 1
 )
 
 var featureNames = map[Feature]string{
-	FeatureColumns: "columns",
+	FeatureColumns:     "columns",
+	FeatureDeviceShare: "device_share",
 }
 
 // String returns the feature's name, or its number if it is of a later release.

@@ -16,6 +16,8 @@ type Export struct {
 	addresses []uintptr
 	// lent is the grant table, and then the memory around the regions if that is lent too.
 	lent []memory.Buffer
+	// ticket takes the place of the addresses if the regions are on a device.
+	ticket *shareTicket
 }
 
 // NewExport describes regions to a peer. shared, unless it is empty, is memory that the
@@ -24,7 +26,7 @@ func NewExport(to *rpc.Session, table *GrantTable, regions []memory.Region, shar
 	if !to.Info().Lends || regions[0].Device() != nil {
 		return Export{}
 	}
-	e := Export{addressOf(table.memory.Bytes()), make([]uintptr, len(regions)), []memory.Buffer{table.memory.Retain()}}
+	e := Export{table: addressOf(table.memory.Bytes()), addresses: make([]uintptr, len(regions)), lent: []memory.Buffer{table.memory.Retain()}}
 	for i, region := range regions {
 		e.addresses[i] = addressOf(region.Bytes())
 	}
@@ -34,11 +36,20 @@ func NewExport(to *rpc.Session, table *GrantTable, regions []memory.Region, shar
 	return e
 }
 
+// NewDeviceExport is NewExport for a device's regions. If it reports true, the peer may
+// import them, and they must not be freed until it has closed its source.
+func NewDeviceExport(to *rpc.Session, table *GrantTable, share *DeviceShare) (Export, bool) {
+	if !to.Info().Lends || !to.Has(rpc.FeatureDeviceShare) {
+		return Export{}, false
+	}
+	return Export{lent: []memory.Buffer{table.memory.Retain()}, ticket: &share.shareTicket}, true
+}
+
 // Release drops the export's references.
 func (e Export) Release() { memory.ReleaseAll(e.lent) }
 
-// CodeExport is the layout of the export of that many regions. It takes all of the
-// message's buffers, and its method must set Follow.
+// CodeExport is the layout of the export of that many regions. It ends the record and
+// takes all of the message's buffers, and its method must set Follow.
 func CodeExport(c *call.Coder, e *Export, regions int) {
 	nearby := e.addresses != nil
 	call.Bool(c, &nearby)
@@ -51,7 +62,13 @@ func CodeExport(c *call.Coder, e *Export, regions int) {
 			call.U64(c, &e.addresses[i])
 		}
 	}
-	c.Message().LendOnly = nearby
+	if call.Optional(c, e.ticket != nil) {
+		if c.Reading() {
+			e.ticket = new(shareTicket)
+		}
+		codeShareTicket(c, e.ticket)
+	}
+	c.Message().LendOnly = nearby || e.ticket != nil
 	call.Buffers(c, &e.lent)
 }
 

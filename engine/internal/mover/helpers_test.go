@@ -102,7 +102,7 @@ func newScene(t testing.TB, w way, toDevice bool, size int) *scene {
 	session := rpctest.Connect(t, s.hub, far)
 	export, err := exportMethod.Call(t.Context(), session, call.None{})
 	require.NoError(t, err)
-	s.source = NewPeer(session, NewMeters(s.hub)).Open("test", export, size)
+	s.source = NewPeer(session, NewMeters(s.hub)).Open("test", export, len(o.list), size)
 	t.Cleanup(s.source.Close)
 	return s
 }

@@ -1,17 +1,13 @@
 package mover
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"sync"
-	"sync/atomic"
 
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
 	"podlink/engine/cores"
-	"podlink/engine/fabric"
 	"podlink/engine/memory"
 	"podlink/engine/status"
 )
@@ -50,7 +46,6 @@ type step struct {
 	local   []unix.Iovec
 	remote  []unix.RemoteIovec
 	grantID uint64
-	barrier atomic.Uint32
 }
 
 var spareSteps = sync.Pool{New: func() any { return new(step) }}
@@ -67,17 +62,14 @@ func nextStep(c *cursor) (_ *step, more bool) {
 func (*local) Supports(to memory.Device) bool { return to == nil }
 
 func (l *local) Start(ctx context.Context, job *Job, done func(error)) {
-	inBackground(func() error { return l.copyAll(ctx, job) }, done)
+	inBackground(func() error { return l.source.whileAlive(func() error { return l.copyAll(ctx, job) }) }, done)
 }
 
 // copyAll uses several cores if there are many steps.
 func (l *local) copyAll(ctx context.Context, job *Job) error {
-	peer, c := l.source.peer, newCursor(job.Plan)
-	if err := peer.CheckAlive(); err != nil {
-		return err
-	}
+	c := newCursor(job.Plan)
 	threads := max(1, min(cores.Copiers(), c.total/(2*stepBytes)))
-	err := runWindow(ctx, threads, func() (*step, bool) { return nextStep(&c) }, func(ctx context.Context, s *step) error {
+	return runWindow(ctx, threads, func() (*step, bool) { return nextStep(&c) }, func(ctx context.Context, s *step) error {
 		defer spareSteps.Put(s)
 		if copiers().Acquire(ctx, 1) != nil {
 			return status.FromContext(ctx)
@@ -85,11 +77,6 @@ func (l *local) copyAll(ctx context.Context, job *Job) error {
 		defer copiers().Release(1)
 		return l.copyStep(job, s)
 	})
-	if err != nil && !errors.Is(err, ErrRevoked) {
-		// A peer that dies in mid-copy looks like one that cannot be read.
-		return cmp.Or(peer.CheckAlive(), err)
-	}
-	return err
 }
 
 func (l *local) copyNow(job *Job) bool {
@@ -103,22 +90,5 @@ func (l *local) copyNow(job *Job) bool {
 }
 
 func (l *local) copyStep(job *Job, s *step) error {
-	source := l.source
-	if !job.Gate.Enter() {
-		return fabric.ErrFenced
-	}
-	defer job.Gate.Leave()
-	if !source.gate.Enter() {
-		return source.peer.WhyGone()
-	}
-	defer source.gate.Leave()
-	if !job.Grant.validIn(source.table) {
-		return ErrRevoked
-	}
-	err := l.copier.copy(job, s)
-	s.barrier.Add(1) // keeps the copy's loads ahead of the check
-	if !job.Grant.validIn(source.table) {
-		return ErrRevoked
-	}
-	return err
+	return l.source.copyUnderGrant(job, func() error { return l.copier.copy(job, s) })
 }

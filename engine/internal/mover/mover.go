@@ -7,9 +7,10 @@
 //
 //	mapped         copies from the owner's memory, which is mapped here
 //	cross_process  has the kernel copy from the owner's process
+//	direct         has a device copy from the owner's device memory
 //	streamed       asks the owner for the bytes, in calls
 //
-// A device's memory is reached through staging buffers, by any of them.
+// The movers for host memory reach a device's through staging buffers.
 //
 // Movers only read a peer's memory, and write only from inside the job's gate. So
 // closing that gate stops a job, whatever the peer is doing.

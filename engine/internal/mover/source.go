@@ -18,44 +18,51 @@ type Source struct {
 	// movers has the fastest first. Those before first have proved unusable.
 	movers []meteredMover
 	first  atomic.Int32
+	// latest is the mover that last finished a job.
+	latest atomic.Pointer[meteredMover]
 
 	// gate guards the memory that the export lends, which includes table.
 	gate   memory.Gate
 	export Export
-	table  []byte // nil if the peer's grant table is not mapped here
+	table  []byte  // nil if the peer's grant table is not mapped here
+	direct *direct // nil unless the peer has shared a device's memory
 }
 
 type meteredMover struct {
 	Mover
+	name  string
 	bytes *metrics.Counter
 }
 
 // Open finds the movers that can read what the peer has exported, and takes the export's
-// references over. Each region has regionBytes. The name is for the log.
-func (p *Peer) Open(name string, export Export, regionBytes int) *Source {
+// references over. It has that many regions, each of regionBytes. The name is for the log.
+func (p *Peer) Open(name string, export Export, regions, regionBytes int) *Source {
 	s := &Source{peer: p, name: name, export: export}
 	s.gate.Parent = &p.gate
 	for _, lent := range export.lent {
 		lent.Follow()
 	}
-	if info := p.session.Info(); info.Lends && export.addresses != nil {
-		if err := s.addLocalMover(info.PID, regionBytes); err != nil {
+	if info := p.session.Info(); info.Lends && (export.addresses != nil || export.ticket != nil) {
+		if err := s.addLocalMover(info.PID, regions, regionBytes); err != nil {
 			p.meters.reportFallback(s, err)
 		}
 	}
-	s.movers = append(s.movers, meteredMover{streamed{p.session}, p.meters.streamed})
+	s.movers = append(s.movers, meteredMover{streamed{p.session}, "streamed", p.meters.streamed})
 	return s
 }
 
-func (s *Source) addLocalMover(pid, regionBytes int) error {
+func (s *Source) addLocalMover(pid, count, regionBytes int) error {
 	if s.table = s.export.grantTable(); s.table == nil {
 		return status.Errorf(status.Unavailable, "the peer could not share memory, or this process has no room to map it")
 	}
 	switch regions := s.export.mappedRegions(regionBytes); {
+	case s.export.ticket != nil:
+		s.direct = &direct{source: s, ticket: s.export.ticket, count: count, regionBytes: regionBytes, views: map[memory.Device]*deviceView{}}
+		s.movers = append(s.movers, meteredMover{s.direct, "direct", s.peer.meters.direct})
 	case regions != nil:
-		s.movers = append(s.movers, meteredMover{&local{s, mapped(regions)}, s.peer.meters.mapped})
+		s.movers = append(s.movers, meteredMover{&local{s, mapped(regions)}, "mapped", s.peer.meters.mapped})
 	case pid != 0:
-		s.movers = append(s.movers, meteredMover{&local{s, &crossProcess{pid, s.export}}, s.peer.meters.crossProcess})
+		s.movers = append(s.movers, meteredMover{&local{s, &crossProcess{pid, s.export}}, "cross_process", s.peer.meters.crossProcess})
 	default:
 		return status.Errorf(status.Unavailable, "the peer's process is not visible from here")
 	}
@@ -65,7 +72,28 @@ func (s *Source) addLocalMover(pid, regionBytes int) error {
 // Close waits for the copies from lent memory, and gives that memory back. Call it once.
 func (s *Source) Close() {
 	s.gate.Close()
+	if s.direct != nil {
+		s.direct.close()
+	}
 	s.export.Release()
+}
+
+// Path names the mover that did the latest job, or is "" before the first.
+func (s *Source) Path() string {
+	if m := s.latest.Load(); m != nil {
+		return m.name
+	}
+	return ""
+}
+
+// Name returns the name that the source was opened with.
+func (s *Source) Name() string { return s.name }
+
+func (s *Source) record(m *meteredMover, job *Job) {
+	m.bytes.Add(job.Plan.Bytes())
+	if s.latest.Load() != m {
+		s.latest.Store(m)
+	}
 }
 
 // Usable reports whether the source is open and its session lasts.
@@ -89,11 +117,11 @@ func (s *Source) Revoked(g Grant) bool {
 // CopyNow reports whether it has done the whole job on the caller's goroutine. If not,
 // Start does it, or finds out why it cannot be done.
 func (s *Source) CopyNow(job *Job) bool {
-	m := s.movers[s.first.Load()]
+	m := &s.movers[s.first.Load()]
 	if now, ok := m.Mover.(immediate); !ok || !m.Supports(job.device()) || !now.copyNow(job) {
 		return false
 	}
-	m.bytes.Add(job.Plan.Bytes())
+	s.record(m, job)
 	return true
 }
 
@@ -108,9 +136,14 @@ func (s *Source) Copy(ctx context.Context, job *Job) error {
 }
 
 func (s *Source) startFrom(ctx context.Context, index int, job *Job, done func(error)) {
-	m := s.movers[index]
-	if !m.Supports(job.device()) {
-		m.Mover = staged{m.Mover, s.peer.stagingIn}
+	m := s.movers[index].Mover
+	switch {
+	case m.Supports(job.device()):
+	case m.Supports(nil):
+		m = staged{m, s.peer.stagingIn}
+	default:
+		s.startFrom(ctx, index+1, job, done) // the last mover supports the host
+		return
 	}
 	m.Start(ctx, job, func(err error) {
 		if errors.Is(err, errUnusable) && index+1 < len(s.movers) {
@@ -121,7 +154,7 @@ func (s *Source) startFrom(ctx context.Context, index int, job *Job, done func(e
 			return
 		}
 		if err == nil {
-			m.bytes.Add(job.Plan.Bytes())
+			s.record(&s.movers[index], job)
 		}
 		done(err)
 	})
