@@ -45,6 +45,9 @@ func addCache(verb string, node C.PodlinkNode, name *C.char, options *C.PodlinkC
 func goPodlinkCacheAllocate(node C.PodlinkNode, name *C.char, tensors C.size_t, dtype C.PodlinkDType, shape *C.int64_t, rank C.int32_t, options *C.PodlinkCacheOptions, out *C.PodlinkCache, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
 		return addCache("allocate", node, name, options, out, func() (*kvcache.Cache, error) {
+			if device := optionsInput(options, "options").device; device != C.PODLINK_DEVICE_HOST {
+				refuse("device is %d, but podlink allocates only host memory; allocate the tensors and register them", device)
+			}
 			return kvcache.Allocate(kvcache.Layout{Tensors: int(min(tensors, math.MaxInt)), DType: importDType(dtype), Shape: hostShape(shape, rank)})
 		})
 	})
@@ -56,7 +59,11 @@ func goPodlinkCacheRegister(node C.PodlinkNode, name *C.char, in *C.PodlinkTenso
 		if count > kvcache.MaxTensors {
 			refuse("a cache has 1 to %d tensors, not %d", kvcache.MaxTensors, count)
 		}
-		batch := importInPlace(array(in, count, "tensors"))
+		tensors := array(in, count, "tensors")
+		if wantsDevice(options) {
+			return registerOnDevice(node, name, tensors, options, out)
+		}
+		batch := importInPlace(tensors)
 		defer batch.Release()
 		return addCache("register", node, name, options, out, func() (*kvcache.Cache, error) { return kvcache.Wrap(batch.Tensors) })
 	})

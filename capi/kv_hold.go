@@ -12,10 +12,11 @@ import (
 func goPodlinkHoldPublish(node C.PodlinkNode, key *C.char, cache C.PodlinkCache, blocks *C.int64_t, count C.size_t, lease C.int64_t, options *C.PodlinkHoldOptions, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
 		var peer *rpc.Peer
-		if handle := optionsInput(options, "options").peer; handle != 0 {
-			peer = peers.get(handle)
+		options := optionsInput(options, "options")
+		if options.peer != 0 {
+			peer = peers.get(options.peer)
 		}
-		return nodes.get(node).Caches().Hold(text(key, "key"), caches.get(cache), hostBlocks(blocks, count, "blocks"), duration(lease), peer)
+		return nodes.get(node).Caches().HoldAfter(importStream(options.stream), text(key, "key"), caches.get(cache), hostBlocks(blocks, count, "blocks"), duration(lease), peer)
 	})
 }
 

@@ -28,7 +28,7 @@ func hostBlocks(blocks *C.int64_t, count C.size_t, name string) []int64 {
 func startTransfer(request kvcache.Request, options *C.PodlinkTransferOptions, out *C.PodlinkTransfer, start func(kvcache.Request) (*kvcache.Transfer, error)) error {
 	output(out, "transfer")
 	options = optionsInput(options, "options")
-	request.Tag = C.GoString(options.tag)
+	request.Tag, request.Stream = C.GoString(options.tag), importStream(options.stream)
 	if options.timeout_us != 0 {
 		request.Timeout = duration(options.timeout_us)
 	}

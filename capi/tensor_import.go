@@ -86,6 +86,15 @@ func giveBack(in *C.PodlinkTensor) {
 	}
 }
 
+// releaseOf returns a function that ends the tensor's loan, if it is one.
+func releaseOf(in *C.PodlinkTensor) func() {
+	release, context := in.release, hostContext(&in.release_context)
+	if release == nil {
+		return func() {}
+	}
+	return func() { C.callRelease(release, context) }
+}
+
 // takeTensor takes nothing if it refuses. To save an allocation, the tensor shares
 // likelyShape if its own shape is equal.
 func takeTensor(out *tensor.Tensor, in *C.PodlinkTensor, likelyShape []int64, pool *memory.Pool) {
@@ -93,13 +102,17 @@ func takeTensor(out *tensor.Tensor, in *C.PodlinkTensor, likelyShape []int64, po
 	if given := hostShape(in.shape, in.rank); !slices.Equal(given, likelyShape) {
 		shape = slices.Clone(given)
 	}
+	checkDataBytes(in, dtype, shape)
+	out.Data = takeData(in, hostBytes(in.data, in.data_bytes, "the tensor's data"), pool)
+	out.DType, out.Shape = dtype, shape
+}
+
+func checkDataBytes(in *C.PodlinkTensor, dtype tensor.DType, shape []int64) {
 	size, err := tensor.ByteSize(dtype, shape)
 	check(err)
 	if C.size_t(size) != in.data_bytes {
 		refuse("a %v tensor of shape %v needs %d bytes, but data_bytes is %d", dtype, shape, size, in.data_bytes)
 	}
-	out.Data = takeData(in, hostBytes(in.data, in.data_bytes, "the tensor's data"), pool)
-	out.DType, out.Shape = dtype, shape
 }
 
 func takeData(in *C.PodlinkTensor, data []byte, pool *memory.Pool) memory.Buffer {
@@ -107,8 +120,7 @@ func takeData(in *C.PodlinkTensor, data []byte, pool *memory.Pool) memory.Buffer
 	case in.owner != 0 && in.release != nil:
 		refuse("a tensor has both an owner and a release function")
 	case in.release != nil:
-		release, context := in.release, hostContext(&in.release_context)
-		return memory.Wrap(data, func() { C.callRelease(release, context) })
+		return memory.Wrap(data, releaseOf(in))
 	case in.owner != 0:
 		shared, ok := share(in.owner, data)
 		if !ok && len(data) > 0 {

@@ -13,13 +13,20 @@ extern "C" {
 /* Where memory lies. A device's value is DLPack's. */
 enum { PODLINK_DEVICE_HOST = 0, PODLINK_DEVICE_CUDA = 2 };
 
-/* A CUstream or cudaStream_t of the memory's device. podlink touches the memory only once the work
- * that is on the stream at the time of the call has finished, and does not block the call for that.
- * NULL is the default stream. For host memory it is ignored. */
-typedef void *PodlinkStream;
+/* A CUstream or cudaStream_t of the memory's device, cast to an integer. podlink touches the memory
+ * only once the work that is on the stream at the time of the call has finished. 0 is the default
+ * stream. Host memory takes no other. */
+typedef uintptr_t PodlinkStream;
 
 /* In place of a stream: the memory is ready now. */
-#define PODLINK_NO_STREAM ((PodlinkStream)UINTPTR_MAX)
+#define PODLINK_NO_STREAM UINTPTR_MAX
+
+/* Sends bytes to a device and back, and describes it if they arrive. Release description->owner.
+ *
+ * Errors: PODLINK_FAILED_PRECONDITION if the driver is missing or does not start;
+ *   PODLINK_NOT_FOUND if the process has no device with that index. */
+PODLINK_API PodlinkCode PodlinkDeviceCheck(int32_t kind, int32_t index, PodlinkBytes *description,
+                                           PodlinkError *error);
 
 #ifdef __cplusplus
 }

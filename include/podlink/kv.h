@@ -5,6 +5,7 @@
 #ifndef PODLINK_KV_H
 #define PODLINK_KV_H
 
+#include "podlink/device.h"
 #include "podlink/link.h"
 #include "podlink/tensor.h"
 
@@ -13,7 +14,8 @@ extern "C" {
 #endif
 
 /* Releasing a cache, or its node, ends its transfers and holds. Once that returns nothing writes
- * to the cache, and no transfer succeeds with bytes that were read from it afterwards. */
+ * to the cache, and no transfer succeeds with bytes that were read from it afterwards. For a
+ * device's memory it waits, up to the peer time-out, until peers on this host have let go of it. */
 typedef PodlinkHandle PodlinkCache;
 
 /* One cache of a peer. Its first use binds it to the cache that then has the name. Once that is
@@ -37,6 +39,12 @@ enum {
 typedef struct PodlinkCacheOptions {
   size_t struct_size;
   int32_t access;
+  /* For PodlinkCacheRegister of a device's memory: the call waits for this stream, since peers may
+   * use the cache at once. */
+  PodlinkStream stream;
+  /* For PodlinkCacheRegister: where the tensors lie. Those of a device are all on the same one,
+   * and have no owner. */
+  int32_t device;
 } PodlinkCacheOptions;
 
 /* Makes a cache of zeros, which peers on this host read fastest. With a NULL `name`, peers reach
@@ -54,7 +62,7 @@ PODLINK_API PodlinkCode PodlinkCacheRegister(PodlinkNode node, const char *name,
                                              const PodlinkCacheOptions *options,
                                              PodlinkCache *cache, PodlinkError *error);
 
-/* The cache's tensors, to read and write in place. Release tensors->owner. */
+/* The tensors of a cache in host memory, to read and write in place. Release tensors->owner. */
 PODLINK_API PodlinkCode PodlinkCacheTensors(PodlinkCache cache, PodlinkBatch *tensors,
                                             PodlinkError *error);
 
@@ -92,6 +100,8 @@ typedef struct PodlinkTransferOptions {
   bool keep_hold;
   /* Gives the handle 0 for a transfer that has succeeded by the time the call returns. */
   bool no_handle_if_done;
+  /* For a local cache on a device. The transfer waits for it, and the call does not. */
+  PodlinkStream stream;
 } PodlinkTransferOptions;
 
 /* Starts copying `count` blocks of `source` into `destination`. It never waits for the peer, but
@@ -152,6 +162,8 @@ typedef struct PodlinkHoldOptions {
   size_t struct_size;
   /* Counts as having claimed the hold. */
   PodlinkPeer peer;
+  /* For a cache on a device. Peers' claims and pulls wait for it, and the call does not. */
+  PodlinkStream stream;
 } PodlinkHoldOptions;
 
 /* Publishes blocks under a key that no other hold of the node has. Leave them unchanged until the

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_uint16, c_void_p
 
 from podlink._batch.encoding import CTensor
-from podlink._dlpack import dtypes
+from podlink._dlpack import cuda, dtypes
 from podlink._ffi.blocking import interruptible, micros, timed_out, watch
 from podlink._ffi.handle import Handle, Resource, owning
 from podlink._ffi.interrupts import pop_each
@@ -32,7 +32,7 @@ _READ_WRITE, _READ_ONLY, _IMMUTABLE = range(3)
 
 
 class _CacheOptions(Sized):
-    _fields_ = [("access", c_int32)]
+    _fields_ = [("access", c_int32), ("stream", c_size_t), ("device", c_int32)]
 
 
 class _CacheInfo(Sized):
@@ -46,7 +46,7 @@ class _CacheInfo(Sized):
 
 
 class _HoldOptions(Sized):
-    _fields_ = [("peer", HANDLE)]
+    _fields_ = [("peer", HANDLE), ("stream", c_size_t)]
 
 
 _NEW_CACHE = (POINTER(_CacheOptions), POINTER(HANDLE))
@@ -82,6 +82,13 @@ def _handle_of(cache: Cache, layers: range | None = None) -> int:
     return cache._handle.value  # ctypes takes a number several times faster than a Handle
 
 
+def _stream_for(registered: RegisteredTensors | None, stream: object) -> int:
+    """The handle for a `stream` argument."""
+    if stream is not None:
+        return cuda.stream_handle(stream)
+    return registered.current_stream() if registered is not None and registered.on_gpu else 0
+
+
 class NodeCaches(Resource):
     """The methods of Node for KV caches."""
 
@@ -107,38 +114,55 @@ class NodeCaches(Resource):
         sizes = [integer(size, "a size in shape") for size in shape]
         count, axes = integer(tensors, "tensors", 0), (c_int64 * len(sizes))(*sizes)
         arguments = (count, dtypes.parse(dtype), axes, len(axes))
-        return self._add_cache(_allocate, name, arguments, int(bool(read_only)), None)
+        return self._add_cache(
+            _allocate, name, arguments, _CacheOptions(access=bool(read_only)), None
+        )
 
     def register_cache(
-        self, name: str | None, arrays: Iterable[object], *, read_only: bool = False
+        self,
+        name: str | None,
+        arrays: Iterable[object],
+        *,
+        read_only: bool = False,
+        stream: object = None,
     ) -> Cache:
-        """Makes a cache of the caller's own dense arrays or CPU DLPack tensors, with no copy.
+        """Makes a cache of the caller's own dense arrays or DLPack tensors, with no copy.
 
-        If one of them cannot be written to, the cache is only a source. Until it is closed, they
-        refuse to be resized or moved to shared memory.
+        They are all in host memory, or all on one CUDA GPU. If one of them cannot be written to,
+        the cache is only a source. Until it is closed, they refuse to be resized or moved to shared
+        memory.
+
+        Args:
+            stream: For a GPU, as in Peer.pull. This call waits for it, since peers may use the
+                cache at once.
         """
         registered = RegisteredTensors(arrays)
         access = (_READ_ONLY if read_only else _READ_WRITE) if registered.writable else _IMMUTABLE
-        return self._add_cache(
-            _register, name, (registered.described, len(registered.described)), access, registered
+        options = _CacheOptions(
+            access=access,
+            stream=_stream_for(registered, stream),
+            device=cuda.CUDA * registered.on_gpu,
         )
+        arguments = (registered.described, len(registered.described))
+        return self._add_cache(_register, name, arguments, options, registered)
 
     def _add_cache(
         self,
         create: Callable[..., None],
         name: str | None,
         arguments: tuple[object, ...],
-        access: int,
+        options: _CacheOptions,
         registered: RegisteredTensors | None,
     ) -> Cache:
         encoded = None if name is None else text(name, "name")
-        options = _CacheOptions(access=access)
 
         def make(_cancellation: int = 0) -> Handle:
-            return Handle.create(create, self._handle, encoded, *arguments, options)
+            handle = Handle.create(create, self._handle, encoded, *arguments, options)
+            handle.kept = registered  # even if the caller has been interrupted meanwhile
+            return handle
 
-        # Zeroing a large allocated cache takes seconds.
-        handle = make() if registered else interruptible(make)
+        # Zeroing a large allocated cache takes seconds, and so may the work on a GPU's stream.
+        handle = make() if registered and not registered.on_gpu else interruptible(make)
         try:
             cache = Cache(self, handle, name, registered)
             # The node keeps the cache open. What its handles refer to must not keep the node alive.
@@ -164,19 +188,23 @@ class NodeCaches(Resource):
         lease: float = 30.0,
         *,
         peer: "PeerCaches | None" = None,
+        stream: object = None,
     ) -> None:
         """Publishes blocks under a key, for Peer.pull_held.
 
         Leave them unchanged until the one "released" event for the key. A `peer` counts as having
-        claimed the hold.
+        claimed the hold. For a cache on a GPU, peers wait for `stream`, which is as in Peer.pull.
         """
         if peer is not None and not isinstance(peer, PeerCaches):
             raise invalid(f"peer must come from Node.link, not be a {type(peer).__name__}")
         lease_us = micros(lease, "lease")
         if lease_us <= 0:
             raise invalid(f"lease must be finite and above 0, not {lease!r}")
-        options = _HoldOptions(peer=0 if peer is None else peer._handle.value)
         arguments = (_handle_of(cache), *block_list(blocks, "blocks"))
+        options = _HoldOptions(
+            peer=0 if peer is None else peer._handle.value,
+            stream=_stream_for(cache._registered, stream),
+        )
         _publish(self._handle, nonempty(key, "key"), *arguments, lease_us, options)
 
     def withdraw(self, key: str) -> bool:
@@ -278,6 +306,7 @@ class PeerCaches(Resource):
         layers: range | None = None,
         remote_layers: range | None = None,
         tag: str | None = None,
+        stream: object = None,
     ) -> Transfer:
         """Starts copying blocks of the peer's cache `name` into `cache`, and returns at once.
 
@@ -290,11 +319,13 @@ class PeerCaches(Resource):
             remote_layers: The peer's tensors, if they are others. The caches may then differ in
                 their number of tensors.
             tag: Reaches the peer as one event once all bytes have arrived.
+            stream: For a cache on a GPU. The transfer starts after the work that is now on this
+                CUDA stream, by default the current one of PyTorch or CuPy. -1 waits for none.
         """
-        options = cached_options(timeout, layers, remote_layers, tag)
+        destination, after = _handle_of(cache, layers), _stream_for(cache._registered, stream)
+        options = cached_options(timeout, after, layers, remote_layers, tag)
         remote, local, count = block_lists(remote_blocks, local_blocks)
-        source = self._remote(name).value
-        return start(_pull, source, remote, _handle_of(cache, layers), local, count, options)
+        return start(_pull, self._remote(name).value, remote, destination, local, count, options)
 
     def push(
         self,
@@ -307,11 +338,12 @@ class PeerCaches(Resource):
         layers: range | None = None,
         remote_layers: range | None = None,
         tag: str | None = None,
+        stream: object = None,
     ) -> Transfer:
         """pull() the other way. The local blocks must not change until the transfer has ended."""
-        options = cached_options(timeout, layers, remote_layers, tag)
+        source, after = _handle_of(cache, layers), _stream_for(cache._registered, stream)
+        options = cached_options(timeout, after, layers, remote_layers, tag)
         remote, local, count = block_lists(remote_blocks, local_blocks)
-        source = _handle_of(cache, layers)
         return start(_push, source, local, self._remote(name).value, remote, count, options)
 
     def pull_held(
@@ -325,6 +357,7 @@ class PeerCaches(Resource):
         remote_layers: range | None = None,
         tag: str | None = None,
         keep: bool = False,
+        stream: object = None,
     ) -> Transfer:
         """pull() for the blocks that the peer holds under a key.
 
@@ -334,8 +367,8 @@ class PeerCaches(Resource):
         Unless it keeps the hold, it first waits for this node's earlier pulls of it. If one of
         those fails and has layers that this one lacks, it gives ABORTED and keeps the hold.
         """
-        options = transfer_options(timeout, layers, remote_layers, tag, keep)
-        destination = _handle_of(cache, layers)
+        destination, after = _handle_of(cache, layers), _stream_for(cache._registered, stream)
+        options = transfer_options(timeout, after, layers, remote_layers, tag, keep)
         local, count = block_list(local_blocks, "local_blocks")
         node, peer, name = self._node._handle, self._handle, text(key, "key")
         return start(_pull_held, node, peer, name, destination, local, count, options)

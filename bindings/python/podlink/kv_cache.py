@@ -82,10 +82,11 @@ class Cache(Resource):
         self._handle = handle
         self._name = name
         self._closing = threading.RLock()
-        self._registered = handle.kept = own
+        self._registered = own
         self._tensors = own.arrays if own else _view_tensors(handle)
-        self._shape: tuple[int, ...] = self._tensors[0].shape
-        self._dtype = str(self._tensors[0].dtype)
+        first = self._tensors[0]
+        self._shape: tuple[int, ...]
+        self._shape, self._dtype = own.describe() if own else (first.shape, str(first.dtype))
 
     @property
     def name(self) -> str | None:
@@ -101,7 +102,10 @@ class Cache(Resource):
 
     @property
     def tensors(self) -> list[Any]:
-        """The memory itself. Each works with np.asarray and torch.from_dlpack."""
+        """The memory itself. Each works with np.asarray and torch.from_dlpack.
+
+        For a cache on a GPU they are the tensors that were registered.
+        """
         tensors = list(self._tensors)
         if self.closed:
             raise Error(Code.FAILED_PRECONDITION, f"cache {self._name!r} is closed")
@@ -110,7 +114,7 @@ class Cache(Resource):
     def close(self) -> None:
         """Fences the cache off, and lets go of its memory. Closing again does nothing."""
         if not self._handle.inherited:
-            interruptible(lambda _: self._close())  # a push may wait for its peer's answer
+            interruptible(lambda _: self._close())  # it may wait for a peer's answer
 
     def _close(self) -> None:
         with self._closing:  # a second caller must not free the memory before the fence stands

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "podlink/device.hpp"
 #include "podlink/kv.h"
 #include "podlink/node.hpp"
 #include "podlink/tensor.hpp"
@@ -28,7 +29,7 @@ class Cache {
   static StatusOr<Cache> Allocate(const Node &node, const std::string &name, size_t tensors,
                                   DataType type, const TensorShape &shape,
                                   CacheAccess access = CacheAccess::kReadWrite) {
-    return Make(PodlinkCacheAllocate, node, name, access, tensors, ToDType(type),
+    return Make(PodlinkCacheAllocate, node, name, Options(access), tensors, ToDType(type),
                 shape.dim_sizes().data(), shape.dims());
   }
 
@@ -38,7 +39,7 @@ class Cache {
                                   CacheAccess access = CacheAccess::kReadWrite) {
     std::vector<PodlinkTensor> room;
     PodlinkBatch batch = internal::DescribeBatch(tensors, room);
-    return Make(PodlinkCacheRegister, node, name, access, batch.tensors, batch.count);
+    return Make(PodlinkCacheRegister, node, name, Options(access), batch.tensors, batch.count);
   }
 
   // A cache of bare memory, one pointer for each tensor, which must outlive it.
@@ -46,17 +47,21 @@ class Cache {
                                   const std::vector<void *> &tensors, DataType type,
                                   const TensorShape &shape,
                                   CacheAccess access = CacheAccess::kReadWrite) {
-    PodlinkTensor view{};
-    view.dtype = ToDType(type);
-    view.shape = shape.dim_sizes().data();
-    view.rank = shape.dims();
-    view.data_bytes = static_cast<size_t>(shape.num_elements()) * (view.dtype.bits / 8U);
-    std::vector<PodlinkTensor> views(tensors.size(), view);
-    for (size_t i = 0; i < views.size(); i++) views[i].data = tensors[i];
-    return Make(PodlinkCacheRegister, node, name, access, views.data(), views.size());
+    return RegisterBare(node, name, tensors, type, shape, Options(access));
   }
 
-  // The cache's memory, to read and write in place.
+  // The same for one GPU's memory. It waits for the work that is on `stream`.
+  static StatusOr<Cache> RegisterCuda(const Node &node, const std::string &name,
+                                      const std::vector<void *> &tensors, DataType type,
+                                      const TensorShape &shape, Stream stream = {},
+                                      CacheAccess access = CacheAccess::kReadWrite) {
+    PodlinkCacheOptions options = Options(access);
+    options.device = PODLINK_DEVICE_CUDA;
+    options.stream = stream.handle();
+    return RegisterBare(node, name, tensors, type, shape, options);
+  }
+
+  // The cache's memory, to read and write in place. A cache on a GPU has none here.
   Tensor tensor(size_t index) const { return tensors_.at(index); }
   const std::vector<Tensor> &tensors() const { return tensors_; }
 
@@ -64,16 +69,35 @@ class Cache {
   PodlinkNode node() const { return node_; }
 
  private:
-  template <typename Function, typename... Contents>
-  static StatusOr<Cache> Make(Function function, const Node &node, const std::string &name,
-                              CacheAccess access, Contents... contents) {
-    const char *optional_name = nullptr;
-    PODLINK_RETURN_IF_ERROR(internal::OptionText(name, "the cache's name", &optional_name));
+  static PodlinkCacheOptions Options(CacheAccess access) {
     auto options = PODLINK_INIT(PodlinkCacheOptions);
     options.access = static_cast<int32_t>(access);
+    return options;
+  }
+
+  static StatusOr<Cache> RegisterBare(const Node &node, const std::string &name,
+                                      const std::vector<void *> &tensors, DataType type,
+                                      const TensorShape &shape,
+                                      const PodlinkCacheOptions &options) {
+    PodlinkTensor view{};
+    view.dtype = ToDType(type);
+    view.shape = shape.dim_sizes().data();
+    view.rank = shape.dims();
+    view.data_bytes = static_cast<size_t>(shape.num_elements()) * (view.dtype.bits / 8U);
+    std::vector<PodlinkTensor> views(tensors.size(), view);
+    for (size_t i = 0; i < views.size(); i++) views[i].data = tensors[i];
+    return Make(PodlinkCacheRegister, node, name, options, views.data(), views.size());
+  }
+
+  template <typename Function, typename... Contents>
+  static StatusOr<Cache> Make(Function function, const Node &node, const std::string &name,
+                              const PodlinkCacheOptions &options, Contents... contents) {
+    const char *optional_name = nullptr;
+    PODLINK_RETURN_IF_ERROR(internal::OptionText(name, "the cache's name", &optional_name));
     Cache cache(node.handle());
     PODLINK_RETURN_IF_ERROR(internal::Call(function, node.handle(), optional_name, contents...,
                                            &options, cache.handle_.out()));
+    if (options.device != PODLINK_DEVICE_HOST) return cache;
     PodlinkBatch batch{};
     PODLINK_RETURN_IF_ERROR(internal::Call(PodlinkCacheTensors, cache.handle(), &batch));
     cache.tensors_ = internal::TakeBatch(batch);
@@ -98,6 +122,7 @@ struct TransferOptions {
   std::string tag;
   Layers layers, remote_layers;
   bool keep_hold = false;
+  Stream stream{};
 };
 
 enum class TransferState : int32_t {
@@ -152,6 +177,7 @@ StatusOr<Transfer> StartTransfer(const TransferOptions &options, Function functi
   in.remote_first_layer = options.remote_layers.first;
   in.remote_end_layer = options.remote_layers.end;
   in.keep_hold = options.keep_hold;
+  in.stream = options.stream.handle();
   Handle transfer;
   PODLINK_RETURN_IF_ERROR(Call(function, arguments..., &in, transfer.out()));
   return Transfer(std::move(transfer));

@@ -11,12 +11,14 @@
 namespace podlink {
 
 // Publishes blocks under a key that no other hold of the node has. Leave them unchanged until the
-// key's one kReleased event. `claimant` counts as having claimed the hold.
+// key's one kReleased event. `claimant` counts as having claimed the hold. Peers wait for `stream`.
 inline Status PublishHold(const std::string &key, const Cache &cache, const Blocks &blocks,
-                          std::chrono::microseconds lease, const Peer *claimant = nullptr) {
+                          std::chrono::microseconds lease, const Peer *claimant = nullptr,
+                          Stream stream = {}) {
   PODLINK_RETURN_IF_ERROR(internal::CheckText(key, "the key"));
   auto options = PODLINK_INIT(PodlinkHoldOptions);
   options.peer = claimant ? claimant->handle() : 0;
+  options.stream = stream.handle();
   return internal::Call(PodlinkHoldPublish, cache.node(), key.c_str(), cache.handle(),
                         blocks.data(), blocks.size(), Within(lease).timeout_us(), &options);
 }

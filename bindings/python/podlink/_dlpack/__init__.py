@@ -22,6 +22,7 @@ _CPU = 1
 _HOST_DEVICES = (_CPU, 3, 11)  # with the pinned memory of CUDA and ROCm
 # Where the DLTensor lies in the struct that each kind of capsule points to.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_FLAGS_OFFSET = 24
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -32,24 +33,33 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class _DLTensor(ctypes.Structure):
-    """The first fields of DLPack's struct."""
-
     _fields_ = [
         ("data", ctypes.c_void_p),
         ("device", ctypes.c_int32 * 2),
         ("ndim", ctypes.c_int32),
         ("code", ctypes.c_uint16),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
     ]
 
 
-def _tensor_in(capsule: object) -> _DLTensor:
+def tensor_in(capsule: object) -> _DLTensor:
     name = _capsule_name(capsule)
     return _DLTensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
 
 
+def flags_in(capsule: object) -> int | None:
+    """None for a capsule from before DLPack 1.0, which has no flags."""
+    if (name := _capsule_name(capsule)) != b"dltensor_versioned":
+        return None
+    return ctypes.c_uint64.from_address(_capsule_pointer(capsule, name) + _FLAGS_OFFSET).value
+
+
 def _export(bits: NDArray, code: int, options: dict[str, Any]) -> Any:
     capsule = bits.__dlpack__(**options)
-    _tensor_in(capsule).code = code
+    tensor_in(capsule).code = code
     return capsule
 
 
@@ -120,7 +130,7 @@ class _Producer:
 
     def __dlpack__(self, /, **options: Any) -> Any:
         capsule = self._tensor.__dlpack__(**options)
-        exported = _tensor_in(capsule)
+        exported = tensor_in(capsule)
         self.code, self.has_memory = exported.code, bool(exported.data)
         if self.code in dtypes.EXTENDED:
             exported.code = dtypes.code_of(dtypes.bits_dtype(self.code))

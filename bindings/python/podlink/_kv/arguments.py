@@ -2,7 +2,7 @@
 
 import array
 import functools
-from ctypes import c_bool, c_char_p, c_int32, c_int64, c_void_p
+from ctypes import c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class CTransferOptions(Sized):
         ("remote_end_layer", c_int32),
         ("keep_hold", c_bool),
         ("no_handle_if_done", c_bool),
+        ("stream", c_size_t),
     ]
 
 
@@ -90,6 +91,7 @@ def _layers(layers: range | None, name: str) -> tuple[int, int]:
 
 def transfer_options(
     timeout: float | None,
+    stream: int,
     layers: range | None = None,
     remote_layers: range | None = None,
     tag: str | None = None,
@@ -100,6 +102,7 @@ def transfer_options(
         tag=None if tag is None else nonempty(tag, "tag"),
         keep_hold=bool(keep),
         no_handle_if_done=True,
+        stream=stream,
     )
     options.first_layer, options.end_layer = _layers(layers, "layers")
     options.remote_first_layer, options.remote_end_layer = _layers(remote_layers, "remote_layers")
@@ -110,11 +113,15 @@ _plain_options = functools.lru_cache(maxsize=16)(transfer_options)
 
 
 def cached_options(
-    timeout: float | None, layers: range | None, remote_layers: range | None, tag: str | None
+    timeout: float | None,
+    stream: int,
+    layers: range | None,
+    remote_layers: range | None,
+    tag: str | None,
 ) -> CTransferOptions:
     if type(timeout) is float and layers is None and remote_layers is None and tag is None:
-        return _plain_options(timeout)
-    return transfer_options(timeout, layers, remote_layers, tag)
+        return _plain_options(timeout, stream)
+    return transfer_options(timeout, stream, layers, remote_layers, tag)
 
 
 def block_lists(remote_blocks: Blocks, local_blocks: Blocks) -> tuple[Any, Any, int]:

@@ -50,6 +50,8 @@ class _StoragePin:
         self._storage = storage
         self._memory: Any = None
         torch = sys.modules["torch"]
+        if storage.is_cuda:
+            return
         if not storage.is_shared():  # sharing it would move its memory
             vars(storage).update(dict.fromkeys(_WAYS_TO_SHARE, _refuse_to_share))
         if not storage.is_shared() and storage.nbytes() and hasattr(storage, "_swap_data_ptr_"):

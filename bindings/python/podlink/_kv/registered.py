@@ -1,5 +1,6 @@
 """The caller's own tensors, as Node.register_cache takes them."""
 
+import ctypes
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from podlink import _dlpack
 from podlink._batch.encoding import CTensor, describe_tensor
-from podlink._dlpack import dtypes, frameworks
+from podlink._dlpack import cuda, dtypes, frameworks
 from podlink._ffi.interrupts import is_interrupt
 from podlink._ffi.native import invalid
 from podlink._kv.pinning import pin_array, pin_storage
@@ -25,7 +26,10 @@ class RegisteredTensors:
                 f"arrays must be a list of tensors, not one {type(values).__name__}; pass [x] for"
                 " one tensor, or list(x) for one for each index of x's first axis"
             )
+        values = list(values)
         self.arrays: list[Any] = []
+        self.on_gpu = bool(values) and cuda.is_cuda(values[0])
+        self.current_stream = cuda.current_stream_of(values[0]) if self.on_gpu else int
         self.writable = True
         self._pins: list[object] = []
         # For each index, the torch tensor and the one that it is a view of, by their identity.
@@ -36,25 +40,47 @@ class RegisteredTensors:
 
     def _add(self, index: int, value: Any) -> CTensor:
         try:
-            tensor = describe_tensor(value, in_place=True)
+            if cuda.is_cuda(value) != self.on_gpu:
+                raise invalid(f"it is {'not ' * self.on_gpu}on a GPU, unlike tensor 0")
+            tensor = self._add_on_gpu(value) if self.on_gpu else self._add_in_host(value)
         except Error as error:
             if is_interrupt(error):
                 raise
             raise invalid(f"tensor {index} cannot be registered: {error}") from None
-        array = tensor.kept
-        self.arrays.append(_typed(array, tensor.dtype))
         self._places.append(places := {})
         if _dlpack.is_torch(value):
-            self.writable &= frameworks.torch_can_write(value)
-            pin_storage(value, array)
+            pin_storage(value, tensor.kept)
             for each in value, value._base:
                 if each is not None and each.layout == value.layout:
                     places[id(each)] = (each.data_ptr, each.data_ptr(), index)
+        return tensor
+
+    def _add_on_gpu(self, value: Any) -> CTensor:
+        found = cuda.describe(value)
+        shape = (ctypes.c_int64 * len(found.shape))(*found.shape)
+        tensor = CTensor(found.address, found.nbytes, shape, len(shape), found.code)
+        tensor.kept = found
+        self.arrays.append(value)
+        self._pins.append(found)
+        self.writable &= found.writable
+        return tensor
+
+    def _add_in_host(self, value: Any) -> CTensor:
+        tensor = describe_tensor(value, in_place=True)
+        array = tensor.kept
+        self.arrays.append(_typed(array, tensor.dtype))
+        if _dlpack.is_torch(value):
+            self.writable &= frameworks.torch_can_write(value)
         else:
             self._pins += pin_array(array)
             # Not for torch, since an older NumPy takes every DLPack tensor as read-only.
             self.writable &= array.flags.writeable
         return tensor
+
+    def describe(self) -> tuple[tuple[int, ...], str]:
+        """The shape and the dtype of each tensor."""
+        first = self.described[0]
+        return tuple(first.shape[: first.rank]), dtypes.name_of(first.dtype)
 
     def check(self, cache: str | None, layers: range | None) -> None:
         """Refuses if torch has pointed one of those tensors elsewhere, which nothing prevents."""

@@ -5,45 +5,52 @@ import functools
 import json
 import platform
 from collections.abc import Callable
+from ctypes import POINTER, c_int32
 from typing import Any
 
 import numpy as np
 
 from podlink import __version__
-from podlink._ffi.native import library, library_path
+from podlink._dlpack.cuda import CUDA
+from podlink._ffi.handle import CBytes, fetch_bytes
+from podlink._ffi.native import function, library, library_path
 from podlink.cli import _far_end
 from podlink.cli._output import printable
-from podlink.errors import Error
+from podlink.errors import Code, Error
 from podlink.node import Node
 
-SUMMARY = "Tries each fabric between two processes, and says why one does not work."
+SUMMARY = "Tries each fabric between two processes, and each GPU, and says why one does not work."
 DETAILS = """\
-It exits with 1 if a fabric that was named does not work, or if none does.
+It exits with 1 if something that was named does not work, or if no fabric does.
 
 examples:
   podlink doctor
+  podlink doctor cuda
   podlink doctor hccl --hccl-ips 10.0.0.1 10.0.0.2"""
 
 _FABRICS = ("tcp", "shm", "hccl")
+_PARTS = (*_FABRICS, "cuda")
 _BLOCKS = 32
 _BYTES = _BLOCKS * _far_end.BLOCK_BYTES
 _TIMEOUT = 60.0
 _MOVED = "a feed and KV pulls crossed between two processes"
+
+_check_device = function("PodlinkDeviceCheck", c_int32, c_int32, POINTER(CBytes))
 
 
 class _Untried(Exception):
     """Nothing is known to be wrong, but no data has crossed."""
 
 
-def _fabric(typed: str) -> str:
-    if (name := typed.strip().lower()) not in _FABRICS:
-        raise argparse.ArgumentTypeError(f"{typed!r} is none of {', '.join(_FABRICS)}")
+def _part(typed: str) -> str:
+    if (name := typed.strip().lower()) not in _PARTS:
+        raise argparse.ArgumentTypeError(f"{typed!r} is none of {', '.join(_PARTS)}")
     return name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("fabrics", nargs="*", type=_fabric, metavar="FABRIC", help="tcp, shm, hccl (default: all)")
+    add("parts", nargs="*", type=_part, metavar="PART", help="tcp, shm, hccl, cuda (default: all)")
     add("--hccl-ips", nargs=2, metavar="IP", help="two devices of this host to link")
     add("--hccl-library", metavar="FILE", help="(default: $PODLINK_HCCL_LIBRARY, or libhccd.so)")
     add("--json", action="store_true", help="print the findings as one JSON object")
@@ -96,6 +103,18 @@ def _try_hccl(ips: list[str] | None, file: str | None) -> list[str]:
     return [_MOVED]
 
 
+def _try_cuda() -> list[str]:
+    notes: list[str] = []
+    while True:
+        try:
+            description = fetch_bytes(_check_device, CUDA, len(notes)).decode()
+        except Error as error:
+            if notes and error.code == Code.NOT_FOUND:
+                return [*notes, "scattered blocks went to each GPU, across it and back"]
+            raise
+        notes.append(f"cuda:{len(notes)} is {description}")
+
+
 def _examine(trial: Callable[[], list[str]]) -> dict[str, Any]:
     try:
         return {"state": "works", "notes": trial()}
@@ -117,16 +136,19 @@ def run(arguments: argparse.Namespace) -> int:
         "tcp": _try_tcp,
         "shm": _try_shm,
         "hccl": functools.partial(_try_hccl, arguments.hccl_ips, arguments.hccl_library),
+        "cuda": _try_cuda,
     }
     say: Callable[[str], None] = (lambda _: None) if arguments.json else print
     for topic, value in system.items():
         say(printable(f"{topic:<8} {value}"))
     findings = {}
-    for name in dict.fromkeys(arguments.fabrics or _FABRICS):
+    for name in dict.fromkeys(arguments.parts or _PARTS):
         findings[name] = found = _examine(trials[name])
         notes = ("\n" + " " * 18).join(map(printable, found["notes"]))
         say(f"{name:<8} {found['state']:<8} {notes}")
+    fabrics = {name: found for name, found in findings.items() if name in _FABRICS}
     if arguments.json:
-        print(json.dumps({**system, "fabrics": findings}, indent=2))
-    working = [found["state"] == "works" for found in findings.values()]
-    return 0 if (all if arguments.fabrics else any)(working) else 1
+        devices = {name: found for name, found in findings.items() if name not in fabrics}
+        print(json.dumps({**system, "fabrics": fabrics, "devices": devices}, indent=2))
+    judge, judged = (all, findings) if arguments.parts else (any, fabrics)
+    return 0 if judge(found["state"] == "works" for found in judged.values()) else 1

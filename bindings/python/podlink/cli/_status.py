@@ -38,6 +38,7 @@ _FAULTS = {
     "handshakes refused": "fabric_handshakes_refused_total",
     "checksum failures": "fabric_checksum_failures_total",
     "holds expired": "kv_holds_expired_total",
+    "caches that could not be read in place": "kv_fallbacks_total",
 }
 
 
@@ -104,7 +105,7 @@ def _read(stats: _Stats) -> list[str]:
 def _caches(stats: _Stats) -> list[str]:
     def row(cache: _Stats) -> list[object]:
         layout = (cache["tensors"], cache["dtype"], tuple(cache["shape"]), size(cache["bytes"]))
-        memory = "registered" if cache["registered"] else "allocated"
+        memory = cache.get("device") or ("registered" if cache["registered"] else "allocated")
         return [cache["name"] or "(none)", *layout, memory + ", read-only" * cache["read_only"]]
 
     caches = stats["caches"]
@@ -112,6 +113,12 @@ def _caches(stats: _Stats) -> list[str]:
     lines = table(header, map(row, caches["caches"] or []))
     work = f"  {caches['transfers']:d} transfers in flight, {caches['holds']:d} holds"
     return lines and [*lines, work]
+
+
+def _sources(stats: _Stats) -> list[str]:
+    sources = stats["caches"].get("sources") or []  # an older node has none
+    rows = ([source["name"] or "(none)", source["peer"], source["path"]] for source in sources)
+    return table(("NAME", "PEER", "PATH"), rows)
 
 
 def _services(stats: _Stats) -> list[str]:
@@ -150,6 +157,7 @@ def render(stats: _Stats) -> str:
         "feeds served": _served,
         "feeds read": _read,
         "caches": _caches,
+        "caches read": _sources,
         "other services": _services,
         f"rates over {stats['rates']['seconds']:.1f} s": _work,
         "faults": _faults,
