@@ -1,0 +1,28 @@
+# make test-devices  the tests of GPU memory, on out/cuda/libcuda.so.1: a stand-in for the driver
+
+CUDA_STANDIN := out/cuda/libcuda.so.1
+# NVIDIA's wheels get a folder of their own, since PyTorch pins other versions of them.
+NVIDIA := out/cuda/nvidia
+CUDA_INCLUDE := $(NVIDIA)/nvidia/cu13/include
+
+.PHONY: test-devices
+test: test-devices
+lint-c: $(CUDA_STANDIN)
+
+# --capture=sys lets the stand-in's last line through, if it aborts pytest itself.
+test-devices: $(LIBRARY) $(CUDA_STANDIN) $(call packages,test)
+	$(if $(wildcard engine/cuda/*.go),CUDA_STANDIN='$(abspath $(CUDA_STANDIN))' $(GO) test -race -count=1 ./engine/cuda/...)
+	LD_LIBRARY_PATH='$(abspath $(dir $(CUDA_STANDIN)))'$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
+		$(RUN_PYTHON) -m pytest --capture=sys tests/devices
+
+$(NVIDIA)/.installed: pyproject.toml | $(call packages,pip)
+	rm -rf $(@D)
+	'$(VENV)/bin/python' -m pip install --quiet --no-deps --target $(@D) --group devices
+	touch $@
+
+out/cuda/errors.inc: $(NVIDIA)/.installed
+	sed -nE 's/^ *(CUDA_SUCCESS|CUDA_ERROR_[A-Z0-9_]+) *=.*/NAME(\1)/p' $(CUDA_INCLUDE)/cuda.h > $@
+
+$(CUDA_STANDIN): $(wildcard tests/cuda/standin/*) out/cuda/errors.inc
+	$(CC) -std=gnu2x -D_GNU_SOURCE -O2 -g $(WARNINGS) -shared -fPIC -fvisibility=hidden -pthread \
+		-isystem $(CUDA_INCLUDE) -I$(@D) -Wl,-soname,$(@F),-z,defs,-z,nodelete $(filter %.c,$^) -o $@

@@ -1,0 +1,277 @@
+"""Device memory and streams for tests, on whichever libcuda.so.1 loads: NVIDIA's or the stand-in.
+
+Importing this starts nothing in the driver, so the process can still fork.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import weakref
+from ctypes import byref, c_int, c_int64, c_size_t, c_uint64, c_void_p
+
+import numpy as np
+
+# Streams that share one of a GPU's queues would stall together. By default it has only 8.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
+_cuda = ctypes.CDLL("libcuda.so.1")
+_libc = ctypes.CDLL(None)
+
+_NON_BLOCKING = 1
+_CAPTURE_GLOBAL, _CAPTURE_RELAXED = 0, 2
+
+
+class DriverError(RuntimeError):
+    pass
+
+
+def call(symbol, *arguments):
+    """Calls the driver. An argument wider than an int must have its ctypes type."""
+    if code := getattr(_cuda, symbol)(*arguments):
+        name = ctypes.c_char_p()
+        _cuda.cuGetErrorName(code, byref(name))
+        raise DriverError(f"{symbol}: {name.value.decode() if name.value else code}")
+
+
+def device_count():
+    count = c_int()
+    call("cuInit", 0)
+    call("cuDeviceGetCount", byref(count))
+    return count.value
+
+
+@functools.cache
+def _primary_context(ordinal):
+    device, context = c_int(), c_void_p()
+    call("cuInit", 0)
+    call("cuDeviceGet", byref(device), ordinal)
+    call("cuDevicePrimaryCtxRetain", byref(context), device)
+    return context
+
+
+@contextlib.contextmanager
+def current(device):
+    """Lends the thread a device's context, so that the code under test cannot lean on it."""
+    mode = c_int(_CAPTURE_RELAXED)
+    call("cuCtxPushCurrent_v2", _primary_context(device))
+    call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+class _Standin:
+    """The controls of tests/cuda/standin/standin.h, which concern this process alone."""
+
+    def _ask(self, control, *arguments):
+        function = getattr(_cuda, f"standin_{control}")
+        function.restype = c_int64
+        if (answer := function(*arguments)) < 0:
+            raise KeyError(f"the stand-in has no {arguments[0].decode()}")
+        return answer
+
+    def calls(self, symbol):
+        """How often a symbol such as "cuMemAlloc_v2" has been called, by this module too."""
+        return self._ask("calls", symbol.encode())
+
+    def fail(self, symbol, code, count=1):
+        self._ask("fail", symbol.encode(), code, c_int64(count))
+
+    def stall(self, device=0):
+        """Holds back all of a device's streams but its default one. Returns what resumes them."""
+        _cuda.standin_stall(device)
+        return functools.partial(self.resume, device)
+
+    def resume(self, device=0):
+        _cuda.standin_resume(device)
+
+    def reset(self):
+        _cuda.standin_reset()
+
+    def events(self):
+        return self._ask("events")
+
+    def pinned_bytes(self):
+        return self._ask("pinned_bytes")
+
+    def imports(self):
+        return self._ask("imports")
+
+    def spinning_waits(self):
+        return self._ask("spinning_waits")
+
+
+standin = _Standin() if hasattr(_cuda, "standin_calls") else None
+
+# Freeing waits for every stream of the device, so the collector only lists what tidy() may free.
+_dropped = []
+_stalls = []
+
+
+def resume_all():
+    """Ends every stall, and the stand-in's scripted failures."""
+    for resume in _stalls:
+        resume()
+    if standin:
+        standin.reset()
+
+
+def tidy():
+    """Frees the arrays and streams that nothing refers to any more."""
+    resume_all()
+    while _dropped:
+        _give_back(*_dropped.pop())
+
+
+def _give_back(device, symbol, handle):
+    with current(device):
+        call(symbol, handle)
+
+
+class DeviceArray:
+    """A copy of an array in device memory, `offset` bytes into its allocation.
+
+    IPC cannot export it unless it is `shareable`. read() and write() are complete on return, and
+    wait for no Stream.
+    """
+
+    def __init__(self, array, device=0, offset=0, shareable=True):
+        self.shape, self.dtype, self.nbytes = array.shape, array.dtype, array.nbytes
+        self.device = device
+        base, size = c_uint64(), c_size_t(max(offset + self.nbytes, 1))
+        with current(device):
+            if shareable:
+                call("cuMemAlloc_v2", byref(base), size)
+            else:
+                call("cuMemAllocAsync", byref(base), size, None)
+        self.address = base.value + offset
+        self._allocation = (device, "cuMemFree_v2", base)
+        self._alive = weakref.finalize(self, _dropped.append, self._allocation)
+        self.write(array)
+
+    def read(self):
+        array = np.empty(self.shape, self.dtype)
+        with current(self.device):
+            host, size = c_void_p(array.ctypes.data), c_size_t(self.nbytes)
+            call("cuMemcpyDtoH_v2", host, c_uint64(self.address), size)
+        return array
+
+    def write(self, array):
+        if (array.shape, array.dtype) != (self.shape, self.dtype):
+            raise ValueError(f"{array.dtype}{array.shape} is not {self.dtype}{self.shape}")
+        array = np.ascontiguousarray(array)
+        with current(self.device):
+            host, size = c_void_p(array.ctypes.data), c_size_t(self.nbytes)
+            call("cuMemcpyHtoD_v2", c_uint64(self.address), host, size)
+            call("cuStreamSynchronize", None)  # the copy may return once the bytes are staged
+
+    def free(self):
+        """Frees the memory now. That waits for all of the device's streams, stalled ones too."""
+        if self._alive.detach():
+            _give_back(*self._allocation)
+
+    def __dlpack_device__(self):
+        return (_DLPACK_CUDA, self.device)
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        if stream == 0:
+            raise BufferError("DLPack forbids stream 0 for CUDA")
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a DeviceArray is exported only in place")
+        # NumPy builds the capsule, whose deleter is then C and keeps this array alive.
+        capsule = np.asarray(_AsIfOnHost(self)).__dlpack__(
+            **({"max_version": max_version} if max_version else {})
+        )
+        name = _capsule_name(capsule)
+        tensor = _capsule_pointer(capsule, name) + _DLPACK_TENSOR_AT[name]
+        fields = _DLTensorStart.from_address(tensor)
+        fields.device_type, fields.device_id = self.__dlpack_device__()
+        if self.dtype.name == "bfloat16":
+            fields.type_code = _DLPACK_BFLOAT
+        return capsule
+
+
+_DLPACK_CUDA, _DLPACK_BFLOAT = 2, 4
+_DLPACK_TENSOR_AT = {b"dltensor": 0, b"dltensor_versioned": 32}
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _DLTensorStart(ctypes.Structure):
+    _fields_ = [
+        ("data", c_void_p),
+        ("device_type", c_int),
+        ("device_id", c_int),
+        ("ndim", c_int),
+        ("type_code", ctypes.c_uint8),
+    ]
+
+
+class _AsIfOnHost:
+    """Shows NumPy a device address, which it passes on and never reads."""
+
+    def __init__(self, array):
+        self.array = array
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (array.address, False),
+            "shape": array.shape,
+            "typestr": "<u2" if array.dtype.name == "bfloat16" else array.dtype.str,
+        }
+
+
+class Stream:
+    """A non-blocking stream."""
+
+    def __init__(self, device=0):
+        self.device = device
+        self._stream = c_void_p()
+        with current(device):
+            call("cuStreamCreate", byref(self._stream), _NON_BLOCKING)
+        self.handle = self._stream.value
+        weakref.finalize(self, _dropped.append, (device, "cuStreamDestroy_v2", self._stream))
+
+    def __cuda_stream__(self):
+        return (0, self.handle)
+
+    def _call(self, symbol, *arguments):
+        with current(self.device):
+            call(symbol, *arguments)
+
+    def stall(self):
+        """Holds back what is queued from now on. Returns the function that lets it run.
+
+        A real driver may run all host functions on one thread, so resume in the order of stalling.
+        """
+        semaphore = (c_uint64 * 8)()
+        _libc.sem_init(semaphore, 0, 0)
+        resume = functools.partial(_libc.sem_post, semaphore)
+        _stalls.append(resume)  # for good, since the driver may get to the semaphore at any time
+        self._call("cuLaunchHostFunc", self._stream, _libc.sem_wait, semaphore)
+        return resume
+
+    def fill(self, array, byte):
+        """Queues the setting of each of a DeviceArray's bytes, and does not wait."""
+        to, size = c_uint64(array.address), c_size_t(array.nbytes)
+        self._call("cuMemsetD8Async", to, byte, size, self._stream)
+
+    def synchronize(self):
+        self._call("cuStreamSynchronize", self._stream)
+
+    @contextlib.contextmanager
+    def capturing(self):
+        """Captures a graph in the strictest mode, and fails if some thread's call spoils it."""
+        graph = c_void_p()
+        self._call("cuStreamBeginCapture_v2", self._stream, _CAPTURE_GLOBAL)
+        try:
+            yield self
+        finally:
+            self._call("cuStreamEndCapture", self._stream, byref(graph))
+            self._call("cuGraphDestroy", graph)
