@@ -11,7 +11,8 @@ lint-c: $(CUDA_STANDIN)
 
 # --capture=sys lets the stand-in's last line through, if it aborts pytest itself.
 test-devices: $(LIBRARY) $(CUDA_STANDIN) $(call packages,test)
-	$(if $(wildcard engine/cuda/*.go),CUDA_STANDIN='$(abspath $(CUDA_STANDIN))' $(GO) test -race -count=1 ./engine/cuda/...)
+	CUDA_STANDIN='$(abspath $(CUDA_STANDIN))' $(GO) test -race -count=1 ./tests/cuda \
+		$(if $(wildcard engine/cuda/*.go),./engine/cuda/...)
 	LD_LIBRARY_PATH='$(abspath $(dir $(CUDA_STANDIN)))'$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
 		$(RUN_PYTHON) -m pytest --capture=sys tests/devices
 
