@@ -184,6 +184,8 @@ def test_pointers_say_what_they_are(cu):
     assert cu.attribute("MEMORY_TYPE", plain) == cu.api.CUmemorytype.CU_MEMORYTYPE_DEVICE
     pinned = cu.pinned(host).ctypes.data
     assert cu.attribute("MEMORY_TYPE", pinned) == cu.api.CUmemorytype.CU_MEMORYTYPE_HOST
+    assert int(cu.attribute("CONTEXT", plain)) == int(cu.DevicePrimaryCtxRetain(0))
+    assert int(cu.attribute("CONTEXT", pooled)) == 0
     assert not cu.attribute("IS_MANAGED", plain)
     assert cu.attribute("IS_LEGACY_CUDA_IPC_CAPABLE", plain)
     assert not cu.attribute("IS_LEGACY_CUDA_IPC_CAPABLE", pooled)

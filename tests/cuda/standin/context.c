@@ -17,6 +17,8 @@ static _Thread_local int depth;
 
 int current_device(void) { return depth ? (int)(stack[depth - 1] - contexts) : -1; }
 
+CUcontext context_of(int device) { return &contexts[device]; }
+
 static bool is_device(int device) { return device >= 0 && device < DEVICES; }
 
 static bool is_context(CUcontext context) {

@@ -72,6 +72,7 @@ void *zeroed(size_t size);
 extern bool initialized, forked;
 /* The device of this thread's context, or -1. */
 int current_device(void);
+CUcontext context_of(int device);
 
 /* memory.c */
 
