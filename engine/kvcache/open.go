@@ -1,14 +1,16 @@
 package kvcache
 
 import (
-	"context"
 	"maps"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
+	"time"
 
+	"podlink/engine/internal/call"
 	"podlink/engine/internal/mover"
+	"podlink/engine/internal/timers"
 	"podlink/engine/memory"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
@@ -74,24 +76,36 @@ func (s *Service) export(e *entry, to *rpc.Session) (_ mover.Export, imports boo
 // tellReaders tells the peers that have opened a cache that it is closed. readers says
 // whether each may have imported its memory, which must not be freed under an importer.
 // wait returns once those have let go, or are gone.
-func (s *Service) tellReaders(e *entry, readers map[*rpc.Session]bool) (wait func()) {
-	ctx, cancel := context.WithTimeout(context.Background(), s.hub.PeerTimeout())
+func (s *Service) tellReaders(e *entry, readers map[*partner]bool) (wait func()) {
 	var importers sync.WaitGroup
-	for session, imports := range readers {
+	for p, imports := range readers {
 		if !imports {
-			closedMethod.Post(session, e.grant.ID)
+			closedMethod.Post(p.session, e.grant.ID)
 			continue
 		}
 		importers.Go(func() {
 			defer status.Recover(s.logFailure("tell a peer of a closed cache"))
-			if _, err := closedMethod.Call(ctx, session, e.grant.ID); err != nil && session.Err() == nil {
+			if !p.recall(e.grant.ID, s.hub.PeerTimeout()) {
 				s.hub.Log().Warn("a peer has not let go of a closed cache, so the device may not get its memory back yet",
-					"cache", e.name, "peer", peerName(session), "error", err)
+					"cache", e.name, "peer", peerName(p.session))
 			}
 		})
 	}
-	return func() {
-		importers.Wait()
-		cancel()
+	return importers.Wait
+}
+
+// recall reports whether the peer has let go of a cache in time, as by exiting.
+func (p *partner) recall(cache uint64, limit time.Duration) bool {
+	answered, late := make(chan struct{}), time.After(limit)
+	closedMethod.Start(p.session, cache, call.Options{}, func(call.None, error) { close(answered) })
+	for p.movers.CheckAlive() == nil {
+		select {
+		case <-answered:
+			return true
+		case <-late:
+			return false
+		case <-time.After(timers.KVExitCheck):
+		}
 	}
+	return true
 }

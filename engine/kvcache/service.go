@@ -159,7 +159,7 @@ func (s *Service) entryOf(cache *Cache) (*entry, error) {
 
 // remove ends all that uses a cache whose gate has closed.
 func (s *Service) remove(e *entry) {
-	readers := map[*rpc.Session]bool{}
+	readers := map[*partner]bool{}
 	s.mu.Lock()
 	delete(s.entries, e)
 	delete(s.names, e.name)
@@ -175,10 +175,10 @@ func (s *Service) remove(e *entry) {
 			s.revoke(g)
 		}
 	}
-	for session, p := range s.partners {
+	for _, p := range s.partners {
 		if imports, opened := p.opened[e]; opened {
 			delete(p.opened, e)
-			readers[session] = imports
+			readers[p] = imports
 		}
 	}
 	for _, h := range slices.Collect(maps.Values(s.draining)) {

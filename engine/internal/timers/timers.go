@@ -132,6 +132,9 @@ const (
 	// KVFence is how long a push that ends early waits for the peer to say that it writes no more.
 	// A live peer needs one round trip, and the caller's limit has already passed.
 	KVFence = time.Second
+	// KVExitCheck is how often a closing cache looks whether a peer that has imported it has exited.
+	// The session would tell only after the peer time-out.
+	KVExitCheck = 20 * time.Millisecond
 )
 
 // Masters.
