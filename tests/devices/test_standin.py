@@ -138,7 +138,7 @@ def test_it_has_two_devices_and_names_its_errors(cu):
 @standin
 def test_nothing_works_without_a_device():
     source = "for call in 'cuInit', 'cuDeviceGetCount': print(getattr(driver._cuda, call)(0))"
-    assert run_child(source, CUDA_STANDIN_NO_DEVICE="1").stdout.split() == ["100", "3"]
+    assert run_child(source, CUDA_VISIBLE_DEVICES="").stdout.split() == ["100", "3"]
 
 
 @standin

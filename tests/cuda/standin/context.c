@@ -44,7 +44,8 @@ __attribute__((constructor)) static void watch_forks(void) {
 CUresult cuInit(unsigned flags) {
   ENTER(NOTHING);
   REQUIRE(flags == 0, INVALID_VALUE);
-  REQUIRE(!getenv("CUDA_STANDIN_NO_DEVICE"), NO_DEVICE);
+  const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+  REQUIRE(!visible || *visible, NO_DEVICE);
   initialized = true;
   return CUDA_SUCCESS;
 }

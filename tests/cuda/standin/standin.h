@@ -4,7 +4,7 @@
  * It is stricter than the driver. Misuse that a GPU would hide, or punish only now and then, is a
  * violation: one line on stderr, and an abort. These variables of the environment are read:
  *
- *   CUDA_STANDIN_NO_DEVICE   if set, cuInit returns CUDA_ERROR_NO_DEVICE
+ *   CUDA_VISIBLE_DEVICES     if empty, cuInit returns CUDA_ERROR_NO_DEVICE
  *   CUDA_STANDIN_VIOLATIONS  a file that also gets that line, so that a child's is not missed */
 #ifndef STANDIN_H
 #define STANDIN_H
