@@ -29,9 +29,8 @@ type move struct {
 	size     int
 }
 
-// queue is one of podlink's own streams, with the copies that are being put on it. It
-// merges runs that touch, and gives the short ones to the kernel, thousands in one call.
-// Its methods need the context.
+// queue is one of podlink's own streams, with the copies that are being put on it. It gives
+// the short ones to the kernel, thousands in one call. Its methods need the context.
 type queue struct {
 	kernel, stream, event uintptr
 	// table is pinned, and has the moves that wait for a launch.
@@ -40,9 +39,7 @@ type queue struct {
 	parameters []uintptr
 
 	route route
-	// last may yet grow.
-	last move
-	err  error
+	err   error
 }
 
 func newQueue(kernel uintptr) (_ *queue, err error) {
@@ -70,15 +67,14 @@ func newQueue(kernel uintptr) (_ *queue, err error) {
 }
 
 // add copies count runs of size bytes, from where one span starts to where the other does.
+// Only runs of one span are merged, since the driver refuses a copy over two allocations.
 func (q *queue) add(to, from *memory.DeviceSpan, size, count int) {
+	if to.Stride == size && from.Stride == size {
+		size, count = size*count, 1
+	}
 	next := move{to.Address, from.Address, size}
 	for range count {
-		if length := memory.DeviceAddress(q.last.size); next.to == q.last.to+length && next.from == q.last.from+length {
-			q.last.size += size
-		} else {
-			q.put(q.last)
-			q.last = next
-		}
+		q.put(next)
 		next.to += memory.DeviceAddress(to.Stride)
 		next.from += memory.DeviceAddress(from.Stride)
 	}
@@ -112,10 +108,9 @@ func (q *queue) flush() {
 
 // finish returns once the GPU has let go of all memory, and leaves the queue empty.
 func (q *queue) finish() error {
-	q.put(q.last)
 	q.flush()
 	err := q.err
-	q.last, q.err = move{}, nil
+	q.err = nil
 	return err
 }
 
