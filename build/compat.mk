@@ -3,5 +3,5 @@
 .PHONY: test-compat
 test: test-compat
 
-test-compat: $(LIBRARY) $(call packages,test)
+test-compat: $(LIBRARY) out/cuda/libcuda.so.1 $(call packages,test)
 	$(RUN_PYTHON) -m pytest tests/compat

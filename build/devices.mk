@@ -4,17 +4,21 @@ CUDA_STANDIN := out/cuda/libcuda.so.1
 # NVIDIA's wheels get a folder of their own, since PyTorch pins other versions of them.
 NVIDIA := out/cuda/nvidia
 CUDA_INCLUDE := $(NVIDIA)/nvidia/cu13/include
+ON_STANDIN := LD_LIBRARY_PATH='$(abspath $(dir $(CUDA_STANDIN)))'$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}
 
 .PHONY: test-devices
 test: test-devices
 lint-c: $(CUDA_STANDIN)
 
 # --capture=sys lets the stand-in's last line through, if it aborts pytest itself.
-test-devices: $(LIBRARY) $(CUDA_STANDIN) $(call packages,test)
-	CUDA_STANDIN='$(abspath $(CUDA_STANDIN))' $(GO) test -race -count=1 ./tests/cuda \
-		$(if $(wildcard engine/cuda/*.go),./engine/cuda/...)
-	LD_LIBRARY_PATH='$(abspath $(dir $(CUDA_STANDIN)))'$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
-		$(RUN_PYTHON) -m pytest --capture=sys tests/devices
+test-devices: $(LIBRARY) $(CUDA_STANDIN) out/cuda/kv_test $(call packages,test)
+	CUDA_STANDIN='$(abspath $(CUDA_STANDIN))' $(GO) test -race -count=1 ./tests/cuda ./engine/cuda
+	$(ON_STANDIN) timeout 300 out/cuda/kv_test --gtest_brief=1
+	$(ON_STANDIN) $(RUN_PYTHON) -m pytest --capture=sys tests/devices
+
+out/cuda/kv_test: tests/cuda/cpp/kv_test.cc $(CUDA_STANDIN) $(CPP_HEADERS) $(HEADERS) | $(LIBRARY)
+	$(CXX) $(CPP_FLAGS) -Ibindings/cpp/tests -isystem $(CUDA_INCLUDE) -pthread $< -o $@ \
+		$(LINK_PODLINK) $(CUDA_STANDIN) -lgtest_main -lgtest
 
 $(NVIDIA)/.installed: pyproject.toml | $(call packages,pip)
 	rm -rf $(@D)

@@ -7,6 +7,7 @@ import pytest
 from side import Side
 
 sys.path.append(str(commits.ROOT / "tests" / "bench"))
+sys.path.append(str(commits.ROOT / "tests" / "devices"))
 
 from harness import Process
 
@@ -27,6 +28,9 @@ def running(tree):
     with pytest.MonkeyPatch.context() as patch, commits.spawning_from(tree):
         patch.delenv("PODLINK_LIBRARY", raising=False)
         patch.delenv("PODLINK_SECRET", raising=False)
+        patch.setenv(
+            "LD_LIBRARY_PATH", str(commits.ROOT / "out" / "cuda"), prepend=":"
+        )  # the stand-in
         process = Process(Side)
     with process:
         assert Path(process.call("package")).is_relative_to(tree / "bindings")

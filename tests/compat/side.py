@@ -105,6 +105,15 @@ class Side:
         else:
             self.cache = self.node.register_cache("kv", list(contents.copy()))
 
+    def make_gpu_cache(self, contents):
+        """Not for the first release."""
+        import driver
+
+        self.cache = self.node.register_cache("kv", [driver.DeviceArray(x) for x in contents])
+
+    def gpu_contents(self):
+        return np.stack([tensor.read() for tensor in self.cache.tensors])
+
     def contents(self):
         return np.stack(self.cache.tensors)
 

@@ -164,6 +164,19 @@ def test_holds(linked, memory):
     assert client.failure("claim", "unwanted")[0] == "ABORTED"
 
 
+def test_the_release_reads_and_writes_a_cache_on_a_gpu(linked, old, new):
+    server, client = linked
+    held = dict(zip(linked, RANDOM.integers(0, 1 << 31, (2, 4, 16, 8192), np.int32), strict=True))
+    old.make_cache("registered", held[old])
+    new.make_gpu_cache(held[new])
+    client.pull([5, 9], [0, 1], {})
+    client.push([7], [2], {})
+    held[client][:, [0, 1]] = held[server][:, [5, 9]]
+    held[server][:, 2] = held[client][:, 7]
+    assert_same(old.contents(), held[old])
+    assert_same(new.gpu_contents(), held[new])
+
+
 def test_calls(linked):
     _, client = linked
     assert client.failure("call", "broken")[1] == "ValueError"

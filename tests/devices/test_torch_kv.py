@@ -190,7 +190,7 @@ def test_an_importer_is_killed_in_mid_pull(torch, link):
 def test_registered_memory_stays_where_it_is(torch, node):
     tensor = torch.ones(BLOCKS, 1024, device="cuda")
     address, cache = tensor.data_ptr(), node.register_cache("kv", [tensor])
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="registered as a podlink cache"):
         tensor.untyped_storage().resize_(0)
     assert tensor.data_ptr() == address and (tensor == 1).all()
     tensor.data = torch.zeros_like(tensor)

@@ -44,13 +44,18 @@ def _refuse_to_share(*arguments: object) -> NoReturn:
     )
 
 
+def _refuse_to_resize(*arguments: object) -> NoReturn:
+    raise RuntimeError("this storage is registered as a podlink cache; close that to resize it")
+
+
 class _StoragePin:
     def __init__(self, storage: Any) -> None:
         self.users = 0
         self._storage = storage
         self._memory: Any = None
         torch = sys.modules["torch"]
-        if storage.is_cuda:
+        if storage.is_cuda:  # the ways below need host memory
+            vars(storage)["resize_"] = _refuse_to_resize
             return
         if not storage.is_shared():  # sharing it would move its memory
             vars(storage).update(dict.fromkeys(_WAYS_TO_SHARE, _refuse_to_share))
@@ -77,6 +82,7 @@ class _StoragePin:
                 return
             del _pins[storage._cdata]
             self.allow_sharing()
+            vars(storage).pop("resize_", None)
             if memory is not None and storage.data_ptr() == ctypes.addressof(memory):
                 storage._swap_data_ptr_(memory.owner)
                 del memory.owner
