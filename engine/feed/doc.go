@@ -34,7 +34,8 @@
 // It puts the deliveries in order and queues their batches for the user (take.go), whose progress goes
 // back to the workers (reports.go, pace.go). For a consumer, lockstep (lockstep.go) stands before that
 // queue, so that all consumers visit the workers in the same order. If a worker is lost, they vote
-// on where its rounds end (agreement.go).
+// on where its rounds end (agreement.go). A user whose batches go to a device looks down the queue
+// (ahead.go), and copies them there before it takes them (upload.go).
 //
 // # Locks
 //

@@ -65,6 +65,34 @@ func (l *lockstep) takeTurn(u *upstream) {
 	}
 }
 
+// preview appends the batches that merge would queue next, until line has enough. It begins no
+// round, since the consumers cannot drop a lost worker's round that one of them has begun.
+func (l *lockstep) preview(line []slot, enough int) []slot {
+	for turn := 0; turn < enough*len(l.turns) && len(line) < enough; turn++ {
+		u := l.turns[(l.next+turn)%len(l.turns)]
+		s, arrived := u.laterTurn(turn / len(l.turns))
+		switch {
+		case u.undecided || !arrived && (!u.isComplete() || u.ending.kind >= failed):
+			return line
+		case arrived && s.arrival.skip == 0:
+			line = append(line, s)
+		}
+	}
+	return line
+}
+
+// laterTurn finds what the worker's turn uses after n others.
+func (u *upstream) laterTurn(n int) (_ slot, arrived bool) {
+	for _, a := range u.waiting {
+		left := max(a.skip, len(a.batches)) - a.merged
+		if n < left {
+			return slot{a, a.merged + n}, true
+		}
+		n -= left
+	}
+	return slot{}, false
+}
+
 // outcome says whether and how reading is over, given that no batch is ready.
 func (l *lockstep) outcome() (over bool, err error) {
 	if l.turns == nil {

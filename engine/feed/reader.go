@@ -65,6 +65,7 @@ type Reader struct {
 	ready    []slot    // the batches that the user gets next, in order
 	peeked   int       // how many of them the latest Peek returned and Take may still take
 	peekedAt time.Time // when that was; zero after the first Take
+	lastID   BatchID   // of the batch that arrived last
 	waiting  int       // the user's calls that are blocked
 	leaving  int       // calls of methodLeave that have no answer yet
 	// workerErrors are errors of single workers that the user has yet to see.

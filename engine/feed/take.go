@@ -64,15 +64,20 @@ func (r *Reader) Peek(ctx context.Context) ([]tensor.Batch, error) {
 func (r *Reader) Take() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if !r.peekedAt.IsZero() {
-		r.pace.decoding, r.peekedAt = time.Since(r.peekedAt), time.Time{}
-	}
+	r.noteDecoded()
 	if r.peeked == 0 || r.final != nil {
 		return false
 	}
 	r.peeked--
 	r.takeFirst()
 	return true
+}
+
+// noteDecoded ends the time from a peek to its first take.
+func (r *Reader) noteDecoded() {
+	if !r.peekedAt.IsZero() {
+		r.pace.decoding, r.peekedAt = time.Since(r.peekedAt), time.Time{}
+	}
 }
 
 // await returns nil once a batch is ready.

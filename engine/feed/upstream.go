@@ -50,6 +50,7 @@ type arrival struct {
 	request *rpc.Incoming // nil once it is settled
 	buffers []memory.Buffer
 	batches []tensor.Batch
+	firstID BatchID
 
 	arrivedAt time.Time
 	// These count the batches that lockstep has queued, the user has taken, and the worker has heard of.
@@ -131,6 +132,8 @@ func (u *upstream) arrive(a *arrival) error {
 // admit passes a delivery's batches on towards the user.
 func (u *upstream) admit(a *arrival) {
 	r := u.reader()
+	a.firstID = r.lastID + 1
+	r.lastID += BatchID(len(a.batches))
 	if r.lockstep != nil {
 		u.waiting, u.waitReason = append(u.waiting, a), ""
 		if a.skip > 0 {

@@ -1,0 +1,50 @@
+package mover
+
+import (
+	"context"
+	"sync"
+
+	"golang.org/x/sync/semaphore"
+
+	"podlink/engine/cores"
+	"podlink/engine/memory"
+	"podlink/engine/status"
+)
+
+// uploadRooms has a semaphore for each device, which bounds the staging memory of its uploads.
+var uploadRooms sync.Map
+
+// Upload copies each region of this process to the device's region with the same index, and
+// waits for the end. The two are equally long and not empty, and there is only one device.
+// It writes only from inside the gate.
+func Upload(ctx context.Context, to, from []memory.Region, gate *memory.Gate) error {
+	extents := make(List, len(from))
+	for i := range from {
+		extents[i] = Extent{From: Place{Region: i}, To: Place{Region: i}, Size: from[i].Len(), Count: 1}
+	}
+	job := &Job{Plan: extents, To: to, Gate: gate}
+	room, _ := uploadRooms.LoadOrStore(job.device(), semaphore.NewWeighted(maxStagedBytes))
+	m := staged{inner: ownMemory(from), room: room.(*semaphore.Weighted)}
+	return await(func(done func(error)) { m.Start(ctx, job, done) })
+}
+
+// ownMemory fills a staging buffer from this process's memory, on several cores.
+type ownMemory []memory.Region
+
+func (ownMemory) Supports(to memory.Device) bool { return to == nil }
+
+// Start needs no gate, because nothing writes once it has called done.
+func (m ownMemory) Start(ctx context.Context, job *Job, done func(error)) {
+	c := newCursor(job.Plan)
+	threads := max(1, min(cores.Copiers(), c.total/(2*stepBytes)))
+	next := func() (*step, bool) { return nextStep(&c) }
+	move := func(ctx context.Context, s *step) error {
+		defer spareSteps.Put(s)
+		if copiers().Acquire(ctx, 1) != nil {
+			return status.FromContext(ctx)
+		}
+		defer copiers().Release(1)
+		return mapped(m).copy(job, s)
+	}
+	inBackground(func() error { return runWindow(ctx, threads, next, move) }, done)
+}
