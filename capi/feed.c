@@ -41,6 +41,18 @@ PodlinkCode PodlinkReaderTake(PodlinkReader reader, PodlinkError *error) {
   return CALL_GO(goPodlinkReaderTake(reader, error));
 }
 
+PodlinkCode PodlinkReaderPeekAhead(PodlinkReader reader, int64_t timeout_us,
+                                   PodlinkCancellation cancellation, const uint64_t *known,
+                                   uint64_t *ids, size_t count, PodlinkBatchList *fresh,
+                                   int64_t *losses, PodlinkError *error) {
+  return CALL_GO(goPodlinkReaderPeekAhead(reader, timeout_us, cancellation, known, ids, count,
+                                          fresh, losses, error));
+}
+
+PodlinkCode PodlinkReaderTakeId(PodlinkReader reader, uint64_t id, PodlinkError *error) {
+  return CALL_GO(goPodlinkReaderTakeId(reader, id, error));
+}
+
 PodlinkCode PodlinkReaderStats(PodlinkReader reader, PodlinkBytes *json, PodlinkError *error) {
   return CALL_GO(goPodlinkReaderStats(reader, json, error));
 }

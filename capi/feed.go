@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"errors"
+	"unsafe"
 
 	"podlink/engine/feed"
 	"podlink/engine/status"
@@ -130,6 +131,43 @@ func goPodlinkReaderTake(handle C.PodlinkReader, e *C.PodlinkError) C.PodlinkCod
 	return guard(e, func() error {
 		if !readers.get(handle).Take() {
 			return errNothingShown
+		}
+		return nil
+	})
+}
+
+func batchIDs(ids *C.uint64_t, count C.size_t, name string) []feed.BatchID {
+	if count == 0 || count > feed.MaxAhead {
+		refuse("count is %d, but must be from 1 to %d", count, feed.MaxAhead)
+	}
+	return array((*feed.BatchID)(unsafe.Pointer(ids)), count, name)
+}
+
+//export goPodlinkReaderPeekAhead
+func goPodlinkReaderPeekAhead(handle C.PodlinkReader, timeout C.int64_t, cancellation C.PodlinkCancellation, known, ids *C.uint64_t, count C.size_t, out *C.PodlinkBatchList, losses *C.int64_t, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		output(out, "fresh")
+		output(losses, "losses")
+		ctx, stop := callContext(timeout, cancellation)
+		defer stop()
+		r, room := readers.get(handle), batchIDs(ids, count, "ids")
+		line, fresh, err := r.PeekAhead(ctx, len(room), batchIDs(known, count, "known"))
+		clear(room[copy(room, line):])
+		*out, *losses = exportBatchList(fresh), C.int64_t(r.Losses())
+		if errors.Is(err, feed.ErrEnd) {
+			return nil
+		}
+		return err
+	})
+}
+
+var errNotFirst = &status.Error{Code: status.Aborted, Message: "take a batch: it is not the first in line; peek again"}
+
+//export goPodlinkReaderTakeId
+func goPodlinkReaderTakeId(handle C.PodlinkReader, id C.uint64_t, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		if !readers.get(handle).TakeID(feed.BatchID(id)) {
+			return errNotFirst
 		}
 		return nil
 	})

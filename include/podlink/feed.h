@@ -116,6 +116,25 @@ PODLINK_API PodlinkCode PodlinkReaderPeek(PodlinkReader reader, int64_t timeout_
  *   use them; peek again. */
 PODLINK_API PodlinkCode PodlinkReaderTake(PodlinkReader reader, PodlinkError *error);
 
+/* PodlinkReaderPeek for a host that prepares batches ahead of need, as with PodlinkUploadStart. It
+ * waits for one batch, and stores the ids of those that are next in line, in order. It shows more
+ * than two only within 256 MiB, and none at the end. They can still go to another reader: a known
+ * id that is missing from `ids` is gone for good.
+ *
+ * `known` and `ids` have `count` items, from 1 to 16, and those that are not used are 0. *fresh
+ * gets the batches of `ids` that are not in `known`, in order. Release fresh->owner. */
+PODLINK_API PodlinkCode PodlinkReaderPeekAhead(PodlinkReader reader, int64_t timeout_us,
+                                               PodlinkCancellation cancellation,
+                                               const uint64_t *known, uint64_t *ids, size_t count,
+                                               PodlinkBatchList *fresh, int64_t *losses,
+                                               PodlinkError *error);
+
+/* Takes the batch with an id from PodlinkReaderPeekAhead. It never waits.
+ *
+ * Threads: any. Of those that try for one batch, only one succeeds.
+ * Errors: PODLINK_ABORTED if it is not the first in line. Do not use it; peek again. */
+PODLINK_API PodlinkCode PodlinkReaderTakeId(PodlinkReader reader, uint64_t id, PodlinkError *error);
+
 /* The reader's counters as a JSON object, "missed" and "losses" among them. Release json->owner. */
 PODLINK_API PodlinkCode PodlinkReaderStats(PodlinkReader reader, PodlinkBytes *json,
                                            PodlinkError *error);

@@ -18,5 +18,6 @@
 #include "podlink/source.h"
 #include "podlink/task_runner.h"
 #include "podlink/tensor.h"
+#include "podlink/upload.h"
 
 #endif

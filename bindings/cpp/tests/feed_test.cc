@@ -58,6 +58,32 @@ class FeedTest : public testing::TestWithParam<const char *> {
   Node worker_ = Open(), trainer_ = Open();
 };
 
+TEST_P(FeedTest, LooksAheadAndTakesEachBatchOnce) {
+  Feed feed = Serve(5);
+  Reader reader = Read();
+  std::vector<PeekedBatch> line;
+  EXPECT_EQ(reader.PeekAhead(line, 17).code(), PODLINK_INVALID_ARGUMENT);
+  Numbers numbers;
+  EXPECT_OK(reader.PeekAhead(line, 3));
+  while (!line.empty()) {
+    EXPECT_OK(reader.Take(line[0].id));
+    EXPECT_EQ(reader.Take(line[0].id).code(), PODLINK_ABORTED);
+    numbers.push_back(NumberOf(line[0].batch.tensors()));
+    ASSERT_TRUE(reader.PeekAhead(line, 3).ok());
+  }
+  EXPECT_EQ(numbers, (Numbers{0, 1, 2, 3, 4}));
+}
+
+TEST(UploadTest, NeedsADestinationOnADeviceForEachTensor) {
+  std::vector<Tensor> batch{Tensor(int64_t{7})};
+  int64_t on_host = 0;
+  EXPECT_EQ(Upload::Start(batch, PODLINK_DEVICE_CUDA, {}, nullptr).status().code(),
+            PODLINK_INVALID_ARGUMENT);
+  EXPECT_EQ(Upload::Start(batch, PODLINK_DEVICE_HOST, {&on_host}, nullptr).status().code(),
+            PODLINK_INVALID_ARGUMENT);
+  EXPECT_OK(Upload::Start({}, PODLINK_DEVICE_CUDA, {}, nullptr)->Wait());
+}
+
 class NamedCounter : public Counter {
  public:
   explicit NamedCounter(std::vector<std::string> names) : Counter(1), names_(std::move(names)) {}

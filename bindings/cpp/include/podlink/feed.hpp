@@ -2,6 +2,7 @@
 #ifndef PODLINK_FEED_HPP
 #define PODLINK_FEED_HPP
 
+#include <algorithm>
 #include <cstddef>
 #include <iterator>
 #include <memory>
@@ -12,6 +13,7 @@
 #include "podlink/feed.h"
 #include "podlink/node.hpp"
 #include "podlink/source.hpp"
+#include "podlink/upload.hpp"
 
 namespace podlink {
 
@@ -75,6 +77,12 @@ struct ReadOptions {
   OptionalTimeout connect_timeout;
 };
 
+// A batch that is in line at a reader, and is not yet taken.
+struct PeekedBatch {
+  uint64_t id = 0;
+  Batch batch;
+};
+
 // Reads one feed from any number of workers. Destroying it gives back what it has not taken.
 class Reader {
  public:
@@ -116,6 +124,34 @@ class Reader {
     });
   }
 
+  // Waits for a batch, and makes `line` the next ones, up to `count` of 16 at most, or none at the
+  // end. Pass the same `line` each time. It takes none, so call Take before you use the first.
+  Status PeekAhead(std::vector<PeekedBatch> &line, size_t count, Within within = {}) const {
+    std::vector<uint64_t> known(std::min(count, kMaxAhead)), ids(known.size());
+    for (size_t i = 0; i < std::min(known.size(), line.size()); i++) known[i] = line[i].id;
+    PodlinkBatchList fresh{};
+    int64_t losses = 0;
+    PODLINK_RETURN_IF_ERROR(internal::Call(PodlinkReaderPeekAhead, handle(), within.timeout_us(),
+                                           within.cancellation(), known.data(), ids.data(), count,
+                                           &fresh, &losses));
+    auto owner = std::make_shared<const Handle>(Handle(fresh.owner));
+    std::vector<PeekedBatch> next;
+    for (size_t i = 0; i < ids.size() && ids[i] != 0; i++) {
+      if (auto at = std::find(known.begin(), known.end(), ids[i]); at != known.end()) {
+        next.push_back(line[static_cast<size_t>(at - known.begin())]);
+        continue;
+      }
+      const PodlinkBatch &batch = *fresh.batches++;
+      std::vector<Tensor> tensors;
+      for (size_t j = 0; j < batch.count; j++) tensors.emplace_back(batch.tensors[j], owner);
+      next.push_back({ids[i], Batch(std::move(tensors), internal::StructureOf(batch))});
+    }
+    line = std::move(next);
+    return {};
+  }
+  // Takes a batch from PeekAhead. ABORTED means that it is not the first in line: peek again.
+  Status Take(uint64_t id) const { return internal::Call(PodlinkReaderTakeId, handle(), id); }
+
   // A loop's items are StatusOr<std::vector<Tensor>>, so that a failure cannot pass for the end. A
   // failure is the last item. A loop that is left early loses no batch.
   iterator begin() const;
@@ -129,6 +165,8 @@ class Reader {
   PodlinkReader handle() const { return handle_.get(); }
 
  private:
+  static constexpr size_t kMaxAhead = 16;
+
   Reader() = default;
 
   template <typename Result, typename Take>
