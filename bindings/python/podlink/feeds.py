@@ -9,19 +9,23 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t
+from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_uint64
 from typing import Any, TypeVar
 
 from podlink._batch.decoding import decode_list
-from podlink._batch.encoding import CBatchList
+from podlink._batch.encoding import CBatch, CBatchList
+from podlink._batch.uploading import Allocator, Upload
 from podlink._ffi.blocking import Draining, micros, timed_out, watch
-from podlink._ffi.handle import CBytes, Handle, Resource, fetch_json
+from podlink._ffi.handle import CBytes, Handle, Resource, fetch_json, owning
 from podlink._ffi.interrupts import is_interrupt
 from podlink._ffi.native import HANDLE, Sized, function, integer, invalid, library, text
 from podlink._source.pump import Pump
 from podlink.errors import Code, Error
 
 _T = TypeVar("_T")
+
+_AHEAD = 4  # how many batches a reader has on its device, or on their way there
+_Ids = c_uint64 * _AHEAD
 
 
 class _ServeOptions(Sized):
@@ -61,6 +65,17 @@ _read = function(
 _peek = function(
     "PodlinkReaderPeek", HANDLE, c_int64, HANDLE, POINTER(CBatchList), POINTER(c_int64)
 )
+_peek_ahead = function(
+    "PodlinkReaderPeekAhead",
+    HANDLE,
+    c_int64,
+    HANDLE,
+    POINTER(c_uint64),
+    POINTER(c_uint64),
+    c_size_t,
+    POINTER(CBatchList),
+    POINTER(c_int64),
+)
 _reader_stats = function("PodlinkReaderStats", HANDLE, POINTER(CBytes))
 
 
@@ -68,6 +83,12 @@ _reader_stats = function("PodlinkReaderStats", HANDLE, POINTER(CBytes))
 def _take() -> Any:
     """PodlinkReaderTake, which runs for every batch: it keeps the GIL and converts nothing."""
     return ctypes.PyDLL("", handle=library()._handle).PodlinkReaderTake
+
+
+@functools.cache
+def _take_id() -> Any:
+    """PodlinkReaderTakeId, in the same way."""
+    return ctypes.PyDLL("", handle=library()._handle).PodlinkReaderTakeId
 
 
 def _wait_for_result(call: Callable[[int, int], _T], timeout: float | None) -> _T:
@@ -242,6 +263,17 @@ class Reader(_WithStats):
                 pass
 
     def _peek_next(self, timeout: float | None) -> None:
+        ended, losses = self._peek(timeout)
+        if losses > self._losses:
+            self._warn_of_losses()
+        if ended:
+            if self._ended_on is None:
+                self._check_end()
+                self._ended_on = threading.get_ident()
+            raise StopIteration
+
+    def _peek(self, timeout: float | None) -> tuple[bool, int]:
+        """Returns whether the feed has ended, and how often a worker has been lost."""
         refills, self._ready = self._refills, iter(())
         peeked, losses = _wait_for_result(functools.partial(_peek_batches, self._handle), timeout)
         ended = not peeked
@@ -250,13 +282,7 @@ class Reader(_WithStats):
         )
         if self._refills == refills:  # or a signal handler has read from this reader meanwhile
             self._ready, self._refills = taking, refills + 1
-        if losses > self._losses:
-            self._warn_of_losses()
-        if ended:
-            if self._ended_on is None:
-                self._check_end()
-                self._ended_on = threading.get_ident()
-            raise StopIteration
+        return ended, losses
 
     def _check_end(self) -> None:
         if again := [worker["address"] for worker in self.stats()["workers"] if worker["reread"]]:
@@ -287,6 +313,83 @@ class Reader(_WithStats):
 
     def __repr__(self) -> str:
         return f"<podlink.Reader {self.name!r}{', closed' * self.closed}>"
+
+
+class _DeviceReader(Reader):
+    """A reader that uploads the batches which are next in line, before it takes them."""
+
+    def __init__(
+        self, node: Resource, name: str, handle: Handle, timeout: float | None, allocator: Allocator
+    ) -> None:
+        super().__init__(node, name, handle, timeout)
+        self._allocator = allocator
+        self._uploads: dict[int, Upload] = {}  # by the ids of their batches
+        self._first = 0
+        handle.on_close(self._uploads.clear)
+
+    def __next__(self) -> Any:
+        deadline = None if self._timeout is None else time.monotonic() + self._timeout
+        while True:
+            self._refill(deadline)
+            for batch in self._taking_first(deadline):
+                return batch
+
+    def _peek(self, timeout: float | None) -> tuple[bool, int]:
+        known, ids, fresh, losses = _Ids(*list(self._uploads)[:_AHEAD]), _Ids(), CBatchList(), c_int64()
+        finalizer = owning(fresh)
+
+        def peek(timeout_us: int, cancellation: int) -> object:
+            _peek_ahead(self._handle, timeout_us, cancellation, known, ids, _AHEAD, fresh, losses)
+            return finalizer  # it must outlive this call, which an interrupt may leave running
+
+        _wait_for_result(peek, timeout)
+        for gone in self._uploads.keys() - ids:
+            self._uploads.pop(gone, None)
+        new = [each for each in ids if each and each not in known]
+        batches = (CBatch * fresh.count).from_address(fresh.batches or 0)
+        for each, batch in zip(new, batches, strict=True):
+            try:
+                self._uploads[each] = Upload(batch, finalizer, self._allocator)
+            except Exception as error:
+                if each == ids[0] or is_interrupt(error):
+                    raise
+                break  # there may be memory for it by its turn
+        self._first = ids[0]
+        self._refills += 1
+        return not ids[0], losses.value
+
+    def _taking_first(self, deadline: float | None) -> Iterator[Any]:
+        """Like _taking. It yields nothing if another thread or reader has got the batch."""
+        if (upload := self._uploads.get(first := self._first)) is None:
+            return iter(())
+        try:
+            _wait_for_result(upload.wait, _seconds_to(deadline))
+        except Error as error:
+            if not (timed_out(error) or is_interrupt(error)):
+                self._uploads.pop(first, None)  # so that the next call copies it again
+            raise
+        self._allocator.deliver(upload.tensors)
+        arguments = (HANDLE.from_param(self._handle.value), c_uint64.from_param(first), None)
+        taken = itertools.takewhile(operator.not_, itertools.starmap(_take_id(), [arguments]))
+        # OK is 0, so the first item of this list is forgotten and returned.
+        forgotten = itertools.starmap(self._uploads.pop, map([(first, upload)].pop, taken))
+        return map(operator.attrgetter("batch"), forgotten)
+
+
+def _torch_memory() -> Any:
+    try:
+        from podlink._batch import torch_memory
+    except ImportError as error:
+        raise Error(
+            Code.FAILED_PRECONDITION, f"device= needs PyTorch, which cannot be imported: {error}"
+        ) from error
+    return torch_memory
+
+
+def _allocator_for(device: Any) -> Allocator | None:
+    """Returns None for the host."""
+    allocator: Allocator | None = _torch_memory().allocator_for(device)
+    return allocator
 
 
 def _stop(feed: int, pump: Pump) -> None:
@@ -374,6 +477,7 @@ class NodeFeeds(Resource):
         timeout: float | None = None,
         connect_timeout: float | None = 3.0,
         allow_lost_workers: bool = False,
+        device: Any = None,
     ) -> Reader:
         """Reads a feed from the workers at those addresses. It returns at once, so an unknown feed
         or a wrong address is raised by the iteration.
@@ -390,6 +494,8 @@ class NodeFeeds(Resource):
             timeout: How long to wait for each batch. After a time-out, iteration may go on.
             connect_timeout: How long a worker is waited for, at first and after it is lost.
             allow_lost_workers: End without an error if at least one worker finished.
+            device: Give arrays as torch tensors on this device, such as "cuda:0" or "cpu". The
+                next few batches are copied to a GPU while the caller works on the last.
         """
         micros(timeout)
         options = _ReadOptions(
@@ -403,4 +509,9 @@ class NodeFeeds(Resource):
             raise invalid("connect_timeout must be above 0, or None to wait for ever")
         workers = _addresses(addresses)
         arguments = (self._handle, text(name, "name"), workers, len(workers), options)
-        return Reader(self, name, Handle.create(_read, *arguments), timeout)
+        if device is not None and (allocator := _allocator_for(device)):
+            return _DeviceReader(self, name, Handle.create(_read, *arguments), timeout, allocator)
+        reader = Reader(self, name, Handle.create(_read, *arguments), timeout)
+        if device is not None:
+            reader._convert = _torch_memory().as_tensors
+        return reader

@@ -4,10 +4,9 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
-from podlink._dlpack import Tensor, dtypes, view
+from podlink._batch.torch_memory import as_tensors, check_device
 from podlink._ffi.native import integer, invalid
 from podlink._training.addresses import make_record, resolve
 from podlink._training.epochs import epoch_name, serve_in_turn, set_epoch
@@ -16,25 +15,6 @@ from podlink.feeds import Feed
 from podlink.node import Node
 
 __all__ = ["FeedDataset", "as_tensors", "exchange_addresses", "serve_epochs"]
-
-
-def as_tensors(batch: Any) -> Any:
-    """A received batch with torch tensors in place of its arrays, on the same memory.
-
-    An array of a type that torch lacks, such as strings, stays as it is, and so do other leaves.
-    """
-    if isinstance(batch, (np.ndarray, Tensor)):
-        code, array = view(batch)
-        if code in dtypes.NATIVE:
-            return torch.from_numpy(array)
-        if code in dtypes.EXTENDED and hasattr(torch, dtypes.EXTENDED[code]):
-            return torch.from_dlpack(Tensor(array.view(dtypes.bits_dtype(code)), code))
-        return batch
-    if isinstance(batch, dict):
-        return {key: as_tensors(value) for key, value in batch.items()}
-    if isinstance(batch, (tuple, list)):
-        return getattr(batch, "_make", type(batch))(map(as_tensors, batch))
-    return batch
 
 
 def serve_epochs(
@@ -88,7 +68,7 @@ def _ignore(_message: str) -> None:
 
 
 class FeedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
-    """A feed as a dataset of whole batches of torch tensors, which are not copied.
+    """A feed as a dataset of whole batches of torch tensors, in place or on a GPU.
 
     Iterate over it directly, or through `DataLoader(dataset, batch_size=None)`. Each complete pass
     is an epoch. One that is left early gives back what it has not yielded, and the next goes on
@@ -98,6 +78,7 @@ class FeedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         node: The node to read through. By default the dataset opens one that only dials, when it
             is first read, and until then it may be sent to other processes.
         connect_timeout: How long to wait for a worker, and for its next epoch.
+        device: A GPU to deliver the batches on, ahead of need, as in Node.read.
         options: The others of Node.read, such as `consumer`.
     """
 
@@ -108,6 +89,7 @@ class FeedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         *,
         node: Node | None = None,
         connect_timeout: float | None = 60.0,
+        device: Any = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -115,6 +97,7 @@ class FeedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self._addresses = [addresses] if isinstance(addresses, str) else list(addresses)
         self._node = node
         self._options = {"connect_timeout": connect_timeout, **options}
+        self._device = None if device is None else check_device(device)
         self._epoch = 0
         self._unfinished: int | None = None  # an epoch that was begun, and not read to its end
 
@@ -136,22 +119,22 @@ class FeedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
             )
         epoch, unfinished = self._epoch, self._unfinished
         if unfinished == epoch:
-            rest = self._read(epoch, _ignore)
+            rest = self._read(epoch, _ignore, self._device)
             for first in rest:
                 yield first
                 yield from rest
                 return
             epoch += 1  # the last pass had every batch, and only did not ask for the end
         elif unfinished is not None and unfinished < epoch:
-            for _ in self._read(unfinished, _ignore):  # or the workers would not go on
+            for _ in self._read(unfinished, _ignore, None):  # or the workers would not go on
                 pass
-        yield from self._read(epoch, _refuse_reread)
+        yield from self._read(epoch, _refuse_reread, self._device)
 
-    def _read(self, epoch: int, on_reread: Callable[[str], None]) -> Iterator[Any]:
+    def _read(self, epoch: int, on_reread: Callable[[str], None], device: Any) -> Iterator[Any]:
         if self._node is None:
             self._node = Node(listen=None)
         name = epoch_name(self._name, epoch)
-        with self._node.read(name, self._addresses, **self._options) as reader:
+        with self._node.read(name, self._addresses, device=device, **self._options) as reader:
             reader._convert, reader._on_reread = as_tensors, on_reread
             for batch in reader:
                 self._unfinished = epoch

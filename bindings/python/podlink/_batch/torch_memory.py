@@ -1,0 +1,113 @@
+"""Batches in PyTorch's tensors. Only a program that asks for those imports this module."""
+
+import functools
+from typing import Any
+
+import torch
+
+from podlink._batch.arrays import map_arrays
+from podlink._batch.structure import Spec
+from podlink._dlpack import Tensor, dtypes, view
+from podlink._ffi.interrupts import is_interrupt
+from podlink._ffi.native import integer, invalid
+from podlink.errors import Code, Error
+
+
+def as_tensors(batch: Any) -> Any:
+    """A received batch with torch tensors in place of its arrays, on the same memory.
+
+    An array of a type that torch lacks, such as strings, stays as it is, and so do other leaves.
+    """
+    return map_arrays(batch, _as_tensor)
+
+
+def _as_tensor(leaf: Any) -> Any:
+    code, array = view(leaf)
+    if code in dtypes.NATIVE:
+        return torch.from_numpy(array)
+    if _dtype_of(code) is not None:
+        return torch.from_dlpack(Tensor(array.view(dtypes.bits_dtype(code)), code))
+    return leaf
+
+
+@functools.cache
+def _dtype_of(code: int) -> Any:
+    return getattr(torch, dtypes.name_of(code), None)
+
+
+def check_device(device: Any) -> Any:
+    """The torch.device that a user means. It does not start CUDA, so the process may still fork."""
+    if isinstance(device, bool) or not isinstance(device, (torch.device, str, int)):
+        kind = type(device).__name__
+        raise invalid(f"device must be a torch.device, a str or a GPU's index, not {kind}")
+    if isinstance(device, int):
+        device = f"cuda:{integer(device, 'device', 0, 127)}"
+    try:
+        parsed = torch.device(device)
+    except RuntimeError as error:
+        if is_interrupt(error):
+            raise
+        raise invalid(f"{device!r} is not a device: {error}") from None
+    if parsed.type == "cpu":
+        return parsed
+    if parsed.type != "cuda" or torch.version.hip:
+        raise invalid(
+            f"device is '{parsed}', but batches can go only to 'cpu' and to NVIDIA's GPUs; read"
+            " them with device='cpu', and move them with .to()"
+        )
+    if not 0 <= (parsed.index or 0) < (count := torch.cuda.device_count()):
+        raise Error(
+            Code.FAILED_PRECONDITION,
+            f"device is '{device}', but PyTorch {torch.__version__} finds {count} GPUs",
+        )
+    return parsed
+
+
+def allocator_for(device: Any) -> "CudaAllocator | None":
+    """Returns None for the host."""
+    parsed = check_device(device)
+    if parsed.type == "cpu":
+        return None
+    return _allocator(torch.cuda.current_device() if parsed.index is None else parsed.index)
+
+
+class CudaAllocator:
+    """Allocates under a side stream.
+
+    torch hands a stream's freed blocks out again while kernels on that stream may still use them.
+    A copy into one of the trainer's blocks would so have to wait for the step that it has queued.
+    """
+
+    def __init__(self, index: int) -> None:
+        self._device = torch.device("cuda", index)
+        # Streams come from a small pool for each priority, and programs mostly use the other.
+        self._side = torch.cuda.Stream(self._device, priority=-1)
+        self.stream: int = self._side.cuda_stream
+
+    def allocate(self, specs: list[Spec]) -> list[tuple[Any, int] | None]:
+        with torch.cuda.device(self._device):
+            before = torch.cuda.current_stream()
+            try:  # an interrupt as `with torch.cuda.stream` ends would leave the side one current
+                torch.cuda.set_stream(self._side)
+                places = [self._empty(*spec) for spec in specs]
+                torch.cuda.set_stream(before)
+            except BaseException:
+                torch.cuda.set_stream(before)
+                raise
+        return places
+
+    def _empty(self, code: int, shape: tuple[int, ...]) -> tuple[Any, int] | None:
+        if (dtype := _dtype_of(code)) is None:
+            return None
+        tensor = torch.empty(shape, dtype=dtype, device=self._device)
+        return tensor, tensor.data_ptr()
+
+    def deliver(self, tensors: list[Any]) -> None:
+        """Keeps each block, once it is freed, from being reused until this stream has caught up."""
+        current = torch.cuda.current_stream(self._device)
+        for tensor in tensors:
+            tensor.record_stream(current)
+
+
+# Readers share one, since torch keeps the freed blocks of each stream apart.
+_allocator = functools.cache(CudaAllocator)
