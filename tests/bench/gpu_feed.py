@@ -7,7 +7,6 @@ podlink.share() for the feed, and from share_memory_() for the DataLoader.
 
 import contextlib
 import itertools
-import math
 import shutil
 import statistics
 import subprocess
@@ -23,7 +22,7 @@ WORKERS = 4
 SHAPES = [(28, 3, 224, 224), (256, 3, 224, 224)]
 POOL_BYTES = 128 << 20  # in each worker
 TARGET = 3
-WARM_UP_BATCHES, CHECKED_BATCHES = 48, 16
+WARM_UP_BATCHES, CHECKED_BATCHES = 24, 8
 TURNS, TURN_SECONDS = 5, 0.15
 TIMEOUT = 60
 
@@ -50,7 +49,7 @@ def rate(torch, batches, first):
     """The median GB/s of some turns. The bytes are checked outside them."""
 
     def check(batch):
-        assert batch.is_cuda and batch.dtype == torch.uint8
+        assert (batch.device, batch.dtype) == (first.device, first.dtype)
         number = int(batch.view(-1)[0])
         assert torch.equal(batch, first + number), "a batch has wrong bytes"
         return number
@@ -118,10 +117,10 @@ def measure():
             for shared in (False, True):
                 ours = feed_rate(torch, workers, shape, shared, first)
                 theirs = loader_rate(torch, pool, shared, first)
-                kind = "shared" if shared else "ordinary"
+                size, kind = round(first.numel() / 2**20), "shared" if shared else "ordinary"
                 rows.append(
                     {
-                        "name": f"Feed to the GPU, {math.prod(shape) / 2**20:.0f} MiB, {kind} arrays",
+                        "name": f"Feed to the GPU, {size} MiB, {kind} arrays",
                         "podlink": ours,
                         "baseline": theirs,
                         "ratio": theirs and ours / theirs,

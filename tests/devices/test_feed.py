@@ -2,7 +2,7 @@
 
 import ctypes
 import itertools
-import signal
+import sys
 import threading
 import weakref
 
@@ -16,6 +16,7 @@ import podlink
 from podlink import Code, feeds
 from podlink._batch import uploading
 from podlink._dlpack import dtypes
+from podlink._ffi.native import PACKAGE_PREFIX
 
 SMALL, LARGE = 4, 1 << 18  # in items of 8 bytes
 
@@ -89,7 +90,7 @@ def until_it_is_ahead(reader, allocator):
     """Reads until the reader has a batch on the device that it has not returned."""
     got = []
     while not allocator.live():
-        got += numbers(reader, 1)
+        got.append(number_of(next(reader)))
     return got
 
 
@@ -179,23 +180,34 @@ def test_running_out_of_memory_is_raised_only_in_a_batchs_turn(worker, read, all
     assert numbers(reader) == list(range(21, 30))
 
 
-def test_interrupts_lose_no_batch(worker, read, allocator):
-    calls = itertools.count()
+class Interrupt(BaseException):
+    pass
 
-    def every_third(*_):
-        if next(calls) % 3 == 0:
-            signal.raise_signal(signal.SIGINT)
 
-    allocator.before_allocating = allocator.deliver = every_third
-    worker.serve("f", numbered(50))
+def test_an_interrupt_at_any_call_loses_no_batch(worker, read):
+    def interrupt_after(calls):
+        """Raises where a signal's handler could: as one of podlink's calls begins or has ended."""
+        left = itertools.count(calls, -1)
+
+        def profile(frame, event, _):
+            ours = frame.f_code.co_filename.startswith(PACKAGE_PREFIX)
+            if ours and event in ("call", "c_return") and next(left) == 0:
+                raise Interrupt  # which also ends the profiling
+
+        sys.setprofile(profile)
+
+    worker.serve("f", numbered(1000))
     reader, got, interrupts = read(), [], 0
-    while len(got) < 50:
+    for calls in range(300):
         try:
+            interrupt_after(calls)
             got.append(next(reader))
-        except KeyboardInterrupt:
+        except Interrupt:
             interrupts += 1
-    assert numbers(got) + numbers(reader) == list(range(50))
-    assert interrupts > 20
+        finally:
+            sys.setprofile(None)
+    assert numbers(got) + numbers(reader, 5) == list(range(len(got) + 5))
+    assert got and interrupts > 30
 
 
 def test_threads_share_a_reader(worker, read, background):

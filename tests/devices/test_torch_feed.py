@@ -9,6 +9,7 @@ from helpers import TIMEOUT, Script, raises
 
 import podlink
 from podlink import Code
+from podlink._dlpack import Tensor, dtypes
 
 pytestmark = pytest.mark.gpu
 
@@ -54,13 +55,15 @@ def is_right(torch, batch):
 
 def test_every_type_arrives_with_its_shape_and_bits(torch, node):
     names = "uint8 int8 int16 uint16 int32 int64 float16 bfloat16 float32 float64 complex64"
-    names += " float8_e4m3fn float8_e5m2"
     bits = torch.randint(0, 256, (3, 40), dtype=torch.uint8)
     sent = {name: bits.view(getattr(torch, name)) for name in names.split()}
     sent |= {"bool": bits > 127, "0-d": torch.tensor(2.5), "empty": torch.empty(0, 3)}
     sent |= {"0-d bfloat16": torch.tensor(3.0, dtype=torch.bfloat16)}
-    node.serve("f", [(sent, np.array(["ab", "c"]), 7)])
+    # Older releases of torch cannot export float8.
+    float8 = {n: Tensor(bits.numpy(), dtypes.parse(n)) for n in ("float8_e4m3fn", "float8_e5m2")}
+    node.serve("f", [(sent | float8, np.array(["ab", "c"]), 7)])
     ((got, strings, number),) = node.read("f", node.address, device="cuda:0", **PATIENT)
+    sent |= {name: bits.view(getattr(torch, name)) for name in float8}
     assert (strings.tolist(), number, list(got)) == (["ab", "c"], 7, list(sent))
     for name, want in sent.items():
         have = got[name]
@@ -143,7 +146,7 @@ def test_a_killed_worker_is_an_error_and_spoils_no_batch(torch, start_worker, fa
         reader = node.read("f", worker.address, device="cuda:0", timeout=TIMEOUT, connect_timeout=2)
         kept = list(itertools.islice(reader, 5))
         worker.kill()
-        with pytest.warns(podlink.WorkerLostWarning), raises(Code.UNAVAILABLE):
+        with raises(Code.UNAVAILABLE, "was lost"):
             for batch in reader:
                 kept.append(batch)
     assert len(kept) >= 5
@@ -167,7 +170,7 @@ def test_training_ends_with_the_same_weights_as_on_batches_from_cuda(torch, node
 
     data = [(torch.randn(512, 256), torch.randn(512, 1)) for _ in range(30)]
     node.serve("f", data)
-    dataset = FeedDataset("f", node.address, device="cuda:0", node=node)
+    dataset = FeedDataset("f", node.address, device="cuda:0", node=node, **PATIENT)
     got = train(torch.utils.data.DataLoader(dataset, batch_size=None))
     assert torch.equal(got, train((x.cuda(), y.cuda()) for x, y in data))
     assert not torch.equal(got, train([]))

@@ -335,7 +335,12 @@ class _DeviceReader(Reader):
                 return batch
 
     def _peek(self, timeout: float | None) -> tuple[bool, int]:
-        known, ids, fresh, losses = _Ids(*list(self._uploads)[:_AHEAD]), _Ids(), CBatchList(), c_int64()
+        known, ids, fresh, losses = (
+            _Ids(*list(self._uploads)[:_AHEAD]),
+            _Ids(),
+            CBatchList(),
+            c_int64(),
+        )
         finalizer = owning(fresh)
 
         def peek(timeout_us: int, cancellation: int) -> object:
