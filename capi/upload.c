@@ -2,8 +2,8 @@
 
 PodlinkCode PodlinkUploadStart(const PodlinkBatch *batch, int32_t device, void *const *destinations,
                                PodlinkStream stream, PodlinkUpload *upload, PodlinkError *error) {
-  return CALL_GO(goPodlinkUploadStart(batch, device, (uintptr_t *)destinations, (uintptr_t)stream,
-                                      upload, error));
+  return CALL_GO(
+      goPodlinkUploadStart(batch, device, (uintptr_t *)destinations, stream, upload, error));
 }
 
 PodlinkCode PodlinkUploadWait(PodlinkUpload upload, int64_t timeout_us,

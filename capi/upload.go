@@ -11,11 +11,10 @@ import (
 
 var uploads = newHandles("upload", (*feed.Upload).Close)
 
-// The stream and the addresses come as integers, for the reason that hostContext gives:
-// cudaStreamLegacy is 1.
+// The addresses come as integers, for the reason that hostContext gives.
 //
 //export goPodlinkUploadStart
-func goPodlinkUploadStart(in *C.PodlinkBatch, kind C.int32_t, destinations *C.uintptr_t, stream C.uintptr_t, out *C.PodlinkUpload, e *C.PodlinkError) C.PodlinkCode {
+func goPodlinkUploadStart(in *C.PodlinkBatch, kind C.int32_t, destinations *C.uintptr_t, stream C.PodlinkStream, out *C.PodlinkUpload, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
 		batch := importBatch(in, nil)
 		defer batch.Release()
@@ -28,7 +27,7 @@ func goPodlinkUploadStart(in *C.PodlinkBatch, kind C.int32_t, destinations *C.ui
 				to[i] = memory.DeviceRegion(device, memory.DeviceAddress(address), size)
 			}
 		}
-		u, err := feed.StartUpload(batch, to, memory.DeviceStream(stream))
+		u, err := feed.StartUpload(batch, to, importStream(stream))
 		if err == nil {
 			*out = uploads.add(u)
 		}

@@ -62,12 +62,12 @@ TEST_P(FeedTest, LooksAheadAndTakesEachBatchOnce) {
   Feed feed = Serve(5);
   Reader reader = Read();
   std::vector<PeekedBatch> line;
-  EXPECT_EQ(reader.PeekAhead(line, 17).code(), PODLINK_INVALID_ARGUMENT);
+  EXPECT_EQ(reader.PeekAhead(line, 17).code(), StatusCode::kInvalidArgument);
   Numbers numbers;
   EXPECT_OK(reader.PeekAhead(line, 3));
   while (!line.empty()) {
     EXPECT_OK(reader.Take(line[0].id));
-    EXPECT_EQ(reader.Take(line[0].id).code(), PODLINK_ABORTED);
+    EXPECT_EQ(reader.Take(line[0].id).code(), StatusCode::kAborted);
     numbers.push_back(NumberOf(line[0].batch.tensors()));
     ASSERT_TRUE(reader.PeekAhead(line, 3).ok());
   }
@@ -77,11 +77,11 @@ TEST_P(FeedTest, LooksAheadAndTakesEachBatchOnce) {
 TEST(UploadTest, NeedsADestinationOnADeviceForEachTensor) {
   std::vector<Tensor> batch{Tensor(int64_t{7})};
   int64_t on_host = 0;
-  EXPECT_EQ(Upload::Start(batch, PODLINK_DEVICE_CUDA, {}, nullptr).status().code(),
-            PODLINK_INVALID_ARGUMENT);
-  EXPECT_EQ(Upload::Start(batch, PODLINK_DEVICE_HOST, {&on_host}, nullptr).status().code(),
-            PODLINK_INVALID_ARGUMENT);
-  EXPECT_OK(Upload::Start({}, PODLINK_DEVICE_CUDA, {}, nullptr)->Wait());
+  EXPECT_EQ(Upload::Start(batch, PODLINK_DEVICE_CUDA, {}, 0).status().code(),
+            StatusCode::kInvalidArgument);
+  EXPECT_EQ(Upload::Start(batch, PODLINK_DEVICE_HOST, {&on_host}, 0).status().code(),
+            StatusCode::kInvalidArgument);
+  EXPECT_OK(Upload::Start({}, PODLINK_DEVICE_CUDA, {}, 0)->Wait());
 }
 
 class NamedCounter : public Counter {

@@ -20,5 +20,6 @@
 #include "podlink/status.hpp"
 #include "podlink/task_runner.hpp"
 #include "podlink/tensor.hpp"
+#include "podlink/upload.hpp"
 
 #endif

@@ -18,7 +18,7 @@ class Upload {
   static StatusOr<Upload> Start(const std::vector<Tensor> &tensors, int32_t device,
                                 const std::vector<void *> &destinations, PodlinkStream stream) {
     if (tensors.size() != destinations.size()) {
-      return Status(PODLINK_INVALID_ARGUMENT,
+      return Status(StatusCode::kInvalidArgument,
                     "upload a batch: it has " + std::to_string(tensors.size()) +
                         " tensors, but there are " + std::to_string(destinations.size()) +
                         " destinations");

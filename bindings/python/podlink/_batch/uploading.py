@@ -1,7 +1,7 @@
 """Copies received batches to a device, into memory that a framework allocates."""
 
 import ctypes
-from ctypes import POINTER, c_int32, c_int64, c_void_p
+from ctypes import POINTER, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any, Protocol
 
 from podlink._batch.arrays import map_arrays
@@ -16,7 +16,7 @@ _CUDA = 2  # PODLINK_DEVICE_CUDA
 _BYTE = dtypes.parse("uint8")
 
 _start = function(
-    "PodlinkUploadStart", POINTER(CBatch), c_int32, POINTER(c_void_p), c_void_p, POINTER(HANDLE)
+    "PodlinkUploadStart", POINTER(CBatch), c_int32, POINTER(c_void_p), c_size_t, POINTER(HANDLE)
 )
 _wait = function("PodlinkUploadWait", HANDLE, c_int64, HANDLE)
 
