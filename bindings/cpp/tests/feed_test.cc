@@ -77,11 +77,11 @@ TEST_P(FeedTest, LooksAheadAndTakesEachBatchOnce) {
 TEST(UploadTest, NeedsADestinationOnADeviceForEachTensor) {
   std::vector<Tensor> batch{Tensor(int64_t{7})};
   int64_t on_host = 0;
-  EXPECT_EQ(Upload::Start(batch, PODLINK_DEVICE_CUDA, {}, 0).status().code(),
+  EXPECT_EQ(Upload::Start(batch, PODLINK_DEVICE_CUDA, {}).status().code(),
             StatusCode::kInvalidArgument);
-  EXPECT_EQ(Upload::Start(batch, PODLINK_DEVICE_HOST, {&on_host}, 0).status().code(),
+  EXPECT_EQ(Upload::Start(batch, PODLINK_DEVICE_HOST, {&on_host}).status().code(),
             StatusCode::kInvalidArgument);
-  EXPECT_OK(Upload::Start({}, PODLINK_DEVICE_CUDA, {}, 0)->Wait());
+  EXPECT_OK(Upload::Start({}, PODLINK_DEVICE_CUDA, {})->Wait());
 }
 
 class NamedCounter : public Counter {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "podlink/device.hpp"
 #include "podlink/tensor.hpp"
 #include "podlink/upload.h"
 
@@ -16,7 +17,7 @@ class Upload {
   // Starts once the work that is on `stream` has finished, and does not wait. It keeps the tensors
   // until the copy has ended. `device` is a kind, such as PODLINK_DEVICE_CUDA.
   static StatusOr<Upload> Start(const std::vector<Tensor> &tensors, int32_t device,
-                                const std::vector<void *> &destinations, PodlinkStream stream) {
+                                const std::vector<void *> &destinations, Stream stream = {}) {
     if (tensors.size() != destinations.size()) {
       return Status(StatusCode::kInvalidArgument,
                     "upload a batch: it has " + std::to_string(tensors.size()) +
@@ -27,7 +28,7 @@ class Upload {
     PodlinkBatch batch = internal::DescribeBatch(tensors, room);
     Upload upload;
     PODLINK_RETURN_IF_ERROR(internal::Call(PodlinkUploadStart, &batch, device, destinations.data(),
-                                           stream, upload.handle_.out()));
+                                           stream.handle(), upload.handle_.out()));
     return upload;
   }
 

@@ -9,10 +9,10 @@ from podlink._batch.decoding import decode
 from podlink._batch.encoding import CBatch, CTensor
 from podlink._batch.structure import Spec
 from podlink._dlpack import NDArray, dtypes, view
+from podlink._dlpack.cuda import CUDA
 from podlink._ffi.handle import releasing
 from podlink._ffi.native import HANDLE, function
 
-_CUDA = 2  # PODLINK_DEVICE_CUDA
 _BYTE = dtypes.parse("uint8")
 
 _start = function(
@@ -71,4 +71,4 @@ def _start_copies(copies: list[tuple[NDArray, int]], owner: int, stream: int, ou
         source.data, source.data_bytes, source.owner = array.ctypes.data, array.nbytes, owner
         source.dtype, source.rank, source.shape = _BYTE, 1, ctypes.pointer(c_int64(array.nbytes))
     destinations = (c_void_p * len(copies))(*[address for _, address in copies])
-    _start(CBatch(ctypes.addressof(sources), len(copies)), _CUDA, destinations, stream, out)
+    _start(CBatch(ctypes.addressof(sources), len(copies)), CUDA, destinations, stream, out)
