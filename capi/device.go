@@ -4,8 +4,6 @@ package main
 import "C"
 
 import (
-	"unsafe"
-
 	"podlink/engine/cuda"
 	"podlink/engine/memory"
 	"podlink/engine/status"
@@ -17,20 +15,10 @@ func requireCUDA(kind C.int32_t) {
 	}
 }
 
-// importDevice returns the device in whose memory size bytes at an address lie, or refuses.
-func importDevice(kind C.int32_t, address unsafe.Pointer, size int) memory.Device {
-	device, err := findDevice(kind, importAddress(address), size)
-	check(err)
-	return device
-}
-
+// findDevice returns the device in whose memory size bytes at an address lie.
 func findDevice(kind C.int32_t, address memory.DeviceAddress, size int) (memory.Device, error) {
 	requireCUDA(kind)
 	return cuda.DeviceOf(address, size)
-}
-
-func importAddress(address unsafe.Pointer) memory.DeviceAddress {
-	return memory.DeviceAddress(uintptr(address))
 }
 
 func importStream(stream C.PodlinkStream) memory.DeviceStream { return memory.DeviceStream(stream) }

@@ -1,4 +1,4 @@
-"""KV pulls and feeds on a real GPU, each beside what limits it or what users have today."""
+"""KV pulls on a real GPU, each beside what limits it."""
 
 import functools
 import statistics
