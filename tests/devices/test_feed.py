@@ -13,7 +13,7 @@ from driver import DeviceArray, Stream
 from helpers import TIMEOUT, eventually, raises
 
 import podlink
-from podlink import Code, feeds
+from podlink import Code, _device_reader
 from podlink._batch import uploading
 from podlink._dlpack import dtypes
 from podlink._ffi.native import PACKAGE_PREFIX
@@ -51,7 +51,7 @@ class Allocator:
 @pytest.fixture
 def allocator(monkeypatch):
     made = Allocator()
-    monkeypatch.setattr(feeds, "_allocator_for", lambda device: made)
+    monkeypatch.setattr(_device_reader, "allocator_for", lambda device: made)
     return made
 
 
