@@ -83,10 +83,10 @@ func (d *Device) inContext(work func() error) error {
 	if err := call(cuCtxPushCurrent, d.context); err != nil {
 		return err
 	}
-	defer func() { try(cuCtxPopCurrent, uintptr(unsafe.Pointer(&saved.context))) }()
+	defer func() { _ = try(cuCtxPopCurrent, uintptr(unsafe.Pointer(&saved.context))) }()
 	// In the usual mode, waiting would ruin a graph that another thread is capturing.
 	saved.captureMode = captureModeRelaxed
-	exchange := func() { try(cuThreadExchangeStreamCaptureMode, uintptr(unsafe.Pointer(&saved.captureMode))) }
+	exchange := func() { _ = try(cuThreadExchangeStreamCaptureMode, uintptr(unsafe.Pointer(&saved.captureMode))) }
 	exchange()
 	defer exchange()
 	return work()

@@ -57,7 +57,7 @@ func (d *Device) Import(exported []byte, count, size int) (regions []memory.Regi
 	var opened []allocation
 	closeAll := func() error {
 		for _, a := range opened {
-			try(cuIpcCloseMemHandle, uintptr(a.base))
+			_ = try(cuIpcCloseMemHandle, uintptr(a.base))
 		}
 		return nil
 	}

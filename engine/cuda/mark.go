@@ -57,7 +57,7 @@ func recordIfBusy(stream uintptr) (event uintptr, _ error) {
 	if r == success {
 		return event, nil
 	}
-	try(cuEventDestroy, event)
+	_ = try(cuEventDestroy, event)
 	if r == errorInvalidHandle {
 		return 0, status.Errorf(status.InvalidArgument, "it is a stream of another GPU or context")
 	}
@@ -81,7 +81,7 @@ func (d *Device) watch(stream memory.DeviceStream) {
 func (d *Device) await(m pendingMark) {
 	defer status.Recover(m.reach)
 	err := d.blocking(func() error {
-		defer try(cuEventDestroy, m.event)
+		defer func() { _ = try(cuEventDestroy, m.event) }()
 		return call(cuEventSynchronize, m.event)
 	})
 	m.reach(status.Annotate(err, "wait for earlier work on %s", d))

@@ -101,7 +101,7 @@ func (q *queue) flush() {
 	q.call(cuEventRecord, q.event, q.stream)
 	q.call(cuEventSynchronize, q.event)
 	if q.err != nil {
-		try(cuStreamSynchronize, q.stream) // what was queued before the failure still runs
+		_ = try(cuStreamSynchronize, q.stream) // what was queued before the failure still runs
 	}
 	q.table = q.table[:0]
 }

@@ -59,15 +59,9 @@ func nextStep(c *cursor) (_ *step, more bool) {
 	return s, true
 }
 
-func (*local) Supports(to memory.Device) bool { return to == nil }
-
-func (l *local) Start(ctx context.Context, job *Job, done func(error)) {
-	inBackground(func() error { return l.source.whileAlive(func() error { return l.copyAll(ctx, job) }) }, done)
-}
-
-// copyAll uses several cores if there are many steps.
-func (l *local) copyAll(ctx context.Context, job *Job) error {
-	c := newCursor(job.Plan)
+// inSteps copies a plan in host memory, on several cores if there are many steps.
+func inSteps(ctx context.Context, plan Plan, copyStep func(*step) error) error {
+	c := newCursor(plan)
 	threads := max(1, min(cores.Copiers(), c.total/(2*stepBytes)))
 	return runWindow(ctx, threads, func() (*step, bool) { return nextStep(&c) }, func(ctx context.Context, s *step) error {
 		defer spareSteps.Put(s)
@@ -75,8 +69,15 @@ func (l *local) copyAll(ctx context.Context, job *Job) error {
 			return status.FromContext(ctx)
 		}
 		defer copiers().Release(1)
-		return l.copyStep(job, s)
+		return copyStep(s)
 	})
+}
+
+func (*local) Supports(to memory.Device) bool { return to == nil }
+
+func (l *local) Start(ctx context.Context, job *Job, done func(error)) {
+	copyAll := func() error { return inSteps(ctx, job.Plan, func(s *step) error { return l.copyStep(job, s) }) }
+	inBackground(func() error { return l.source.whileAlive(copyAll) }, done)
 }
 
 func (l *local) copyNow(job *Job) bool {

@@ -6,9 +6,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
-	"podlink/engine/cores"
 	"podlink/engine/memory"
-	"podlink/engine/status"
 )
 
 // uploadRooms has a semaphore for each device, which bounds the staging memory of its uploads.
@@ -35,16 +33,5 @@ func (ownMemory) Supports(to memory.Device) bool { return to == nil }
 
 // Start needs no gate, because nothing writes once it has called done.
 func (m ownMemory) Start(ctx context.Context, job *Job, done func(error)) {
-	c := newCursor(job.Plan)
-	threads := max(1, min(cores.Copiers(), c.total/(2*stepBytes)))
-	next := func() (*step, bool) { return nextStep(&c) }
-	move := func(ctx context.Context, s *step) error {
-		defer spareSteps.Put(s)
-		if copiers().Acquire(ctx, 1) != nil {
-			return status.FromContext(ctx)
-		}
-		defer copiers().Release(1)
-		return mapped(m).copy(job, s)
-	}
-	inBackground(func() error { return runWindow(ctx, threads, next, move) }, done)
+	inBackground(func() error { return inSteps(ctx, job.Plan, func(s *step) error { return mapped(m).copy(job, s) }) }, done)
 }
