@@ -43,7 +43,7 @@ def describe_edited(folder, header, before, after):
         ("kv.h", "int32_t access;", "float access;", "field PodlinkCacheOptions.access was"),
         ("link.h", "#pragma pack(push, 1)", "#pragma pack(push, 8)", "struct PodlinkLinkEntry was"),
         ("core.h", "} PodlinkBytes;", "size_t more; } PodlinkBytes;", "struct PodlinkBytes was"),
-        ("kv.h", "int32_t access;", "int32_t access, more;", "within the released 16 bytes"),
+        ("kv.h", "int32_t device;", "int32_t device, more;", "within the released 32 bytes"),
     ],
 )
 def test_a_break_is_found(today, header, before, after, finding, tmp_path):
