@@ -40,6 +40,7 @@ func NewNode(options Options) (*Node, error) {
 		return nil, status.Annotate(err, "open node")
 	}
 	hub := rpc.NewHub(config)
+	hub.Offer(rpc.FeatureDeviceShare)
 	if options.Columns {
 		hub.TakeColumns()
 	}

@@ -87,7 +87,6 @@ func NewService(hub *rpc.Hub) *Service {
 		holds: map[string]*hold{}, draining: map[string]*hold{}, partners: map[*rpc.Session]*partner{},
 		pulls: heldPulls{byHold: map[holdName]map[*Transfer]struct{}{}},
 	}
-	hub.Offer(rpc.FeatureDeviceShare)
 	findMethod.ServeInline(hub, s.serveFind)
 	openMethod.ServeInline(hub, s.serveOpen)
 	closedMethod.Serve(hub, s.serveClosed)
