@@ -8,15 +8,15 @@ ON_STANDIN := LD_LIBRARY_PATH='$(abspath $(dir $(CUDA_STANDIN)))'$${LD_LIBRARY_P
 
 .PHONY: test-devices
 test: test-devices
-lint-c: $(CUDA_STANDIN)
+lint-c test-frameworks: $(CUDA_STANDIN)
 
 # --capture=sys lets the stand-in's last line through, if it aborts pytest itself.
-test-devices: $(LIBRARY) $(CUDA_STANDIN) out/cuda/kv_test $(call packages,test)
+test-devices: $(LIBRARY) $(CUDA_STANDIN) out/cuda/gpu_test $(call packages,test)
 	CUDA_STANDIN='$(abspath $(CUDA_STANDIN))' $(GO) test -race -count=1 ./tests/cuda ./engine/cuda
-	$(ON_STANDIN) timeout 300 out/cuda/kv_test --gtest_brief=1
+	$(ON_STANDIN) timeout 300 out/cuda/gpu_test --gtest_brief=1
 	$(ON_STANDIN) $(RUN_PYTHON) -m pytest --capture=sys tests/devices
 
-out/cuda/kv_test: tests/cuda/cpp/kv_test.cc $(CUDA_STANDIN) $(CPP_HEADERS) $(HEADERS) | $(LIBRARY)
+out/cuda/gpu_test: tests/cuda/cpp/gpu_test.cc $(CUDA_STANDIN) $(CPP_HEADERS) $(HEADERS) | $(LIBRARY)
 	$(CXX) $(CPP_FLAGS) -Ibindings/cpp/tests -isystem $(CUDA_INCLUDE) -pthread $< -o $@ \
 		$(LINK_PODLINK) $(CUDA_STANDIN) -lgtest_main -lgtest
 

@@ -1,9 +1,12 @@
-// Caches in a GPU's memory from C++ and C, against NVIDIA's own header.
+// Caches and uploads in a GPU's memory from C++ and C, against NVIDIA's own header.
 #include <cuda.h>
 #include <semaphore.h>
 
+#include <algorithm>
+
 #include "expect.hpp"
 #include "podlink/kv_hold.hpp"
+#include "podlink/upload.hpp"
 
 namespace podlink {
 namespace {
@@ -109,6 +112,18 @@ TEST_F(GpuTest, EachLentTensorIsReleasedOnceEvenIfTheCallFails) {
   EXPECT_EQ(releases, 6);
   ASSERT_EQ(PodlinkRelease(cache, nullptr), PODLINK_OK);
   EXPECT_EQ(releases, 8);
+}
+
+TEST_F(GpuTest, AnUploadFollowsItsStream) {
+  Tensor tensor(DT_UINT8, {kBytes});
+  std::fill_n(tensor.flat<uint8_t>().begin(), kBytes, 5);
+  void *memory = Filled(1);
+  FillLate(memory, 2);
+  Upload upload = *Upload::Start({std::move(tensor)}, PODLINK_DEVICE_CUDA, {memory}, stream_);
+  EXPECT_EQ(upload.Wait(100ms).code(), StatusCode::kDeadlineExceeded);
+  sem_post(&resume_);
+  ASSERT_OK(upload.Wait(1min));
+  EXPECT_EQ(Read(memory), Bytes(kBytes, 5));
 }
 
 TEST_F(GpuTest, TheThreadKeepsItsContext) {
