@@ -27,7 +27,7 @@ class WithoutMemory:
 
     def __dlpack__(self, **options):
         capsule = np.ones((2, 2)).__dlpack__(**options)
-        _dlpack._tensor_in(capsule).data = ctypes.c_void_p()
+        _dlpack.tensor_in(capsule).data = ctypes.c_void_p()
         return capsule
 
     def __dlpack_device__(self):
