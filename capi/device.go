@@ -29,7 +29,9 @@ func goPodlinkDeviceCheck(kind, index C.int32_t, out *C.PodlinkBytes, e *C.Podli
 		output(out, "description")
 		requireCUDA(kind)
 		device, err := cuda.Open(int(index))
-		check(err)
+		if err != nil {
+			return err
+		}
 		description, err := device.Check()
 		if err == nil {
 			*out = exportText(description)
