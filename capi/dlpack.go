@@ -71,6 +71,9 @@ func importDLPack(in *managedTensor) tensor.Tensor {
 }
 
 func exportDLPack(t tensor.Tensor) *managedTensor {
+	if t.DType == tensor.String {
+		refuse("DLPack has no type for a string tensor")
+	}
 	rank := len(t.Shape)
 	block, err := memory.Alloc(int(unsafe.Sizeof(managedTensor{})) + 2*rank*C.sizeof_int64_t)
 	check(err)

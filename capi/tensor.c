@@ -10,6 +10,16 @@ PodlinkCode PodlinkTensorAllocateShared(PodlinkDType dtype, const int64_t *shape
   return CALL_GO(goPodlinkTensorAllocateShared(dtype, shape, rank, tensor, error));
 }
 
+PodlinkCode PodlinkTensorFromStrings(const PodlinkString *strings, const int64_t *shape,
+                                     int32_t rank, PodlinkTensor *tensor, PodlinkError *error) {
+  return CALL_GO(goPodlinkTensorFromStrings(strings, shape, rank, tensor, error));
+}
+
+PodlinkCode PodlinkTensorStrings(const PodlinkTensor *tensor, PodlinkString *strings, size_t count,
+                                 PodlinkError *error) {
+  return CALL_GO(goPodlinkTensorStrings(tensor, strings, count, error));
+}
+
 PodlinkCode PodlinkTensorHold(const PodlinkTensor *tensor, PodlinkTensor *held,
                               PodlinkError *error) {
   return CALL_GO(goPodlinkTensorHold(tensor, held, error));

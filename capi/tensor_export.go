@@ -101,10 +101,7 @@ func exportInPlace(batches []tensor.Batch) C.PodlinkBatchList {
 }
 
 func repeatsLayout(batches []tensor.Batch, i int) bool {
-	return i > 0 && batches[i].Structure == batches[i-1].Structure &&
-		slices.EqualFunc(batches[i].Tensors, batches[i-1].Tensors, func(a, b tensor.Tensor) bool {
-			return a.DType == b.DType && slices.Equal(a.Shape, b.Shape)
-		})
+	return i > 0 && tensor.SameLayout(&batches[i], &batches[i-1])
 }
 
 // carve cuts n items off the front of room.

@@ -108,6 +108,10 @@ func takeTensor(out *tensor.Tensor, in *C.PodlinkTensor, likelyShape []int64, po
 }
 
 func checkDataBytes(in *C.PodlinkTensor, dtype tensor.DType, shape []int64) {
+	if dtype == tensor.String {
+		check(tensor.Check(dtype, shape, hostBytes(in.data, in.data_bytes, "the tensor's data")))
+		return
+	}
 	size, err := tensor.ByteSize(dtype, shape)
 	check(err)
 	if C.size_t(size) != in.data_bytes {

@@ -41,6 +41,7 @@ func NewNode(options Options) (*Node, error) {
 	}
 	hub := rpc.NewHub(config)
 	hub.Offer(rpc.FeatureDeviceShare)
+	hub.Offer(rpc.FeatureStrings)
 	if options.Columns {
 		hub.TakeColumns()
 	}

@@ -42,18 +42,6 @@ func isSmall(size int) bool { return size < memory.ShareThreshold }
 
 func aligned(size int) int { return (size + memory.Alignment - 1) &^ (memory.Alignment - 1) }
 
-func sameLayout(a, b *tensor.Batch) bool {
-	if a.Structure != b.Structure || len(a.Tensors) != len(b.Tensors) {
-		return false
-	}
-	for i := range a.Tensors {
-		if a.Tensors[i].DType != b.Tensors[i].DType || !slices.Equal(a.Tensors[i].Shape, b.Tensors[i].Shape) {
-			return false
-		}
-	}
-	return true
-}
-
 // pack describes the elements in w, and returns buffers with references of their own.
 func pack(w *wire.Writer, elements []taskrunner.Element, pool *memory.Pool) ([]memory.Buffer, error) {
 	smallBytes := 0
@@ -85,14 +73,14 @@ func pack(w *wire.Writer, elements []taskrunner.Element, pool *memory.Pool) ([]m
 func writeRuns(w *wire.Writer, elements []taskrunner.Element) {
 	for len(elements) > 0 {
 		first, n := &elements[0].Batch, 1
-		for n < len(elements) && sameLayout(first, &elements[n].Batch) {
+		for n < len(elements) && tensor.SameLayout(first, &elements[n].Batch) {
 			n++
 		}
 		w.Count(n)
 		w.Text(first.Structure)
 		w.Count(len(first.Tensors))
-		for _, t := range first.Tensors {
-			tensor.WriteSpec(w, t.DType, t.Shape)
+		for i := range first.Tensors {
+			first.Tensors[i].WriteDescription(w)
 		}
 		elements = elements[n:]
 	}
@@ -147,11 +135,16 @@ func (u *unpacker) readRun() {
 	for i := 0; i < len(tensors) && u.r.Err() == nil; i++ {
 		var size int
 		if i < width {
-			tensors[i].DType, tensors[i].Shape, size = tensor.ReadSpec(u.r)
+			size = tensors[i].ReadDescription(u.r)
 		} else {
 			tensors[i], size = tensors[i-width], tensors[i-width].Data.Len()
 		}
-		tensors[i].Data = u.nextData(size)
+		t := &tensors[i]
+		if t.Data = u.nextData(size); t.DType == tensor.String { // other types need only the right size
+			if err := tensor.Check(t.DType, t.Shape, t.Data.Bytes()); err != nil {
+				u.r.Failf("%v", err)
+			}
+		}
 	}
 	u.batches = slices.Grow(u.batches, n)
 	for i := range n {

@@ -40,7 +40,7 @@ func TestPackedBatchesComeOutAsTheyWentIn(t *testing.T) {
 		require.NoError(t, err)
 		require.Len(t, batches, len(elements))
 		for i, b := range batches {
-			require.True(t, sameLayout(&b, &elements[i].Batch))
+			require.True(t, tensor.SameLayout(&b, &elements[i].Batch))
 			for j, item := range b.Tensors {
 				require.Equal(t, string(elements[i].Tensors[j].Data.Bytes()), string(item.Data.Bytes()))
 				require.Zero(t, uintptr(unsafe.Pointer(unsafe.SliceData(item.Data.Bytes())))%memory.Alignment)

@@ -102,6 +102,10 @@ func (s *subscription) send(about header, elements []taskrunner.Element) {
 
 func (s *subscription) transmit(d *delivery) {
 	elements := d.elements
+	if !s.session.Has(rpc.FeatureStrings) && slices.ContainsFunc(elements, taskrunner.Element.HasStrings) {
+		s.settle(d, receipt{}, s.session.Require(rpc.FeatureStrings, "a string tensor"))
+		return
+	}
 	if len(elements) == 1 && !s.session.TakesColumns() && elements[0].HasColumns() {
 		expanded, err := elements[0].ExpandColumns()
 		if err != nil {

@@ -3,6 +3,7 @@ package master
 import (
 	"podlink/engine/internal/call"
 	"podlink/engine/memory"
+	"podlink/engine/rpc"
 	"podlink/engine/tensor"
 )
 
@@ -66,14 +67,19 @@ func codeValue(c *call.Coder, v *Value) {
 }
 
 func codeTensor(c *call.Coder, t *tensor.Tensor) {
-	size := t.Data.Len()
-	if c.Reading() {
-		t.DType, t.Shape, size = tensor.ReadSpec(c.Reader())
-	} else {
-		tensor.WriteSpec(c.Writer(), t.DType, t.Shape)
+	if !c.Reading() {
+		if to := c.Session(); to != nil && t.DType == tensor.String && !to.Has(rpc.FeatureStrings) {
+			c.Fail(to.Require(rpc.FeatureStrings, "a string tensor"))
+		}
+		t.WriteDescription(c.Writer())
+		call.Buffer(c, &t.Data)
+		return
 	}
+	size := t.ReadDescription(c.Reader())
 	if call.Buffer(c, &t.Data); t.Data.Len() != size {
 		c.Failf("a %v tensor of shape %v needs %d bytes, but has %d", t.DType, t.Shape, size, t.Data.Len())
+	} else if err := tensor.Check(t.DType, t.Shape, t.Data.Bytes()); err != nil {
+		c.Failf("%v", err)
 	}
 }
 

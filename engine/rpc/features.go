@@ -18,11 +18,14 @@ const (
 	FeatureColumns Feature = 0
 	// FeatureDeviceShare says that the description of a cache may end with a way to read a device's memory.
 	FeatureDeviceShare Feature = 1
+	// FeatureStrings says that tensors may have the type tensor.String.
+	FeatureStrings Feature = 2
 )
 
 var featureNames = map[Feature]string{
 	FeatureColumns:     "columns",
 	FeatureDeviceShare: "device_share",
+	FeatureStrings:     "strings",
 }
 
 // String returns the feature's name, or its number if it is of a later release.

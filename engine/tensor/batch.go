@@ -1,5 +1,7 @@
 package tensor
 
+import "slices"
+
 // The limits of a batch.
 const (
 	MaxBatchTensors   = 1 << 16
@@ -29,6 +31,20 @@ func (b Batch) Find(name string) (Tensor, error) {
 		return Tensor{}, err
 	}
 	return b.Tensors[i], nil
+}
+
+// SameLayout reports whether two batches differ in nothing but the contents of their tensors.
+func SameLayout(a, b *Batch) bool {
+	if a.Structure != b.Structure || len(a.Tensors) != len(b.Tensors) {
+		return false
+	}
+	for i := range a.Tensors {
+		x, y := &a.Tensors[i], &b.Tensors[i]
+		if x.DType != y.DType || x.Data.Len() != y.Data.Len() || !slices.Equal(x.Shape, y.Shape) {
+			return false
+		}
+	}
+	return true
 }
 
 // Retain adds a reference to every component and returns b.

@@ -188,6 +188,7 @@ func (e *expansion) lengths() func() int {
 }
 
 func (e *expansion) items(tag string, t Tensor) column {
+	e.require(t.DType != String)
 	return func() { e.leaf(tag, Tensor{DType: t.DType, Data: e.take(&t.Data, t.DType.ItemBytes())}) }
 }
 

@@ -24,6 +24,9 @@ const (
 	Float8E8M0FNU
 )
 
+// StringKind is the kind of String. DLPack has no such type, and its codes stay far below this one.
+const StringKind Kind = 128
+
 var kindNames = [...]string{
 	"int", "uint", "float", "opaque", "bfloat", "complex", "bool",
 	"float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn", "float8_e4m3fnuz",
@@ -43,10 +46,14 @@ var (
 	Float32 = DType{Float, 32}
 )
 
+// String is the type whose items are runs of any bytes, each of its own length; see FromStrings.
+// Its bits are those of an entry in the tensor's table.
+var String = DType{StringKind, 8 * endBytes}
+
 // Valid reports whether the kind is known and an item is a whole number of bytes.
 func (d DType) Valid() bool {
 	if d.Kind >= Bool {
-		return int(d.Kind) < len(kindNames) && d.Bits == 8
+		return int(d.Kind) < len(kindNames) && d.Bits == 8 || d == String
 	}
 	return d.Bits > 0 && d.Bits%8 == 0
 }
@@ -59,6 +66,8 @@ func (d DType) String() string {
 	switch {
 	case !d.Valid():
 		return fmt.Sprintf("dtype(code %d, %d bits)", d.Kind, d.Bits)
+	case d == String:
+		return "string"
 	case d.Kind >= Bool:
 		return kindNames[d.Kind]
 	default:

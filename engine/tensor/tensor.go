@@ -4,7 +4,6 @@ package tensor
 import (
 	"podlink/engine/memory"
 	"podlink/engine/status"
-	"podlink/engine/wire"
 )
 
 // MaxRank is the most axes that a tensor may have, as in NumPy.
@@ -19,8 +18,26 @@ type Tensor struct {
 	Data  memory.Buffer
 }
 
-// ByteSize checks a type and shape and returns the size of such a tensor.
+// ByteSize checks a type and shape and returns the size of such a tensor. It refuses String,
+// and so does all that needs items of one size.
 func ByteSize(dtype DType, shape []int64) (int, error) {
+	if dtype == String {
+		return 0, status.Errorf(status.InvalidArgument, "this needs items of one size, which a string tensor does not have")
+	}
+	return leastBytes(dtype, shape)
+}
+
+// NumItems checks a type and shape and returns the number of items in such a tensor.
+func NumItems(dtype DType, shape []int64) (int, error) {
+	size, err := leastBytes(dtype, shape)
+	if err != nil {
+		return 0, err
+	}
+	return size / dtype.ItemBytes(), nil
+}
+
+// leastBytes is the size of a tensor, or for strings that of its table.
+func leastBytes(dtype DType, shape []int64) (int, error) {
 	if !dtype.Valid() {
 		return 0, status.Errorf(status.InvalidArgument, "%v is not a supported data type", dtype)
 	}
@@ -35,7 +52,7 @@ func ByteSize(dtype DType, shape []int64) (int, error) {
 		case n == 0:
 			empty = true
 		case n > memory.MaxBytes/size:
-			return 0, status.Errorf(status.InvalidArgument, "a %v tensor of shape %v exceeds the limit of %d bytes", dtype, shape, memory.MaxBytes)
+			return 0, tooLarge(dtype, shape)
 		default:
 			size *= n
 		}
@@ -46,14 +63,26 @@ func ByteSize(dtype DType, shape []int64) (int, error) {
 	return int(size), nil
 }
 
+func tooLarge(dtype DType, shape []int64) error {
+	return status.Errorf(status.InvalidArgument, "a %v tensor of shape %v exceeds the limit of %d bytes", dtype, shape, memory.MaxBytes)
+}
+
+// Check returns an error unless data fits the type and shape.
+func Check(dtype DType, shape []int64, data []byte) error {
+	if dtype == String {
+		return EachString(dtype, shape, data, func([]byte) {})
+	}
+	size, err := leastBytes(dtype, shape)
+	if err == nil && size != len(data) {
+		return status.Errorf(status.InvalidArgument, "a %v tensor of shape %v needs %d bytes, but has %d", dtype, shape, size, len(data))
+	}
+	return err
+}
+
 // New checks that data fits the type and shape. The tensor shares data's reference.
 func New(dtype DType, shape []int64, data memory.Buffer) (Tensor, error) {
-	size, err := ByteSize(dtype, shape)
-	if err != nil {
+	if err := Check(dtype, shape, data.Bytes()); err != nil {
 		return Tensor{}, err
-	}
-	if size != data.Len() {
-		return Tensor{}, status.Errorf(status.InvalidArgument, "a %v tensor of shape %v needs %d bytes, but has %d", dtype, shape, size, data.Len())
 	}
 	return Tensor{DType: dtype, Shape: shape, Data: data}, nil
 }
@@ -82,27 +111,3 @@ func (t Tensor) Retain() Tensor {
 
 // Release drops a reference to the tensor's memory.
 func (t Tensor) Release() { t.Data.Release() }
-
-// WriteSpec appends a type and shape to a record.
-func WriteSpec(w *wire.Writer, dtype DType, shape []int64) {
-	w.U8(uint8(dtype.Kind))
-	w.U8(dtype.Bits)
-	w.U8(uint8(len(shape)))
-	for _, n := range shape {
-		w.I64(n)
-	}
-}
-
-// ReadSpec reads and checks what WriteSpec wrote, and adds the size in bytes.
-func ReadSpec(r *wire.Reader) (dtype DType, shape []int64, size int) {
-	dtype = DType{Kind: Kind(r.U8()), Bits: r.U8()}
-	shape = make([]int64, r.U8())
-	for i := range shape {
-		shape[i] = r.I64()
-	}
-	size, err := ByteSize(dtype, shape)
-	if err != nil {
-		r.Failf("%v", err)
-	}
-	return dtype, shape, size
-}

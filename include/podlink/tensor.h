@@ -24,7 +24,7 @@ extern "C" {
 #define PODLINK_MAX_RANK 64
 #define PODLINK_MAX_BATCH_TENSORS 65536
 
-/* Families of data types. The values are DLPack's type codes. */
+/* Families of data types. The values are DLPack's type codes, except the last. */
 enum {
   PODLINK_INT = 0,
   PODLINK_UINT = 1,
@@ -40,7 +40,8 @@ enum {
   PODLINK_FLOAT8_E4M3FNUZ = 11,
   PODLINK_FLOAT8_E5M2 = 12,
   PODLINK_FLOAT8_E5M2FNUZ = 13,
-  PODLINK_FLOAT8_E8M0FNU = 14
+  PODLINK_FLOAT8_E8M0FNU = 14,
+  PODLINK_STRING = 128 /* with 64 bits; see PodlinkTensorFromStrings */
 };
 
 /* The type of an item, in the machine's byte order: {PODLINK_FLOAT, 32}. */
@@ -73,7 +74,8 @@ typedef struct PodlinkBatch {
   size_t structure_bytes;
   /* Set by the library and ignored by it. */
   PodlinkHandle owner;
-  bool repeats_layout; /* structure, types and shapes equal those of the list's previous batch */
+  bool repeats_layout; /* the list's previous batch has this structure, and these types, shapes
+                        * and sizes */
 } PodlinkBatch;
 
 /* Several batches, to move them in one call. In a list from the library, the tensors of each batch
@@ -96,6 +98,28 @@ PODLINK_API PodlinkCode PodlinkTensorAllocate(PodlinkDType dtype, const int64_t 
 PODLINK_API PodlinkCode PodlinkTensorAllocateShared(PodlinkDType dtype, const int64_t *shape,
                                                     int32_t rank, PodlinkTensor *tensor,
                                                     PodlinkError *error);
+
+/* An item of a string tensor: any bytes, with no NUL after them. */
+typedef struct PodlinkString {
+  const char *data; /* may be NULL if size is 0 */
+  size_t size;
+} PodlinkString;
+
+/* Makes a tensor of the type {PODLINK_STRING, 64} from a copy of one string for each item of the
+ * shape. Release tensor->owner.
+ *
+ * Its data is a table with a uint64_t for each item, followed by the items' bytes. An entry is the
+ * offset at which its item ends, counted from the end of the table. The library checks the table of
+ * every string tensor that it takes in, so you may also lay one out yourself. Caches, DLPack and
+ * the two functions above refuse this type. */
+PODLINK_API PodlinkCode PodlinkTensorFromStrings(const PodlinkString *strings, const int64_t *shape,
+                                                 int32_t rank, PodlinkTensor *tensor,
+                                                 PodlinkError *error);
+
+/* Points `strings` at the items of a string tensor, in its own data. `count` must be their number.
+ * It only reads the tensor, and never calls its `release`. */
+PODLINK_API PodlinkCode PodlinkTensorStrings(const PodlinkTensor *tensor, PodlinkString *strings,
+                                             size_t count, PodlinkError *error);
 
 /* Takes `tensor` in by the rules above and gives it back with an owner of its own. Use it to keep
  * what a callback was shown, or one tensor of a batch. Release held->owner. */

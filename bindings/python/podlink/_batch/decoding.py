@@ -11,8 +11,15 @@ from typing import Any
 import numpy as np
 
 from podlink import _dlpack
-from podlink._batch import structure
-from podlink._batch.encoding import BATCH_WORDS, TENSOR_WORDS, CBatch, CBatchList, CTensor
+from podlink._batch import strings, structure
+from podlink._batch.encoding import (
+    BATCH_WORDS,
+    SIZE_WORD,
+    TENSOR_WORDS,
+    CBatch,
+    CBatchList,
+    CTensor,
+)
 from podlink._dlpack import dtypes
 from podlink._ffi.handle import release
 from podlink._ffi.interrupts import is_interrupt
@@ -65,7 +72,7 @@ def _owners(whole: _Owner, start: int, count: int) -> list[_Owner]:
         return [whole] * count
     described = _read(start, 8 * TENSOR_WORDS * count)
     spare = _SHARED_OWNER_BYTES - len(described)
-    if spare > 0 and sum(described.cast("Q")[1::TENSOR_WORDS]) <= spare:
+    if spare > 0 and sum(described.cast("Q")[SIZE_WORD::TENSOR_WORDS]) <= spare:
         return [whole] * count
     handles = Words("Q", bytes(8 * count))
     try:
@@ -80,11 +87,16 @@ def _owners(whole: _Owner, start: int, count: int) -> list[_Owner]:
     return list(map(distinct.__getitem__, handles))
 
 
-_Viewer = Callable[[list[_Owner], list[int]], list[Any]]
+_Viewer = Callable[[list[_Owner], list[int], int], list[Any]]
 
 
 def _viewer(code: int, shape: tuple[int, ...], dtype: dtypes.DType | None) -> _Viewer:
-    """Returns a function that makes arrays of one type and shape at the addresses given."""
+    """Returns a function that makes arrays of one type and shape at the addresses given.
+
+    Its last argument is the size of each, which only strings need.
+    """
+    if code == dtypes.STRING and dtype is None:
+        return lambda owners, at, size: [strings.unpack(_read(a, size), shape) for a in at]
     kind: Any = np.ndarray
     if dtype is not None:
         if code != dtypes.OPAQUE or shape[-1:] != (dtype.itemsize,) or dtype.shape:
@@ -94,18 +106,18 @@ def _viewer(code: int, shape: tuple[int, ...], dtype: dtypes.DType | None) -> _V
         kind, dtype = _dlpack.ExtendedArray, dtypes.ml_dtype(dtypes.EXTENDED[code])
         if dtype is None:
             bits = _viewer(dtypes.code_of(dtypes.bits_dtype(code)), shape, None)
-            return lambda owners, at: [_dlpack.Tensor(array, code) for array in bits(owners, at)]
+            return lambda *where: [_dlpack.Tensor(array, code) for array in bits(*where)]
     else:
         dtype = dtypes.NATIVE[code] if code in dtypes.NATIVE else np.dtype(f"V{(code >> 8) // 8}")
     if 0 in shape:
-        return lambda owners, at: [kind(shape, dtype) for _ in at]
+        return lambda owners, at, size: [kind(shape, dtype) for _ in at]
     if dtype.itemsize == 0:  # with strides of 0, no shape can make NumPy allocate
-        return lambda owners, at: [
+        return lambda owners, at, size: [
             kind(shape, dtype, bytearray(8), 0, [0] * len(shape)) for _ in at
         ]
     strides = kind(shape, dtype, _everything).strides
 
-    def view(owners: list[_Owner], at: list[int]) -> list[Any]:
+    def view(owners: list[_Owner], at: list[int], size: int) -> list[Any]:
         # The rows of one array are several times cheaper to make than as many arrays.
         step = at[1] - at[0] if len(at) > 4 and 0 < len(shape) < 32 else 0
         if (
@@ -150,7 +162,10 @@ def _decode_run(owners: list[_Owner], first: list[int], n: int) -> list[Any]:
         plan = (_cached_plan if cached else structure.plan)(text, count)
         viewers = (_cached_viewers if cached else _viewers)(plan, types, axes)
         addresses = tensors[::TENSOR_WORDS].tolist()
-        arrays = [view(owners[i::count], addresses[i::count]) for i, view in enumerate(viewers)]
+        arrays = [
+            view(owners[i::count], addresses[i::count], layout[i * TENSOR_WORDS + SIZE_WORD])
+            for i, view in enumerate(viewers)
+        ]
         return list(plan.build(iter(arrays), n))
     except Exception as error:  # NumPy has many ways to refuse what a peer made up
         if is_interrupt(error):
@@ -191,7 +206,9 @@ def decode_tensors(tensors: "list[CTensor] | ctypes.Array[CTensor]", owner: int)
     """Views tensors from the library as arrays, and takes over the owner of them all."""
     owners = [_own(owner)]
     return [
-        _viewer(tensor.dtype, tuple(tensor.shape[: tensor.rank]), None)(owners, [tensor.data])[0]
+        _viewer(tensor.dtype, tuple(tensor.shape[: tensor.rank]), None)(
+            owners, [tensor.data or 0], tensor.data_bytes
+        )[0]
         for tensor in tensors
     ]
 

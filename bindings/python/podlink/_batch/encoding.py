@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from podlink import _dlpack
-from podlink._batch import structure
+from podlink._batch import strings, structure
 from podlink._dlpack import dtypes
 from podlink._ffi.native import HANDLE, invalid
 
@@ -53,6 +53,7 @@ class CBatchList(ctypes.Structure):
 # Many of these structs at once are read and written as 64-bit words, far faster than by field.
 TENSOR_WORDS = ctypes.sizeof(CTensor) // 8
 BATCH_WORDS = ctypes.sizeof(CBatch) // 8
+SIZE_WORD = CTensor.data_bytes.offset // 8
 OWNER_WORD = CTensor.owner.offset // 8
 
 # An array up to this size is cheaper to copy than to find the address of.
@@ -66,7 +67,10 @@ def _address_of(array: _dlpack.NDArray) -> int:
 
 
 class _Layout:
-    """A batch's CBatch and CTensors, in which the addresses of tensors and data are still 0."""
+    """A batch's CBatch and CTensors, in which the addresses of tensors and data are still 0.
+
+    A string tensor has only the size of its table, so that batches of text share a layout.
+    """
 
     def __init__(self, tree: Any, specs: tuple[structure.Spec, ...]) -> None:
         self._structure = structure.dump(tree)
@@ -107,7 +111,8 @@ class Packer:
 
     def __init__(self, owner_of: Callable[[_dlpack.NDArray], int] | None = None) -> None:
         self._owner_of = owner_of
-        self._owners: dict[int, int] = {}  # by the position of the tensor
+        # The owners and the sizes of strings, by the position of their word among all the tensors'.
+        self._words: dict[int, int] = {}
         self.nbytes = 0
         self.borrows = False
         self._layouts: list[_Layout] = []
@@ -130,12 +135,21 @@ class Packer:
         else:
             flat = structure.Flattened(value)
             layout = _layout(flat.tree, tuple(flat.specs))
+            for position in flat.strings:
+                self._count_string(position, flat)
             for array in flat.arrays:
                 self._addresses.append(self._keep(array))
-            repeatable = type(value) is np.ndarray and value.nbytes <= _COPY_BYTES
+            repeatable = (
+                type(value) is np.ndarray and value.nbytes <= _COPY_BYTES and not flat.strings
+            )
             self._dtype, self._shape = (value.dtype, value.shape) if repeatable else (None, None)
         self._layouts.append(layout)
         self.nbytes += layout.nbytes
+
+    def _count_string(self, position: int, flat: structure.Flattened) -> None:
+        nbytes = flat.arrays[position].nbytes
+        self._words[(len(self._addresses) + position) * TENSOR_WORDS + SIZE_WORD] = nbytes
+        self.nbytes += nbytes - 8 * math.prod(flat.specs[position][1])
 
     def _keep(self, array: _dlpack.NDArray) -> int:
         if array.nbytes <= _COPY_BYTES:
@@ -146,7 +160,7 @@ class Packer:
         array = np.ascontiguousarray(array)
         self._kept.append(array)
         if self._owner_of and (owner := self._owner_of(array)):
-            self._owners[len(self._addresses)] = owner
+            self._words[len(self._addresses) * TENSOR_WORDS + OWNER_WORD] = owner
         return _address_of(array)
 
     def pack(self) -> CBatchList:
@@ -159,8 +173,8 @@ class Packer:
             tensors, batches = _join(layouts)
         if tensors:
             tensors[::TENSOR_WORDS] = self._addresses
-        for position, owner in self._owners.items():
-            tensors[position * TENSOR_WORDS + OWNER_WORD] = owner
+        for position, word in self._words.items():
+            tensors[position] = word
         packed = CBatchList(batches.buffer_info()[0], len(layouts))
         packed.kept = (self, tensors, batches)
         return packed
@@ -182,15 +196,20 @@ def describe_tensor(value: object, *, in_place: bool = False) -> CTensor:
     One whose memory is not simply its values in order is copied, or with `in_place` refused.
     """
     code, array = _dlpack.view(value, in_place=in_place)
-    if code == dtypes.OPAQUE:
+    axes = array.shape
+    if code == dtypes.OPAQUE or (code == dtypes.STRING and in_place):
         raise invalid(f"dtype {array.dtype} is not a number or bool in this machine's byte order")
+    if code == dtypes.STRING:
+        array, text = strings.pack(array)
+        if text:
+            raise invalid("a tensor by itself holds bytes and not text; encode its items")
     if not array.flags.c_contiguous:
         if in_place:
             raise invalid(
                 f"an array of shape {array.shape} and strides {array.strides} is not dense"
             )
         array = array.copy()
-    shape = (ctypes.c_int64 * array.ndim)(*array.shape)
-    tensor = CTensor(array.ctypes.data, array.nbytes, shape, array.ndim, code)
+    shape = (ctypes.c_int64 * len(axes))(*axes)
+    tensor = CTensor(array.ctypes.data, array.nbytes, shape, len(axes), code)
     tensor.kept = array
     return tensor

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from podlink import _dlpack
-from podlink._batch import columns
+from podlink._batch import columns, strings
 from podlink._dlpack import NDArray, dtypes
 from podlink._ffi.interrupts import is_interrupt
 from podlink._ffi.native import invalid
@@ -32,11 +32,12 @@ _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.comple
 class Flattened:
     """A value's arrays, their specs, and its structure as nested tuples."""
 
-    __slots__ = ("_path", "arrays", "specs", "tree")
+    __slots__ = ("_path", "arrays", "specs", "strings", "tree")
 
     def __init__(self, value: object) -> None:
         self.arrays: list[NDArray] = []
         self.specs: list[Spec] = []
+        self.strings: list[int] = []  # the positions of the arrays that are packed strings
         self._path: list[str | int] = []  # the keys of a refused part, innermost first
         try:
             self.tree = self._node(value, 0)
@@ -48,12 +49,21 @@ class Flattened:
 
     def _leaf(self, tag: str, array: NDArray, code: int = 0) -> Any:
         code = code or dtypes.code_of(array.dtype)
+        if code == dtypes.STRING:
+            return self._string_leaf(array)
         self.arrays.append(array)
         if code != dtypes.OPAQUE:
             self.specs.append((code, array.shape))
             return tag
         self.specs.append((code, (*array.shape, array.itemsize)))
         return (tag, dtypes.describe(array.dtype))
+
+    def _string_leaf(self, array: NDArray) -> Any:
+        data, text = strings.pack(array)
+        self.strings.append(len(self.arrays))
+        self.arrays.append(data)
+        self.specs.append((dtypes.STRING, array.shape))
+        return ("array", text) if text else "array"
 
     def _node(self, value: Any, depth: int) -> Any:
         if type(value) is np.ndarray:
@@ -203,6 +213,10 @@ def _builder(tree: Any, opaque: list[dtypes.DType | None], depth: int) -> Builde
         case str(tag) if tag == "array" or tag in _CONVERSIONS:
             opaque.append(None)
             return _leaf_builder(tag)
+        case ["array", [strings.TEXT, *_] as text]:
+            opaque.append(None)
+            as_text = strings.text_reader(text)
+            return lambda series, n: map(as_text, next(series))
         case ["array" | "scalar" as tag, dtype]:
             opaque.append(dtypes.rebuild(dtype))
             return _leaf_builder(tag)

@@ -165,6 +165,10 @@ def view(value: Any, *, in_place: bool = False) -> tuple[int, NDArray]:
 def _import(tensor: Any, in_place: bool) -> tuple[int, NDArray]:
     if is_torch(tensor):
         tensor = frameworks.plain_torch(tensor, in_place)
+    elif frameworks.is_tensorflow_string(tensor):
+        if in_place:
+            raise ValueError("its dtype is tf.string, so only a copy has its values")
+        return dtypes.STRING, np.asarray(tensor.numpy(), object)
     else:
         frameworks.check_jax(tensor)
         frameworks.check_tensorflow(tensor)

@@ -21,6 +21,7 @@ def _code(kind: int, bits: int) -> int:
 
 
 OPAQUE = _code(3, 8)
+STRING = _code(128, 64)
 
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 
@@ -49,13 +50,18 @@ def _from_ml_dtypes(dtype: DType) -> bool:
 
 
 def code_of(dtype: DType) -> int:
-    """The code of an array's type, which is OPAQUE if DLPack has no such type."""
+    """The code of an array's type, which is OPAQUE if the library has no such type.
+
+    Objects count as STRING, and are looked at only when they are packed.
+    """
     if code := _CODES_BY_DTYPE.get(dtype):
         return code
-    if dtype.hasobject or dtype.kind == "T":
+    if dtype.kind in "OT":
+        return STRING
+    if dtype.hasobject:
         raise invalid(
-            f"an array of dtype {dtype} holds Python objects or items of no fixed size, and nothing"
-            " is pickled; convert it to numbers, bytes or strings of fixed width"
+            f"an array of dtype {dtype} holds Python objects in its fields, and nothing is pickled;"
+            " send each field as an array"
         )
     if _from_ml_dtypes(dtype) and dtype.isnative:
         return _CODES_BY_NAME.get(dtype.name, OPAQUE)
@@ -73,7 +79,7 @@ def parse(dtype: object) -> int:
         code = code_of(np.dtype(dtype))  # type: ignore[call-overload]
     except (TypeError, ValueError):
         raise invalid(f"{dtype!r} is not a data type") from None
-    if code == OPAQUE:
+    if code in (OPAQUE, STRING):
         raise invalid(f"dtype {dtype!r} is not a number or bool in this machine's byte order")
     return code
 

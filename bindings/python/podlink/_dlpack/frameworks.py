@@ -26,14 +26,18 @@ def check_jax(tensor: Any) -> None:
         raise ValueError("it has been deleted or donated")
 
 
+def is_tensorflow_string(tensor: Any) -> bool:
+    dtype = getattr(tensor, "dtype", None)
+    return isinstance(dtype, loaded_class("tensorflow", "DType")) and dtype.name == "string"
+
+
 def check_tensorflow(tensor: Any) -> None:
     """Does nothing for a tensor of another framework."""
     dtype = getattr(tensor, "dtype", None)
     if not isinstance(dtype, loaded_class("tensorflow", "DType")):
         return
     if not (dtype.is_floating or dtype.is_integer or dtype.is_complex or dtype.is_bool):
-        hint = "; use .numpy().tolist(), which gives bytes" if dtype.name == "string" else ""
-        raise ValueError(f"its dtype, tf.{dtype.name}, is not a plain number or bool{hint}")
+        raise ValueError(f"its dtype, tf.{dtype.name}, is not a number, bool or string")
 
 
 def plain_torch(tensor: Any, in_place: bool, *, cuda: bool = False) -> Any:
