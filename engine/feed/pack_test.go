@@ -1,6 +1,7 @@
 package feed
 
 import (
+	"strings"
 	"testing"
 	"unsafe"
 
@@ -30,6 +31,11 @@ func TestPackedBatchesComeOutAsTheyWentIn(t *testing.T) {
 				}
 				elements[i].Tensors = append(elements[i].Tensors, item)
 			}
+			if size := rapid.SampledFrom([]int{-1, 0, 1, memory.ShareThreshold}).Draw(t, "text"); size >= 0 {
+				text, err := tensor.FromStrings(nil, []string{strings.Repeat(string(rune('a'+i)), size)})
+				require.NoError(t, err)
+				elements[i].Tensors = append(elements[i].Tensors, text)
+			}
 			defer elements[i].Release()
 		}
 		var w wire.Writer
@@ -54,6 +60,10 @@ func FuzzUnpack(f *testing.F) {
 	batch := tensor.Batch{Structure: "tree", Tensors: []tensor.Tensor{{DType: tensor.Int64, Shape: []int64{2, 3}}, {DType: tensor.Uint8, Shape: []int64{1 << 16}}}}
 	writeRuns(&w, []taskrunner.Element{{Batch: batch}, {}, {}})
 	f.Add([]byte(w), uint16(64))
+	w = nil
+	text := tensor.Tensor{DType: tensor.String, Shape: []int64{1}, Data: memory.Wrap(make([]byte, 9), nil)}
+	writeRuns(&w, []taskrunner.Element{{Batch: tensor.Batch{Tensors: []tensor.Tensor{text}}}})
+	f.Add([]byte(w), uint16(64)) // its table of zeros leaves a byte over
 	f.Add([]byte(w[:20]), uint16(0))
 	room := memory.Wrap(make([]byte, 1<<16), nil)
 	f.Fuzz(func(t *testing.T, record []byte, smallBytes uint16) {

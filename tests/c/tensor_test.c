@@ -177,6 +177,34 @@ static void names_make_a_structure_and_come_back_from_it(void) {
               "NULL");
 }
 
+static void strings_are_packed_and_found_again(void) {
+  const PodlinkString given[] = {{"ab", 2}, {NULL, 0}, {"c\0d", 3}};
+  PodlinkTensor made, held;
+  CHECK_OK(PodlinkTensorFromStrings(given, SHAPE + 1, 1, &made, ERROR));
+  CHECK(made.dtype.kind == PODLINK_STRING && made.dtype.bits == 64);
+  const uint64_t ends[] = {2, 2, 5};
+  CHECK_EQ(made.data_bytes, sizeof ends + 5);
+  CHECK(memcmp(made.data, ends, sizeof ends) == 0);
+
+  PodlinkTensor borrowed = made;
+  borrowed.owner = 0;
+  CHECK_OK(PodlinkTensorHold(&borrowed, &held, ERROR));
+  PodlinkString found[3];
+  CHECK_OK(PodlinkTensorStrings(&held, found, 3, ERROR));
+  CHECK(found[0].data == (char *)held.data + sizeof ends && found[0].size == 2);
+  CHECK(found[1].size == 0 && found[2].size == 3 && memcmp(found[2].data, "c\0d", 3) == 0);
+  CHECK_FAILS(PodlinkTensorStrings(&held, found, 2, ERROR), PODLINK_INVALID_ARGUMENT, "3 items");
+  struct DLManagedTensorVersioned *managed;
+  CHECK_FAILS(PodlinkTensorToDLPack(&held, &managed, ERROR), PODLINK_INVALID_ARGUMENT, "string");
+  CHECK_OK(PodlinkRelease(held.owner, ERROR));
+
+  borrowed.data_bytes--;
+  CHECK_FAILS(PodlinkTensorHold(&borrowed, &held, ERROR), PODLINK_INVALID_ARGUMENT, "ends at 5");
+  CHECK_FAILS(PodlinkTensorAllocate(made.dtype, SHAPE, 2, &held, ERROR), PODLINK_INVALID_ARGUMENT,
+              "string");
+  CHECK_OK(PodlinkRelease(made.owner, ERROR));
+}
+
 int main(void) {
   RUN(a_borrowed_tensor_is_copied);
   RUN(a_part_of_a_shared_tensor_is_held_without_a_copy);
@@ -187,4 +215,5 @@ int main(void) {
   RUN(dlpack_goes_out_and_in_without_a_copy);
   RUN(sharing_races_with_release);
   RUN(names_make_a_structure_and_come_back_from_it);
+  RUN(strings_are_packed_and_found_again);
 }

@@ -15,6 +15,10 @@ def broken():
     raise ValueError("broken on purpose")
 
 
+def text():
+    return np.array(["a"], object)
+
+
 def until_cancelled():
     podlink.current_call().wait(TIMEOUT)
 
@@ -45,7 +49,7 @@ class Side:
 
     def open(self, options):
         self.node = self.keep(podlink.Node(**options))
-        for function in broken, until_cancelled:
+        for function in broken, text, until_cancelled:
             self.keep(self.node.expose(function.__name__, function))
         self.keep(self.node.expose("echo", lambda *arguments: arguments))
         return self.node.address

@@ -109,6 +109,21 @@ def test_batches_that_one_reader_does_not_take_go_to_another(linked, leaves):
     assert sorted(taken + worker.take()) == list(range(500))
 
 
+def test_strings_are_kept_from_the_release(linked, old, new):
+    text = np.array(["a", "bc"], np.dtypes.StringDType())
+    new.serve([text], {})
+    old.read([new.address()], {})
+    code, _, message = old.failure("take")
+    assert code == "UNIMPLEMENTED" and "a string tensor: it runs an older release" in message
+    new.read([new.address()], {})
+    assert [batch.tolist() for batch in new.take()] == [["a", "bc"]]
+    if new is linked[1]:
+        assert new.failure("call", "echo", [text])[0] == "UNIMPLEMENTED"
+    else:
+        assert old.failure("call", "text")[0] == "UNIMPLEMENTED"
+    assert linked[1].call("echo", [1]) == (1,)
+
+
 def test_a_sources_error_follows_its_batches(linked):
     worker, trainer = linked
     worker.serve([1, 2], {}, True)

@@ -103,12 +103,13 @@ def test_arrays_arrive_on_the_device_and_other_leaves_stay(worker, read):
         np.array(2.5),
         *[random.integers(0, 99, size, np.int16) for size in range(1, 40)],
     ]
-    names = np.array(["ab", "c"])
-    worker.serve("f", [{"x": arrays, "more": (np.empty((0, 3)), names, 7, "s", None)}, 5, ()])
+    names, text = np.array(["ab", "c"]), np.array(["de", ""], np.dtypes.StringDType())
+    worker.serve("f", [{"x": arrays, "more": (np.empty((0, 3)), names, text, 7, "s", None)}, 5, ()])
     batch, *others = read()
     for got, sent in zip(batch["x"], arrays, strict=True):
         np.testing.assert_array_equal(got.read(), sent, strict=True)
-    empty, strings, *plain = batch["more"]
+    empty, strings, words, *plain = batch["more"]
+    assert words.tolist() == ["de", ""]
     assert (type(empty), empty.shape) == (DeviceArray, (0, 3))
     assert (strings.tolist(), plain, others) == (["ab", "c"], [7, "s", None], [5, ()])
 

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_de
 from ways_in import COPYING, as_a_response, registered
 
 import podlink
+from podlink.torch import as_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -54,7 +55,6 @@ REFUSED = {
     "shrunk column": (lambda: with_storage_of(8, plain()[:, :1]), "spans 12 bytes"),
     "shrunk negative": (lambda: with_storage_of(8, plain()._neg_view()), "spans 16 bytes"),
     "lazy parameter": (torch.nn.UninitializedParameter, "UninitializedParameter"),
-    "tf.string": (lambda: tf.constant(["one"]), r"tf.string.*\.numpy\(\)\.tolist\(\)"),
     "tf.variant": (lambda: tf.data.experimental.to_variant(tf.data.Dataset.range(2)), "tf.variant"),
     "tf.resource": (lambda: tf.Variable([1.0]).handle, "tf.resource"),
     "tf.qint8": (lambda: tf.constant([1], tf.qint8), "tf.qint8"),
@@ -69,6 +69,25 @@ REFUSED = {
 @pytest.mark.parametrize(("make", "message"), REFUSED.values(), ids=REFUSED)
 def test_a_tensor_without_its_values_in_memory_is_refused(make, message):
     assert_refused(make(), message)
+
+
+@pytest.mark.parametrize("items", [[["one", "żółć"], ["", b"\xff\0"]], "scalar", []])
+def test_a_tf_string_comes_back_as_bytes_that_tensorflow_takes(items):
+    tensor = tf.constant(items, tf.string)
+    for way in COPYING:
+        back = tf.convert_to_tensor(way(tensor), tf.string)
+        assert back.shape == tensor.shape and tf.reduce_all(back == tensor)
+    with pytest.raises(podlink.Error, match="tf.string"):
+        registered(tensor)
+
+
+@pytest.mark.parametrize("source", [lambda data: data, tf.data.Dataset.as_numpy_iterator])
+def test_a_text_column_crosses_a_feed_beside_torch_tensors(node, source):
+    columns = {"text": ["one", "two", "three"], "y": [1, 2, 3]}
+    node.serve("text", source(tf.data.Dataset.from_tensor_slices(columns).batch(2)))
+    batches = [as_tensors(batch) for batch in node.read("text", node.address)]
+    assert [batch["text"].tolist() for batch in batches] == [[b"one", b"two"], [b"three"]]
+    assert torch.cat([batch["y"] for batch in batches]).tolist() == [1, 2, 3]
 
 
 @pytest.fixture(scope="module")
