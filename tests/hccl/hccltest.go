@@ -69,7 +69,7 @@ type Device struct {
 }
 
 // New loads a device on a network. The test fails if, at its end, the device has
-// misuse to report or anything open or registered.
+// misuse to report, anything open, or a registration that could have been undone.
 func New(t testing.TB, network string) *Device {
 	t.Helper()
 	contents, err := compiled()
@@ -88,7 +88,10 @@ func New(t testing.TB, network string) *Device {
 	join(network)
 	t.Cleanup(func() {
 		assert.Empty(t, d.Events()["misuse"], "misuse of HCCL")
-		assert.Empty(t, d.State(), "left behind in HCCL")
+		state := d.State()
+		delete(state, "used")
+		delete(state, "leftover")
+		assert.Empty(t, state, "left behind in HCCL")
 	})
 	return d
 }
@@ -117,7 +120,7 @@ func readReport(read func([]byte, uintptr) uintptr) Report {
 // "received", "closed" and "misuse".
 func (d *Device) Events() Report { return readReport(d.events) }
 
-// State returns what is "open", "listening", "unread" and "registered".
+// State returns what is "open", "listening", "unread", "registered", "used" and "leftover".
 func (d *Device) State() Report { return readReport(d.state) }
 
 // Arrive makes a client connect, on the Solo network.

@@ -88,6 +88,7 @@ static HcclResult receive_greeting(int socket, uint32_t *ipv4, int fds[FD_COUNT]
 
 /* With an fd of -1 the lanes are private, for the solo network. */
 static bool map_lanes(connection *c, int fd) {
+  c->outbox = calloc(RING, sizeof *c->outbox);
   c->inbox = calloc(RING, sizeof *c->inbox);
   void *lanes = mmap(NULL, 2 * sizeof(lane), PROT_READ | PROT_WRITE,
                      MAP_SHARED | (fd < 0 ? MAP_ANONYMOUS : 0), fd, 0);
@@ -97,7 +98,12 @@ static bool map_lanes(connection *c, int fd) {
   c->in = &c->lanes[!c->dialed];
   c->solo = fd < 0;
   if (c->solo) c->peer_pid = getpid();
-  return c->inbox != NULL;
+  return c->outbox && c->inbox;
+}
+
+static void establish(connection *c) {
+  c->state = CONNECTED;
+  join_table(c->local.ipv4);
 }
 
 static HcclResult check_address(const HcclAddr *address) {
@@ -161,8 +167,9 @@ static HcclResult connect_to(connection *c, HcclAddr *remote) {
   if (c->state == BOUND && (has_dialed(remote->ipv4) || established_count() >= MAX_CONNECTIONS))
     return HCCL_E_UNAVAIL;
   c->state = CONNECTING;
+  if (!table_admits(c->local.ipv4)) return HCCL_E_PARA;
   result = !is_solo() ? shake_hands(c) : map_lanes(c, -1) ? HCCL_SUCCESS : HCCL_E_MEMORY;
-  if (result == HCCL_SUCCESS) c->state = CONNECTED;
+  if (result == HCCL_SUCCESS) establish(c);
   return result;
 }
 
@@ -184,9 +191,9 @@ static HcclResult answer_handshake(const connection *listener, int socket, conne
   uint32_t ipv4;
   HcclResult result = receive_greeting(socket, &ipv4, fds);
   if (result) return result;
-  connection *c = new_connection();
+  bool admitted = table_admits(listener->local.ipv4);
+  connection *c = admitted ? new_connection() : NULL;
   if (c) {
-    c->local = listener->local;
     c->peer.ipv4 = ipv4;
     c->peer_memory = fds[MEMORY_FD];
     if (map_lanes(c, fds[LANES_FD]) && send_greeting(c, socket, fds[LANES_FD])) {
@@ -198,7 +205,7 @@ static HcclResult answer_handshake(const connection *listener, int socket, conne
     close(fds[MEMORY_FD]);
   }
   close(fds[LANES_FD]);
-  return *accepted ? HCCL_SUCCESS : HCCL_E_TCP_CONNECT;
+  return *accepted ? HCCL_SUCCESS : admitted ? HCCL_E_TCP_CONNECT : HCCL_E_PARA;
 }
 
 static HcclResult next_client(connection *listener, connection **accepted) {
@@ -206,7 +213,10 @@ static HcclResult next_client(connection *listener, connection **accepted) {
     for (connection *c = connections; c < connections + MAX_HANDLES && !*accepted; c++) {
       if (is_open(c) && c->state == ARRIVING) *accepted = c;
     }
-    return *accepted ? HCCL_SUCCESS : HCCL_E_AGAIN;
+    if (!*accepted) return HCCL_E_AGAIN;
+    if (table_admits(listener->local.ipv4)) return HCCL_SUCCESS;
+    free_connection(*accepted);
+    return HCCL_E_PARA;
   }
   while (listener->handshake_count < MAX_HANDSHAKES) {
     int socket = accept4(listener->socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
@@ -257,7 +267,8 @@ HcclResult HcclRawAccept(HcclConn listener, HcclAddr *peer, HcclConn *conn) {
                                  : misuse("accept_out_of_turn", HCCL_E_PARA);
   if (!result) result = next_client(c, &accepted);
   if (!result) {
-    accepted->state = CONNECTED;
+    accepted->local = c->local;
+    establish(accepted);
     *peer = accepted->peer;
     *conn = make_handle(accepted, KIND_CONN, 0);
   }

@@ -36,6 +36,14 @@ void free_connection(connection *c) {
   for (int i = 0; i < c->handshake_count; i++) close(c->handshakes[i].socket);
   if (c->socket >= 0) close(c->socket);
   if (c->peer_memory >= 0) close(c->peer_memory);
+  if (c->state == CONNECTED) {
+    for (int i = 0; i < RING; i++) {
+      end_use(c->outbox[i].used, false);
+      end_use(c->inbox[i].used, false);
+    }
+    leave_table();
+  }
+  free(c->outbox);
   free(c->inbox);
   c->generation++;
 }

@@ -1,11 +1,14 @@
 /* A stand-in for libhccd.so that carries messages between processes of one host.
  *
  * It works as the real one does. A send posts only a notice, here in shared memory. The receiver
- * reads the data from the sender's memory, and that finishes the send. Peers find each other
- * through an abstract Unix socket named after the address, so no address ever reaches a network.
+ * reads the data from the sender's memory as it posts its receive, and that finishes the send.
+ * Peers find each other through an abstract Unix socket named after the address, so no address
+ * ever reaches a network.
  *
  * What would corrupt memory in the real library is refused here, and reported as misuse: on stderr
- * and as an event. Each copy of the file that a process loads counts as a process of its own. */
+ * and as an event. A transfer through a registration that has outlived its memory is reported too,
+ * but succeeds, on the old pages. Each copy of the file that a process loads counts as a process of
+ * its own. */
 #ifndef STANDIN_H
 #define STANDIN_H
 
@@ -27,13 +30,15 @@ HCCD_API void StandinJoin(const char *network);
 /* Replaces the script, and starts to record events. Each line is "CALL PEER PORT VALUE...", with *
  * for any peer and 0 for any local port. A matching call takes the next value, and the last one
  * repeats. A value is an HcclResult, where 0 lets the call go ahead; for "test" also pending, done,
- * status_error or count_two; for "open" also null. Returns 0, or the number of the line that it
+ * status_error or count_two; for "open" also null; for "imrecv" also pending, which posts a receive
+ * that never runs. Returns 0, or the number of the line that it
  * does not understand. */
 HCCD_API int StandinScript(const char *script);
 /* Moves the events so far into text, one a line, as far as they fit. Returns the bytes written. */
 HCCD_API size_t StandinEvents(char *text, size_t capacity);
-/* Describes the present in the same way: "open IP", "listening IP:PORT", "unread IP" and
- * "registered BYTES". */
+/* Describes the present in the same way: "open IP", "listening IP:PORT" and "unread IP". A global
+ * registration is "registered BYTES", or "used BYTES" if it has uses. Any other is
+ * "leftover BYTES". */
 HCCD_API size_t StandinState(char *text, size_t capacity);
 /* On the solo network, a client connects, or sends a message. Both return 0 on success. */
 HCCD_API int StandinArrive(const char *peer);
@@ -45,13 +50,22 @@ enum {
   MAX_CONNECTIONS = 512,
   MAX_HANDLES = 1024,
   MAX_SENDS = 96,
-  MAX_RECEIVES = 64,
+  MAX_RECEIVES = 512,
+  ACKNOWLEDGEMENTS_PER_LOOK = 32,
   MAX_HANDSHAKES = 16,
   REQUEST_POOL = 2048,
-  RING = 128
+  RING = 1024
 };
 
-typedef enum { NOTICE_FREE, NOTICE_POSTED, NOTICE_READ, NOTICE_FAILED } notice_state;
+typedef enum {
+  NOTICE_FREE,
+  NOTICE_POSTED,
+  NOTICE_READ,
+  NOTICE_COLLECTED,
+  NOTICE_FAILED
+} notice_state;
+
+typedef struct registration registration;
 
 typedef struct {
   uint64_t address;
@@ -67,10 +81,14 @@ typedef struct {
 } lane;
 
 typedef struct {
-  enum { INBOUND_FREE, INBOUND_PROBED, INBOUND_POSTED, INBOUND_FAILED } state;
+  uint32_t sequence;
+  registration *used;
+} outbound;
+
+typedef struct {
+  enum { INBOUND_FREE, INBOUND_PROBED, INBOUND_STALLED, INBOUND_READ, INBOUND_FAILED } state;
   uint32_t sequence, bytes;
-  int piece_count;
-  struct iovec pieces[HCCL_MAX_PIECES];
+  registration *used;
 } inbound;
 
 typedef enum { OPENED, BOUND, CONNECTING, LISTENING, ARRIVING, CONNECTED } conn_state;
@@ -94,11 +112,11 @@ typedef struct {
 
   lane *lanes, *out, *in;
   pid_t peer_pid;
-  int peer_memory; /* the peer's /proc/self/mem */
-  uint32_t probed;
+  int peer_memory;            /* the peer's /proc/self/mem */
+  uint32_t probed, collected; /* every send before `collected` is */
   int sends, receives, leaked_requests;
-  uint32_t send_sequence[RING];
-  inbound *inbox; /* RING of them */
+  outbound *outbox; /* RING of each */
+  inbound *inbox;
 } connection;
 
 /* handles.c. The lock guards the table, the script and the events. The data path does without. */
@@ -128,7 +146,29 @@ typedef struct {
 } ip_text;
 ip_text dotted(uint32_t ipv4);
 
-/* memory.c */
+/* pages.c */
+typedef struct {
+  char *start;
+  size_t bytes;
+  char *old; /* what they held at keep_pages */
+  bool replaced;
+} pages;
+bool can_pin(const pages *p);
+bool share_a_page(const pages *a, const pages *b);
+/* Once other memory is mapped at the address of kept pages, were_replaced is true. */
+void keep_pages(pages *p);
+bool were_replaced(pages *p);
+void release_pages(pages *p);
+
+/* memory.c. The table has a lock of its own, which is taken after the other. */
+/* Finds or makes the registration for a buffer, and points `data` to the pages that it holds.
+ * Returns false if the memory cannot be registered. An empty buffer needs none. */
+bool take_use(void **data, size_t bytes, registration **used);
+void end_use(registration *used, bool given_back);
+/* These three need standin_lock. A connection joins as it is built. */
+bool table_admits(uint32_t ipv4);
+void join_table(uint32_t ipv4);
+void leave_table(void);
 void describe_memory(char *text, size_t capacity, size_t *used);
 void append_line(char *text, size_t capacity, size_t *used, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
