@@ -49,20 +49,26 @@ var symbols = [functionCount]string{
 type result int32
 
 const (
-	success     result = 0
-	unavailable result = 7
-	tcpConnect  result = 11
-	roceConnect result = 12
-	again       result = 20
+	success      result = 0
+	badParameter result = 1
+	internal     result = 4
+	unavailable  result = 7
+	tcpConnect   result = 11
+	roceConnect  result = 12
+	again        result = 20
+	inStatus     result = 1041
 )
 
 var resultNames = [...]string{
 	1: "PARA", "PTR", "MEMORY", "INTERNAL", "NOT_SUPPORT", "NOT_FOUND", "UNAVAIL", "SYSCALL", "TIMEOUT",
 	"OPEN_FILE_FAILURE", "TCP_CONNECT", "ROCE_CONNECT", "TCP_TRANSFER", "ROCE_TRANSFER", "RUNTIME", "DRV",
-	"PROFILING", "CCE", "NETWORK", "AGAIN", "REMOTE", "SUSPENDING",
+	"PROFILING", "CCE", "NETWORK", "AGAIN", "REMOTE", "SUSPENDING", "OPRETRY_FAIL", "OOM",
 }
 
 func (r result) Error() string {
+	if r == inStatus {
+		return "HCCL_E_IN_STATUS"
+	}
 	if r > 0 && int(r) < len(resultNames) {
 		return "HCCL_E_" + resultNames[r]
 	}

@@ -35,15 +35,22 @@ func (c *caller) call(fn function, arguments ...uintptr) result {
 	if tally.count >= exactlyTimedCalls {
 		if weight = timingStride; tally.count%timingStride != 0 {
 			tally.count++
-			r, _, _ := purego.SyscallN(c.library[fn], c.arguments[:n]...)
+			r, _, _ := purego.SyscallN(c.library.functions[fn], c.arguments[:n]...)
 			return result(int32(r))
 		}
 	}
 	start := clock()
-	r, _, _ := purego.SyscallN(c.library[fn], c.arguments[:n]...)
+	r, _, _ := purego.SyscallN(c.library.functions[fn], c.arguments[:n]...)
 	took := clock() - start
 	tally.add(callTally{1, took, took, time.Duration(weight) * took})
 	return result(int32(r))
+}
+
+// callAlone makes a call that belongs to no handle.
+func (f *Fabric) callAlone(lib *library, fn function, arguments ...uintptr) error {
+	c := &caller{library: lib}
+	defer f.retire(c)
+	return callError(fn, c.call(fn, arguments...))
 }
 
 // callError names the call. Its code is not UNAVAILABLE: LLM-DataDist tries no failed call again.

@@ -42,12 +42,20 @@ func TestMessagesArriveWholeAndInOrder(t *testing.T) {
 			sizes := rapid.OneOf(rapid.IntRange(0, 2*smallBytes), rapid.IntRange(0, 3*chunkBytes))
 			pieces := rapid.SampledFrom([]int{1, 2, MaxPieces, MaxPieces + 1, 300})
 			rapid.Check(t, func(t *rapid.T) {
+				anyMemory := func(s side, size int) []byte {
+					if size == 0 || rapid.Bool().Draw(t, "on the heap") {
+						return make([]byte, size)
+					}
+					buffer := testkit.Must(s.Allocate(size))
+					t.Cleanup(buffer.Release)
+					return buffer.Bytes()
+				}
 				var (
 					sent, got [][]byte
 					done      []<-chan error
 				)
 				for _, size := range rapid.SliceOfN(sizes, 1, 6).Draw(t, "sizes") {
-					data, room := testkit.RandomBytes(size), make([]byte, size)
+					data, room := testkit.Scramble(anyMemory(p.client, size)), anyMemory(p.server, size)
 					done = append(done, send(p.near, cut(data, pieces.Draw(t, "source pieces"))))
 					if rapid.Bool().Draw(t, "dropped") {
 						destinations <- fabric.Scatter{}
@@ -73,7 +81,7 @@ func TestBareMessageIsOneVendorMessageWithNothingAdded(t *testing.T) {
 	destinations, outcomes := receiveInto(t, p.far)
 	data := testkit.RandomBytes(256)
 	for _, pieces := range []int{1, MaxPieces} {
-		destinations <- cut(make([]byte, len(data)), pieces)
+		destinations <- cut(p.server.zeros(t, len(data)), pieces)
 		require.NoError(t, testkit.Receive(t, send(p.near, whole(data, nil))))
 		require.NoError(t, testkit.Receive(t, outcomes))
 	}
@@ -208,10 +216,10 @@ func TestClosedDestinationIsLeftAloneAndTheConnectionStaysSound(t *testing.T) {
 
 func TestGateClosesOnAReceiveThatNeverFinishes(t *testing.T) {
 	p := connect(t, Config{})
-	p.server.device.Script("test * 0 pending")
+	p.server.device.Script("imrecv * 0 pending")
 	destinations, outcomes := receiveInto(t, p.far)
 	var gate memory.Gate
-	room := make([]byte, 1000)
+	room := p.server.zeros(t, 1000)
 	destinations <- whole(room, &gate)
 	done := send(p.near, whole(testkit.RandomBytes(1000), nil))
 	testkit.Eventually(t, func() bool { return p.far.(*conn).Traffic()["receives"] == 1 })
@@ -225,7 +233,7 @@ func TestGateClosesOnAReceiveThatNeverFinishes(t *testing.T) {
 func TestGateClosesOnASendThatThePeerNeverTakes(t *testing.T) {
 	p := connect(t, Config{})
 	var gate memory.Gate
-	done := send(p.near, whole(testkit.RandomBytes(1000), &memory.Gate{Parent: &gate}))
+	done := send(p.near, whole(p.client.zeros(t, 1000), &memory.Gate{Parent: &gate}))
 	closeGate(t, &gate)
 	assert.Empty(t, p.client.device.State()["open"])
 	assert.ErrorIs(t, testkit.Receive(t, done), errFenceBroke)
@@ -278,10 +286,8 @@ func TestIdleConnectionIsPolledSlowly(t *testing.T) {
 func TestMovingBlocksAllocatesNothing(t *testing.T) {
 	p := connect(t, Config{})
 	const blocks = 1000
-	block, err := memory.Alloc(2 * 4096)
-	require.NoError(t, err)
-	t.Cleanup(block.Release)
-	src, dst := whole(block.Bytes()[:4096], new(memory.Gate)), cut(block.Bytes()[4096:], 4)
+	src, dst := whole(p.client.zeros(t, 4096), new(memory.Gate)), cut(p.server.zeros(t, 4096), 4)
+	var err error
 	conntest.Serve(t, p.far, func(in fabric.Incoming) error {
 		_, err := in.Read(dst)
 		return err

@@ -12,11 +12,11 @@ package hccl
 import (
 	"cmp"
 	"context"
-	"errors"
 	"log/slog"
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"podlink/engine/fabric"
 	"podlink/engine/fabric/stream"
@@ -43,10 +43,11 @@ type Config struct {
 	Insecure bool
 }
 
-// Fabric implements fabric.Fabric, fabric.Registrar and fabric.Closer.
+// Fabric implements fabric.Fabric, fabric.Allocator, fabric.Registrar and fabric.Closer.
 type Fabric struct {
 	config Config
 	poller *poller
+	closed atomic.Bool
 
 	mu       sync.Mutex
 	loaded   *library
@@ -79,35 +80,20 @@ func (f *Fabric) library() (lib *library, err error) {
 	return f.loaded, err
 }
 
-// Close force-closes the connections and listeners that are left, and waits for
-// the fabric's goroutine.
+// Close force-closes the connections and listeners that are left, waits for the
+// fabric's goroutine, and gives idle memory back.
 func (f *Fabric) Close() {
+	f.closed.Store(true)
 	for _, source := range f.poller.list() {
 		_ = source.ForceClose() // nobody is left to tell
 	}
 	f.poller.running.Wait()
-}
-
-// Register tells the vendor of memory outside the Go heap that many messages will
-// use, which spares each of them a registration of its own. The memory must
-// outlive the call of unregister, which may be repeated.
-func (f *Fabric) Register(data []byte) (unregister func() error, err error) {
-	lib, err := f.library()
-	if err != nil {
-		return nil, err
+	f.mu.Lock()
+	lib := f.loaded
+	f.mu.Unlock()
+	if lib != nil {
+		f.trim(lib)
 	}
-	call := func(fn function, arguments ...uintptr) error {
-		if len(data) == 0 {
-			return nil
-		}
-		c := &caller{library: lib}
-		defer f.retire(c)
-		return callError(fn, c.call(fn, arguments...))
-	}
-	if err := call(fnRegister, startOf(data), uintptr(len(data))); err != nil {
-		return nil, err
-	}
-	return sync.OnceValue(func() error { return call(fnUnregister, startOf(data)) }), nil
 }
 
 // Dial implements fabric.Fabric. HCCL cannot tell a peer that is absent from one
@@ -136,40 +122,18 @@ func (f *Fabric) dial(ctx context.Context, route fabric.Route) (*conn, error) {
 }
 
 func (f *Fabric) connect(ctx context.Context, asked, remote netip.AddrPort) (*conn, error) {
-	local, err := f.localFor(asked, remote)
-	if err != nil {
-		return nil, err
-	}
 	h, err := f.newHandle()
 	if err != nil {
 		return nil, err
 	}
-	if err = h.open(); err == nil {
-		err = h.repeatOnAgain(ctx, fnBind, local)
-	}
-	if err == nil {
-		if err = h.repeatOnAgain(ctx, fnConnect, remote); errors.Is(err, unavailable) {
-			err = status.Errorf(status.ResourceExhausted, "%w: a process can dial one connection to each IP, and hold 512 in all", err)
-		}
-	}
-	if err != nil {
-		_ = h.close(fnForceClose) // the first failure says more
-		return nil, err
-	}
-	return newConn(h, local, remote), nil
-}
-
-func (f *Fabric) localFor(asked, remote netip.AddrPort) (netip.AddrPort, error) {
 	f.mu.Lock()
 	ip := cmp.Or(asked.Addr(), f.config.Local, f.listenIP).Unmap()
 	f.mu.Unlock()
-	if !ip.IsValid() && remote.Addr().IsLoopback() {
-		ip = remote.Addr()
+	if err := h.connect(ctx, netip.AddrPortFrom(ip, asked.Port()), remote); err != nil {
+		_ = h.close(fnForceClose) // the first failure says more
+		return nil, err
 	}
-	if !ip.Is4() {
-		return asked, status.Errorf(status.FailedPrecondition, "HCCL needs the IPv4 address of the local device; let the node listen on it")
-	}
-	return netip.AddrPortFrom(ip, asked.Port()), nil
+	return newConn(h, h.claim.address, remote), nil
 }
 
 // resolve turns "host:port" into the IPv4 addresses that HCCL needs.

@@ -53,6 +53,14 @@ func TestMissingFileOrSymbolIsNamed(t *testing.T) {
 	assert.ErrorContains(t, New(Config{Library: compileLibrary(t, source.String())}).Load(), "no symbol HcclRawImrecvScatter")
 }
 
+func TestEveryResultHasItsName(t *testing.T) {
+	for r, name := range map[result]string{
+		1: "HCCL_E_PARA", 22: "HCCL_E_SUSPENDING", 23: "HCCL_E_OPRETRY_FAIL", 24: "HCCL_E_OOM", 1041: "HCCL_E_IN_STATUS", 25: "HCCL result 25",
+	} {
+		assert.EqualError(t, r, name)
+	}
+}
+
 func TestVariableThatTheHostSetsLateNamesTheLibrary(t *testing.T) {
 	var (
 		setenv   func(name, value string, overwrite int32) int32
@@ -156,7 +164,7 @@ func TestListenRetriesAgainAndClosesOnFailure(t *testing.T) {
 		s.device.Script(rule)
 		_, err := s.Listen("127.0.0.1:7000")
 		require.Error(t, err)
-		assert.Empty(t, s.device.State())
+		assert.Empty(t, s.device.State()["open"])
 	}
 	s.device.Script("bind * 0 20 20 0", "listen * 0 11 0")
 	listener, err := s.Listen("127.0.0.1:0")
@@ -200,4 +208,12 @@ func TestRegistrationIsUndoneOnceAndIsOptional(t *testing.T) {
 	conn, err := s.Dial(t.Context(), fabric.Route{Remote: "127.0.0.1:1"})
 	require.NoError(t, err)
 	assert.NoError(t, testkit.Receive(t, send(conn, whole([]byte{1}, nil))))
+
+	destinations, outcomes := receiveInto(t, conn)
+	data, room := testkit.RandomBytes(1000), s.zeros(t, 1000)
+	destinations <- cut(room, 2)
+	s.device.Inject(soloPeer, data)
+	require.NoError(t, testkit.Receive(t, outcomes))
+	assert.Equal(t, data, room)
+	assert.Empty(t, s.device.State()["leftover"], "nothing is scattered into memory that is not registered")
 }

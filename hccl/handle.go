@@ -6,16 +6,15 @@ import (
 	"net/netip"
 	"unsafe"
 
-	"podlink/engine/memory"
 	"podlink/engine/status"
 )
 
 const (
 	// window is the most sends outstanding on a connection. It stays below the
-	// vendor's 96 or so, because each refusal costs a request record for good.
+	// vendor's 96, because each refusal costs a request record for good.
 	window = 64
-	// smallBytes is the size up to which a message is copied. The copy is registered,
-	// and the vendor may keep it when a request's outcome is unknown.
+	// smallBytes is the size up to which a message is copied to the handle's own memory,
+	// which the vendor may keep when a request's outcome is unknown.
 	smallBytes = 128
 )
 
@@ -52,32 +51,8 @@ type handle struct {
 	fabric *Fabric
 	raw    uintptr
 	*scratch
-	memory registered
-}
-
-// registered is memory outside the Go heap that the vendor knows.
-type registered struct {
-	memory.Buffer
-	unregister func() error
-}
-
-func (f *Fabric) allocate(size int) (registered, error) {
-	buffer, err := memory.Alloc(size)
-	if err != nil {
-		return registered{}, err
-	}
-	unregister, err := f.Register(buffer.Bytes())
-	if err != nil {
-		f.config.Log.Warn("could not register memory with HCCL; messages will be slower", "error", err)
-	}
-	return registered{buffer, unregister}, nil
-}
-
-func (r registered) free() {
-	if r.unregister != nil {
-		_ = r.unregister() // the memory goes either way
-	}
-	r.Release()
+	memory block
+	claim  *claim
 }
 
 // newHandle returns a handle that has yet to be opened or accepted.
@@ -86,13 +61,17 @@ func (f *Fabric) newHandle() (*handle, error) {
 	if err != nil {
 		return nil, err
 	}
-	block, err := f.allocate(int(unsafe.Sizeof(scratch{})))
+	b, err := f.allocate(lib, int(unsafe.Sizeof(scratch{})))
 	if err != nil {
 		return nil, err
 	}
-	clear(block.Bytes())
-	return &handle{caller: caller{library: lib}, fabric: f, memory: block, scratch: (*scratch)(unsafe.Pointer(&block.Bytes()[0]))}, nil
+	clear(b.data)
+	return &handle{caller: caller{library: lib}, fabric: f, memory: b, scratch: (*scratch)(unsafe.Pointer(&b.data[0]))}, nil
 }
+
+func (h *handle) allocate(size int) (block, error) { return h.fabric.allocate(h.library, size) }
+
+func (h *handle) free(b block) { h.fabric.free(h.library, b) }
 
 func (h *handle) open() error {
 	h.opened = 0
@@ -103,6 +82,26 @@ func (h *handle) open() error {
 		return status.Errorf(status.Internal, "%s gave a null handle", symbols[fnOpen])
 	}
 	return nil
+}
+
+func (h *handle) connect(ctx context.Context, local, remote netip.AddrPort) (err error) {
+	if h.claim, err = h.library.claims.take(claim{address: local}, remote); err != nil {
+		return err
+	}
+	if err := h.open(); err != nil {
+		return err
+	}
+	if err := h.repeatOnAgain(ctx, fnBind, h.claim.address); err != nil {
+		return err
+	}
+	switch err := h.repeatOnAgain(ctx, fnConnect, remote); {
+	case errors.Is(err, unavailable):
+		return status.Errorf(status.ResourceExhausted, "%w: a process can dial one connection to each IP, and hold 512 in all", err)
+	case errors.Is(err, badParameter): // a listener may have accepted a peer meanwhile
+		return h.library.claims.explain(h.claim.address, err)
+	default:
+		return err
+	}
 }
 
 // callWithAddress makes one call of Bind or Connect.
@@ -143,7 +142,8 @@ func (h *handle) closeRaw(fn function) error {
 // close frees the handle. Call it once.
 func (h *handle) close(fn function) error {
 	err := h.closeRaw(fn)
-	h.memory.free()
+	h.library.claims.release(h.claim)
+	h.free(h.memory)
 	h.scratch = nil
 	h.fabric.retire(&h.caller)
 	return err

@@ -35,21 +35,41 @@ type pair struct {
 	client, server side
 	near, far      fabric.Conn
 	listener       fabric.Listener
+	network        string
 }
 
 func connect(t testing.TB, config Config) pair {
 	network := hccltest.NewNetwork()
-	p := pair{client: newSide(t, network, config), server: newSide(t, network, config)}
+	p := pair{network: network, client: newSide(t, network, config), server: newSide(t, network, config)}
 	var err error
 	p.listener, err = p.server.Listen("127.0.0.1:0")
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = p.listener.Close() })
-	p.near, err = p.client.Dial(testkit.Within(t, testkit.Timeout), fabric.Route{Local: netip.MustParseAddrPort("127.0.0.2:0"), Remote: p.listener.Address()})
+	return p.another(t)
+}
+
+// another connects the same two sides again.
+func (p pair) another(t testing.TB) pair {
+	var err error
+	p.near, err = p.client.Dial(testkit.Within(t, testkit.Timeout), route("127.0.0.2", p.listener.Address()))
 	require.NoError(t, err)
 	p.far, err = p.listener.Accept()
 	require.NoError(t, err)
-	t.Cleanup(func() { _, _ = p.near.ForceClose(), p.far.ForceClose() })
+	t.Cleanup(p.close)
 	return p
+}
+
+func (p pair) close() { _, _ = p.near.ForceClose(), p.far.ForceClose() }
+
+func route(localIP, remote string) fabric.Route {
+	return fabric.Route{Local: netip.MustParseAddrPort(localIP + ":0"), Remote: remote}
+}
+
+// zeros returns memory that moves without a copy.
+func (s side) zeros(t testing.TB, size int) []byte {
+	buffer := testkit.Must(s.Allocate(size))
+	t.Cleanup(buffer.Release)
+	return buffer.Bytes()
 }
 
 // send returns where the message's outcome will appear.

@@ -19,14 +19,21 @@ const (
 	LibraryVariable = "PODLINK_HCCL_LIBRARY"
 )
 
-// library holds the vendor's entry points. It is never unloaded, because the
-// vendor's threads may outlive its last connection.
-type library [functionCount]uintptr
+// library holds the vendor's entry points, and podlink's account of what the vendor keeps
+// for the whole process. It is never unloaded, because the vendor's threads may outlive
+// its last connection.
+type library struct {
+	functions [functionCount]uintptr
+	regions   regions
+	arena     arena
+	claims    claims
+}
 
+// libraries goes by the loader's handle, since one file may have several names.
 var libraries = struct {
 	sync.Mutex
-	byName map[string]*library
-}{byName: map[string]*library{}}
+	byHandle map[uintptr]*library
+}{byHandle: map[uintptr]*library{}}
 
 func load(name string) (*library, error) {
 	libraries.Lock()
@@ -36,24 +43,25 @@ func load(name string) (*library, error) {
 	defer runtime.UnlockOSThread()
 
 	name = cmp.Or(name, hostGetenv(LibraryVariable), DefaultLibrary)
-	if lib := libraries.byName[name]; lib != nil {
-		return lib, nil
-	}
 	before := signalActions()
 	file, err := purego.Dlopen(name, purego.RTLD_LAZY|purego.RTLD_LOCAL)
 	if err != nil {
 		return nil, status.Errorf(status.FailedPrecondition,
-			"load the HCCL library %q: %w; it comes with Huawei's CANN, and %s can name the file", name, err, LibraryVariable)
+			"load the HCCL library %q: %w; CANN 8.5 and later install no %s on a host, so use the fabric \"auto\" or \"tcp\" there; "+
+				"CANN 8.1 has one for aarch64, and %s can name the file", name, err, DefaultLibrary, LibraryVariable)
+	}
+	if lib := libraries.byHandle[file]; lib != nil {
+		return lib, nil
 	}
 	repairSignalActions(before)
 	lib := new(library)
 	for fn, symbol := range symbols {
-		if lib[fn], err = purego.Dlsym(file, symbol); err != nil {
+		if lib.functions[fn], err = purego.Dlsym(file, symbol); err != nil {
 			return nil, status.Errorf(status.FailedPrecondition,
 				"load the HCCL library %q: it has no symbol %s; the raw connection API is in %s, not in libhccl.so", name, symbol, DefaultLibrary)
 		}
 	}
-	libraries.byName[name] = lib
+	libraries.byHandle[file] = lib
 	return lib, nil
 }
 

@@ -87,6 +87,10 @@ func (f *Fabric) listen(typed string) (*listener, error) {
 			return nil, err
 		}
 	}
+	if h.claim, err = h.library.claims.take(claim{address: l.address, listens: true}, netip.AddrPort{}); err != nil {
+		_ = h.close(fnForceClose) // the first failure says more
+		return nil, err
+	}
 	f.mu.Lock()
 	f.listenIP = address.Addr()
 	f.mu.Unlock()
@@ -146,7 +150,7 @@ func (l *listener) acceptAll(now time.Duration) error {
 			break
 		}
 		if r != success {
-			h.fabric.config.Log.Warn("replacing the HCCL listener", "address", l.address, "error", callError(fnAccept, r))
+			h.fabric.config.Log.Warn("replacing the HCCL listener", "address", l.address, "error", h.library.claims.explain(l.address, callError(fnAccept, r)))
 			l.listening = false
 			return h.closeRaw(fnForceClose)
 		}
@@ -156,7 +160,7 @@ func (l *listener) acceptAll(now time.Duration) error {
 			_ = h.call(fnForceClose, h.opened) // the first failure says more
 			return err
 		}
-		accepted.raw = h.opened
+		accepted.raw, accepted.claim = h.opened, h.library.claims.accepted(l.address)
 		l.accepted <- newConn(accepted, l.address, h.address.addrPort())
 	}
 	return nil

@@ -1,6 +1,7 @@
 package hccl
 
 import (
+	"errors"
 	"io"
 	"sync"
 	"time"
@@ -20,10 +21,11 @@ const (
 
 // pipe is a stream.Pipe on a connection. The vendor reads a message until the peer
 // has received it, and a gate may not be held that long, so writes are copied to a
-// ring. Reads go straight to their pieces where those can take a whole message.
+// ring. Reads go straight to their pieces where those can take a whole message and
+// lie in a region.
 type pipe struct {
 	conn    *conn
-	memory  registered
+	memory  block
 	closing sync.Once
 
 	// writeMu and readMu keep the memory from being freed under a copy.
@@ -42,12 +44,12 @@ type pipe struct {
 
 // newPipe takes the connection over.
 func newPipe(c *conn) (stream.Pipe, error) {
-	block, err := c.fabric.allocate(ringBytes + chunkBytes)
+	b, err := c.allocate(ringBytes + chunkBytes)
 	if err != nil {
 		_ = c.ForceClose()
 		return nil, err
 	}
-	return &pipe{conn: c, memory: block, ring: block.Bytes()[:ringBytes], overflow: block.Bytes()[ringBytes:]}, nil
+	return &pipe{conn: c, memory: b, ring: b.data[:ringBytes], overflow: b.data[ringBytes:]}, nil
 }
 
 func (p *pipe) Write(pieces [][]byte, gate *memory.Gate, wait bool) (int, error) {
@@ -110,10 +112,11 @@ func (p *pipe) Read(pieces [][]byte, gate *memory.Gate) (int, error) {
 		case size > chunkBytes:
 			return 0, status.Errorf(status.InvalidArgument, "a message has %d bytes, so the peer does not speak podlink's protocol", size)
 		case size > smallBytes && first.Len() >= size:
-			if err := p.conn.receiveDirect(first); err != nil {
+			if err := p.conn.receiveDirect(first); err == nil {
+				return size, nil
+			} else if !errors.Is(err, errNeedsCopy) {
 				return 0, err
 			}
-			return size, nil
 		}
 		if err := p.conn.receiveDirect(fabric.Scatter{Pieces: [][]byte{p.overflow}}); err != nil {
 			return 0, err
@@ -148,7 +151,7 @@ func (p *pipe) Close() (err error) {
 		p.readMu.Lock()
 		defer p.readMu.Unlock()
 		p.unread = nil
-		p.memory.free()
+		c.free(p.memory)
 	})
 	return err
 }

@@ -1,14 +1,19 @@
 package hccl
 
 import (
+	"cmp"
 	"errors"
 	"runtime"
+	"slices"
 	"time"
 
 	"podlink/engine/fabric"
 	"podlink/engine/memory"
 	"podlink/engine/status"
 )
+
+// errNeedsCopy says that the vendor must not be given a destination. The message is still waiting.
+var errNeedsCopy = errors.New("the message has to be copied")
 
 // inbound is the receiving half of a connection.
 type inbound struct {
@@ -24,7 +29,8 @@ type inbound struct {
 	moved, movedBefore time.Duration
 	// heartbeat is true if the last message was one.
 	heartbeat bool
-	pinner    runtime.Pinner
+	// used is the region whose use the receive gives back when it finishes, or nil.
+	used *region
 
 	probes, posted, completed int64
 }
@@ -154,16 +160,8 @@ func (in *incoming) Read(dst fabric.Scatter) ([]memory.Buffer, error) {
 		return nil, c.drop(in.size)
 	case in.size <= smallBytes:
 		return nil, c.receiveSmall(dst)
-	case len(dst.Pieces) > MaxPieces:
-		return nil, c.receiveByCopy(dst, in.size)
 	}
-	err := c.receiveDirect(dst)
-	if errors.Is(err, fabric.ErrFenced) {
-		if err := c.drop(in.size); err != nil {
-			return nil, err
-		}
-	}
-	return nil, err
+	return nil, c.receiveLarge(dst, in.size)
 }
 
 // drop receives a message and forgets it. Its sender would wait for ever otherwise.
@@ -172,16 +170,12 @@ func (c *conn) drop(size int) error {
 		return c.receiveSmall(fabric.Scatter{})
 	}
 	// The pieces of a scatter may all be the same memory.
-	sink, err := memory.Alloc((size + MaxPieces - 1) / MaxPieces)
+	sink, err := c.allocate((size + MaxPieces - 1) / MaxPieces)
 	if err != nil {
 		return c.stopReceiving(err)
 	}
-	defer sink.Release()
-	var pieces [MaxPieces][]byte
-	for i := range pieces {
-		pieces[i] = sink.Bytes()
-	}
-	return c.receiveDirect(fabric.Scatter{Pieces: pieces[:]})
+	defer c.free(sink)
+	return c.receiveLarge(fabric.Scatter{Pieces: slices.Repeat([][]byte{sink.data}, MaxPieces)}, size)
 }
 
 func (c *conn) stopReceiving(err error) error {
@@ -210,26 +204,39 @@ func (c *conn) receiveSmall(dst fabric.Scatter) error {
 	}
 	size := c.in.size
 	c.pieces[0], c.counts[0] = startOf(c.inbox[:size]), int32(size)
+	c.in.used = c.library.regions.use(c.pieces[0], size)
 	if c.in.err = c.transfer(1, nil); c.in.err != nil {
 		return c.in.err
 	}
 	return copyInto(dst, c.inbox[:size])
 }
 
+func (c *conn) receiveLarge(dst fabric.Scatter, size int) error {
+	err := c.receiveDirect(dst)
+	switch {
+	case errors.Is(err, errNeedsCopy):
+		return c.receiveByCopy(dst, size)
+	case errors.Is(err, fabric.ErrFenced):
+		return cmp.Or(c.drop(size), err)
+	default:
+		return err
+	}
+}
+
 func (c *conn) receiveByCopy(dst fabric.Scatter, size int) error {
-	whole, err := memory.Alloc(size)
+	whole, err := c.allocate(size)
 	if err != nil {
 		return c.stopReceiving(err)
 	}
-	defer whole.Release()
-	if err := c.receiveDirect(fabric.Scatter{Pieces: [][]byte{whole.Bytes()}}); err != nil {
+	defer c.free(whole)
+	if err := c.receiveDirect(fabric.Scatter{Pieces: [][]byte{whole.data}}); err != nil {
 		return err
 	}
-	return copyInto(dst, whole.Bytes())
+	return copyInto(dst, whole.data)
 }
 
-// receiveDirect receives into at most MaxPieces pieces, which hold the message or
-// more. After ErrFenced the message is still waiting.
+// receiveDirect receives into pieces that hold the message or more. After ErrFenced or
+// errNeedsCopy the message is still waiting.
 func (c *conn) receiveDirect(dst fabric.Scatter) error {
 	c.mu.Lock()
 	defer c.unlock()
@@ -240,20 +247,34 @@ func (c *conn) receiveDirect(dst fabric.Scatter) error {
 		return fabric.ErrFenced
 	}
 	defer dst.Gate.Leave()
-	defer c.in.pinner.Unpin()
 	n, left := 0, c.in.size
 	for _, piece := range dst.Pieces {
 		if size := min(len(piece), left); size > 0 {
-			c.in.pinner.Pin(&piece[0])
+			if n == MaxPieces {
+				return errNeedsCopy
+			}
 			c.pieces[n], c.counts[n] = startOf(piece), int32(size)
 			n, left = n+1, left-size
 		}
+	}
+	if !c.usePieces(n) {
+		return errNeedsCopy
 	}
 	if err := c.transfer(n, dst.Gate); err != nil {
 		c.fail(err) // only closing makes sure that nothing is written later
 		return c.err
 	}
 	return nil
+}
+
+// usePieces reports whether the vendor may be given the first n of pieces.
+func (c *conn) usePieces(n int) bool {
+	if n > 1 {
+		c.in.used = nil
+		return c.library.regions.useForScatter(c.pieces[:n], c.counts[:n])
+	}
+	c.in.used = c.library.regions.use(c.pieces[0], int(c.counts[0]))
+	return c.in.used != nil
 }
 
 // transfer receives the probed message into the first n of pieces.
@@ -289,6 +310,7 @@ func (c *conn) advanceReceive(n int) (finished bool, err error) {
 	if c.in.waiting {
 		fn, r := c.postReceive(n)
 		if r != success {
+			c.in.used = nil // the vendor keeps this use, however the next attempt goes
 			return r != again, callError(fn, r)
 		}
 		c.in.waiting = false
@@ -297,6 +319,7 @@ func (c *conn) advanceReceive(n int) (finished bool, err error) {
 	listed, err := c.test(c.receive[:], 1)
 	if listed == 1 && err == nil {
 		c.in.completed++
+		c.in.used.giveBack()
 	}
 	return listed == 1 || err != nil, err
 }

@@ -1,7 +1,7 @@
 package hccl
 
 import (
-	"runtime"
+	"errors"
 	"slices"
 	"time"
 
@@ -9,6 +9,11 @@ import (
 	"podlink/engine/memory"
 	"podlink/engine/status"
 )
+
+// maxCopiedBytes bounds the copies of one connection that are in flight, unless there is only one.
+const maxCopiedBytes = 16 << 20
+
+var errTooManyCopies = errors.New("earlier copies have to leave first")
 
 // outgoing is a message that waits for room in the window.
 type outgoing struct {
@@ -26,12 +31,13 @@ type posted struct {
 	size            int
 	done            func(error)
 	// lent is true if the vendor reads other memory than the outbox. That is either the
-	// sender's own, kept by gate and pinner, or the copy in gathered.
-	lent     bool
-	gate     *memory.Gate
-	pinner   runtime.Pinner
-	gathered memory.Buffer
-	fence    fence
+	// sender's own, kept by gate, or copied.
+	lent   bool
+	gate   *memory.Gate
+	copied block
+	// used is the region that the vendor reads.
+	used  *region
+	fence fence
 }
 
 type completion struct {
@@ -47,6 +53,7 @@ type sender struct {
 	slots           [window]posted
 	first, next     uint64
 	live, liveBytes int
+	copiedBytes     int
 	// awaited counts the messages that have a done function yet to be called.
 	awaited  int
 	finished []completion
@@ -82,9 +89,9 @@ func (s *sender) noteMove(slot *posted, now time.Duration) {
 	}
 }
 
-func (s *sender) retire(slot *posted) {
-	s.live, s.liveBytes = s.live-1, s.liveBytes-slot.size
-	slot.release()
+func (c *conn) retire(slot *posted) {
+	c.out.live, c.out.liveBytes = c.out.live-1, c.out.liveBytes-slot.size
+	c.release(slot)
 }
 
 func (s *sender) dequeue() {
@@ -151,7 +158,10 @@ func (c *conn) postQueued(now time.Duration) {
 	for c.err == nil && s.queued() && s.hasRoom() && now >= s.retry.due {
 		m, i := &s.queue[s.queueHead], s.next%window
 		slot := &s.slots[i]
-		data, err := slot.retain(m, c.outbox[i][:])
+		data, err := c.retain(slot, m, c.outbox[i][:])
+		if errors.Is(err, errTooManyCopies) {
+			return
+		}
 		if err != nil {
 			// The peer would take the next message for this one.
 			s.report(m.done, err)
@@ -168,7 +178,12 @@ func (c *conn) postQueued(now time.Duration) {
 			continue
 		}
 		c.sends[i] = 0
-		slot.release()
+		used := slot.used
+		c.release(slot)
+		if r == internal && used != nil && used.borrowed {
+			used.shunned.Store(true) // the vendor refuses read-only pages, even to send
+			continue
+		}
 		if r == again {
 			s.refused++
 			s.retry.postpone(now)
@@ -180,34 +195,41 @@ func (c *conn) postQueued(now time.Duration) {
 }
 
 // retain returns the message in one piece that stays in place until release.
-func (p *posted) retain(m *outgoing, outbox []byte) ([]byte, error) {
+func (c *conn) retain(p *posted, m *outgoing, outbox []byte) (data []byte, err error) {
 	gate := m.scatter.Gate
 	if !gate.Enter() {
 		return nil, fabric.ErrFenced
 	}
 	pieces := fabric.NewCursor(m.scatter.Pieces)
-	if p.lent = m.size > smallBytes; p.lent && len(pieces.Next()) == m.size {
-		p.gate = gate
-		p.pinner.Pin(&pieces.Next()[0])
-		return pieces.Next(), nil
+	large := m.size > smallBytes
+	if large && len(pieces.Next()) == m.size {
+		if p.used = c.library.regions.use(startOf(pieces.Next()), m.size); p.used != nil {
+			p.lent, p.gate = true, gate
+			return pieces.Next(), nil
+		}
 	}
 	defer gate.Leave()
-	data := outbox
-	if p.lent {
-		var err error
-		if p.gathered, err = memory.Alloc(m.size); err != nil {
+	if data = outbox; large {
+		if c.out.copiedBytes > 0 && c.out.copiedBytes+m.size > maxCopiedBytes {
+			return nil, errTooManyCopies
+		}
+		if p.copied, err = c.allocate(m.size); err != nil {
 			return nil, err
 		}
-		data = p.gathered.Bytes()
+		p.lent, data = true, p.copied.data
+		c.out.copiedBytes += m.size
 	}
-	return data[:pieces.Drain(data)], nil
+	data = data[:pieces.Drain(data)]
+	p.used = c.library.regions.use(startOf(data), len(data))
+	return data, nil
 }
 
-func (p *posted) release() {
+// release lets go of a send's memory. Its region stays in use, unless that was given back.
+func (c *conn) release(p *posted) {
 	p.gate.Leave()
-	p.pinner.Unpin()
-	p.gathered.Release()
-	p.live, p.done, p.lent, p.gate, p.gathered, p.fence = false, nil, false, nil, memory.Buffer{}, fence{}
+	c.out.copiedBytes -= len(p.copied.data)
+	c.free(p.copied)
+	*p = posted{heartbeat: p.heartbeat}
 }
 
 func (c *conn) testSends(now time.Duration) {
@@ -225,13 +247,14 @@ func (c *conn) testSends(now time.Duration) {
 		}
 		if c.statuses[k].failure == success {
 			s.completed++
+			slot.used.giveBack()
 			s.report(slot.done, nil)
 		} else {
 			s.failed++
 			s.report(slot.done, err)
 		}
 		c.sends[i] = 0
-		s.retire(slot)
+		c.retire(slot)
 		s.noteMove(slot, now)
 	}
 	switch {
@@ -280,7 +303,7 @@ func (c *conn) sendsFailed(cause error) {
 		if slot := &s.slots[i]; slot.live {
 			s.report(slot.done, cause)
 			if slot.done = nil; c.sends[i] == 0 {
-				s.retire(slot)
+				c.retire(slot)
 			}
 		}
 	}
@@ -305,7 +328,7 @@ func (c *conn) abandonSends(cause error) {
 	for ; s.first < s.next; s.first++ {
 		slot := &s.slots[s.first%window]
 		s.report(slot.done, cause)
-		slot.release()
+		c.release(slot)
 	}
 	for s.live, s.liveBytes = 0, 0; s.queued(); s.dequeue() {
 		s.report(s.queue[s.queueHead].done, cause)

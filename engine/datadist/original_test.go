@@ -21,6 +21,8 @@ type original struct {
 	t       *testing.T
 	library uintptr
 	conn    *uintptr
+	// refusals counts the receives that got AGAIN.
+	refusals int
 }
 
 type hcclAddress struct {
@@ -136,16 +138,47 @@ func (o *original) send(messages ...[]byte) {
 	}
 }
 
-func (o *original) receive() []byte {
+// probe waits for a message.
+func (o *original) probe() (message *uintptr, size int) {
 	o.t.Helper()
-	found, message, status, size := new(int32), new(uintptr), new([5]int32), new(int32)
+	found, status, count := new(int32), new([5]int32), new(int32)
+	message = new(uintptr)
 	arguments := []any{*o.conn, pin(o, found), pin(o, message), pin(o, status)}
 	o.poll("a message", func() bool { o.call("Improbe", arguments...); return *found == 1 })
-	o.call("GetCount", pin(o, status), 0, pin(o, size))
-	data, request := make([]byte, *size+1), new(uintptr)
-	o.call("Imrecv", pin(o, &data[0]), int(*size), 0, pin(o, message), pin(o, request))
-	o.finish(request)
-	return data[:*size]
+	o.call("GetCount", pin(o, status), 0, pin(o, count))
+	return message, int(*count)
+}
+
+func (o *original) receive() []byte {
+	o.t.Helper()
+	return o.receiveAll(1)[0]
+}
+
+// receiveAll takes messages as the original does: it tests only once it has posted the
+// last, or when a receive is refused.
+func (o *original) receiveAll(count int) (messages [][]byte) {
+	o.t.Helper()
+	var untested []*uintptr
+	testAll := func() {
+		for _, request := range untested {
+			o.finish(request)
+		}
+		untested = nil
+	}
+	for range count {
+		message, size := o.probe()
+		data, request := make([]byte, size+1), new(uintptr)
+		arguments := []any{pin(o, &data[0]), size, 0, pin(o, message), pin(o, request)}
+		if result := o.try("Imrecv", arguments...); result != 0 {
+			require.EqualValues(o.t, hcclAgain, result)
+			o.refusals++
+			testAll()
+			o.call("Imrecv", arguments...)
+		}
+		messages, untested = append(messages, data[:size]), append(untested, request)
+	}
+	testAll()
+	return messages
 }
 
 // pullOnWire asks for (first block, bytes) pairs of model 0.

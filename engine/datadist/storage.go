@@ -23,9 +23,13 @@ type storage struct {
 func (s *Service) newStorage(count int, layout Layout, allocator Allocator) (stored storage, err error) {
 	// Scalars, items below a byte and any number of rows all fit one block of bytes.
 	plain := kvcache.Layout{Tensors: count, DType: tensor.Uint8, Shape: []int64{1, int64(layout.Bytes)}}
+	carrier := s.hub.Links().Fabric()
+	pool, hasPool := carrier.(fabric.Allocator)
 	switch {
 	case allocator != nil:
 		stored.cache, err = wrap(plain, func() (memory.Buffer, error) { return allocator(layout) })
+	case hasPool:
+		stored.cache, err = allocateIn(pool, plain)
 	case layout.Bytes <= pooledBytes/count:
 		stored.cache, err = wrap(plain, func() (memory.Buffer, error) { return allocateZeros(layout.Bytes) })
 	default:
@@ -34,7 +38,7 @@ func (s *Service) newStorage(count int, layout Layout, allocator Allocator) (sto
 	if err == nil {
 		stored.tensors, err = stored.cache.Tensors()
 	}
-	if registrar, ok := s.hub.Links().Fabric().(fabric.Registrar); ok && err == nil {
+	if registrar, ok := carrier.(fabric.Registrar); ok && allocator != nil && err == nil {
 		for _, t := range stored.tensors {
 			unregister, err := registrar.Register(t.Data.Bytes())
 			if err != nil {
@@ -45,6 +49,25 @@ func (s *Service) newStorage(count int, layout Layout, allocator Allocator) (sto
 		}
 	}
 	return stored, err
+}
+
+// allocateIn cuts the tensors from one piece of a fabric's memory.
+func allocateIn(pool fabric.Allocator, layout kvcache.Layout) (*kvcache.Cache, error) {
+	size := layout.TensorBytes()
+	if size > memory.MaxBytes/layout.Tensors {
+		return nil, status.Errorf(status.ResourceExhausted, "%d tensors of %d bytes exceed the limit of %d", layout.Tensors, size, memory.MaxBytes)
+	}
+	stride := (size + Alignment - 1) / Alignment * Alignment
+	whole, err := pool.Allocate(layout.Tensors * stride)
+	if err != nil {
+		return nil, err
+	}
+	defer whole.Release()
+	offset := -stride
+	return wrap(layout, func() (memory.Buffer, error) {
+		offset += stride
+		return whole.Slice(offset, size).Retain(), nil
+	})
 }
 
 func allocateZeros(size int) (memory.Buffer, error) {

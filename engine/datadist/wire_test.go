@@ -3,6 +3,7 @@ package datadist
 import (
 	"context"
 	"encoding/hex"
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
@@ -91,6 +92,40 @@ func TestRecordedPullAsPrompt(t *testing.T) {
 	for _, data := range c.tensors {
 		assert.Equal(t, data[4:12], decoder.receive())
 		assert.Equal(t, data[20:24], decoder.receive())
+	}
+}
+
+func TestDecoderThatPostsEverythingBeforeItTests(t *testing.T) {
+	for _, tt := range []struct{ blocks, refusals int }{{100, 0}, {600, 2}} {
+		for _, direction := range []string{"pull", "push"} {
+			t.Run(fmt.Sprint(direction, " of ", 2*tt.blocks, " messages"), func(t *testing.T) {
+				const blockBytes = 256
+				decoder, prompt, _ := originalDecoder(t)
+				c := prompt.make(allocation{id: 1, tensors: 2, shape: []int64{2 * int64(tt.blocks), blockBytes}})
+				blocks := steps(0, 2, tt.blocks)
+				ended := func() error { prompt.awaitServed(1); return nil }
+				if direction == "pull" {
+					var asked []uint64
+					for _, block := range blocks {
+						asked = append(asked, block, blockBytes)
+					}
+					decoder.send(pullOnWire(1, 0, none, 1, asked))
+					require.Equal(t, answerOnWire(none, 0, 2*count(blocks)), decoder.receive())
+				} else {
+					pushed := testkit.Start(func() error { return prompt.push(pushing{sourceBlocks: blocks, blocks: blocks}) })
+					ended = func() error { return <-pushed }
+					decoder.receive()
+					decoder.send(agreed)
+				}
+				for i, got := range decoder.receiveAll(2 * tt.blocks) {
+					require.Equal(t, c.tensors[i/tt.blocks][blocks[i%tt.blocks]*blockBytes:][:blockBytes], got, "message %d", i)
+				}
+				require.NoError(t, ended())
+				assert.EqualValues(t, 2*tt.blocks*blockBytes, prompt.Stats().BytesSent)
+				assert.Equal(t, tt.refusals, decoder.refusals)
+				assert.Zero(t, prompt.hub.Links().Links()[0].Stats().Traffic["sends_again"])
+			})
+		}
 	}
 }
 

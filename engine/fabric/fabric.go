@@ -191,6 +191,12 @@ type Registrar interface {
 	Register(data []byte) (unregister func() error, err error)
 }
 
+// Allocator is a Fabric that moves memory of its own faster than any other.
+type Allocator interface {
+	// Allocate returns zeros, aligned to 512 bytes or more. They may outlive the fabric.
+	Allocate(size int) (memory.Buffer, error)
+}
+
 // Closer is a Fabric that has resources of its own.
 type Closer interface {
 	// Close frees them. It comes after the fabric's listeners and connections are closed.

@@ -1,5 +1,7 @@
 package memory
 
+import "slices"
+
 // copyStep bounds one uninterruptible copy. A longer one would stall the
 // collector, and with it every other call into the library.
 const copyStep = 1 << 20
@@ -14,3 +16,13 @@ func Copy(dst, src []byte) int {
 	}
 	return n
 }
+
+// Clear is the built-in clear for payloads of any size.
+func Clear(data []byte) {
+	for piece := range slices.Chunk(data, copyStep) {
+		clearPiece(piece)
+	}
+}
+
+//go:noinline
+func clearPiece(piece []byte) { clear(piece) }

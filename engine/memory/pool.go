@@ -74,16 +74,24 @@ func NewSharedPool() *Pool { return newPool(true) }
 
 // AllocShared returns n zero bytes in a shareable segment of their own, for
 // long-lived memory. The segment is unmapped at the last Release.
-func AllocShared(n int) (Buffer, error) { return allocSegment(n, sharedAlone) }
+func AllocShared(n int) (Buffer, error) { return allocSegment(n, sharedAlone, nil) }
 
 // AllocCache is AllocShared for memory that a forked child may write to for its parent.
-func AllocCache(n int) (Buffer, error) { return allocSegment(n, sharedCache) }
+func AllocCache(n int) (Buffer, error) { return allocSegment(n, sharedCache, nil) }
 
-func allocSegment(n int, use purpose) (Buffer, error) {
+// AllocCacheWhere is AllocCache at the first address that accept takes. It must not refuse all.
+func AllocCacheWhere(n int, accept func(data []byte) bool) (Buffer, error) {
+	return allocSegment(n, sharedCache, accept)
+}
+
+func allocSegment(n int, use purpose, accept func([]byte) bool) (Buffer, error) {
 	if err := checkSize(n); err != nil || n == 0 {
 		return Buffer{}, err
 	}
 	segment, err := newSegment(n, use)
+	for ; err == nil && accept != nil && !accept(segment.data[:n]); segment, err = newSegment(n, use) {
+		defer segment.unmap() // until then it keeps the next one from its address
+	}
 	if err != nil {
 		return Buffer{}, err
 	}

@@ -61,6 +61,7 @@ type Device struct {
 	Library string
 
 	t      testing.TB
+	join   func(string)
 	script func(string) int32
 	events func([]byte, uintptr) uintptr
 	state  func([]byte, uintptr) uintptr
@@ -78,14 +79,13 @@ func New(t testing.TB, network string) *Device {
 	require.NoError(t, os.WriteFile(d.Library, contents, 0o700))
 	file, err := purego.Dlopen(d.Library, purego.RTLD_NOW|purego.RTLD_LOCAL)
 	require.NoError(t, err)
-	var join func(string)
 	for name, function := range map[string]any{
-		"StandinJoin": &join, "StandinScript": &d.script, "StandinEvents": &d.events,
+		"StandinJoin": &d.join, "StandinScript": &d.script, "StandinEvents": &d.events,
 		"StandinState": &d.state, "StandinArrive": &d.arrive, "StandinInject": &d.inject,
 	} {
 		purego.RegisterLibFunc(function, file, name)
 	}
-	join(network)
+	d.Join(network)
 	t.Cleanup(func() {
 		assert.Empty(t, d.Events()["misuse"], "misuse of HCCL")
 		state := d.State()
@@ -95,6 +95,9 @@ func New(t testing.TB, network string) *Device {
 	})
 	return d
 }
+
+// Join moves the device to another network. Its connections and listeners stay.
+func (d *Device) Join(network string) { d.join(network) }
 
 // Script replaces the scripted results, and starts the recording of events. Each
 // rule is "CALL PEER PORT VALUE...", as standin.h describes.

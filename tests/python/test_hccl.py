@@ -1,6 +1,10 @@
 """The hccl fabric between real processes, on the stand-in for the vendor's library."""
 
 import contextlib
+import ctypes
+import mmap
+import os
+import shutil
 import signal
 import socket
 import struct
@@ -12,6 +16,7 @@ from helpers import TIMEOUT, Script, hccl_standin, run_script
 
 import podlink
 from podlink import Code
+from podlink import llm_datadist as llm
 
 UNLINK, LINK = 0, 1
 
@@ -78,6 +83,55 @@ def test_scattered_blocks_are_pulled_and_pushed_back():
         assert np.array_equal(local, -source)
 
 
+def test_registered_cache_gets_its_blocks_after_its_memory_was_mapped_anew():
+    address, shape = "127.0.0.3:7000", (64, 16384)
+    work = f"c = node.register_cache('kv', [np.full({shape}, 7, 'u1')])"
+    local = np.frombuffer(mmap.mmap(-1, 64 * 16384), np.uint8).reshape(shape)
+    start, size = ctypes.c_void_p(local.ctypes.data), ctypes.c_size_t(local.nbytes)
+    fixed = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x10
+    with peer_process(address, work=work), open_node() as node:
+        peer = node.link(address, TIMEOUT)
+        for _ in range(2):
+            assert not local.any()
+            with node.register_cache(None, [local]) as cache:
+                peer.pull("kv", range(32), cache, range(0, 64, 2), timeout=TIMEOUT).wait()
+            assert (local[::2] == 7).all()
+            ctypes.CDLL(None).mmap(start, size, mmap.PROT_READ | mmap.PROT_WRITE, fixed, -1, 0)
+
+
+@contextlib.contextmanager
+def datadist_node(role, cluster_id, listen=None):
+    node = llm.LLMDataDist(role, cluster_id)
+    node.init(llm.LLMConfig(0, listen, TIMEOUT * 1000).generate_options())
+    yield node
+    node.finalize()
+
+
+def test_cache_gets_its_blocks_at_the_address_of_one_that_was_freed(monkeypatch):
+    monkeypatch.setenv("PODLINK_FABRIC", "hccl")
+    small, large = (llm.CacheDesc(1, (n, 4096), llm.DataType.DT_UINT8) for n in (2, 17_000))
+    info, key = llm.LLMClusterInfo(), llm.BlocksCacheKey(1)
+    info.remote_cluster_id = 1
+    info.append_local_ip_info("127.0.0.2", 0)
+    info.append_remote_ip_info("127.0.0.2", 7000)
+    with (
+        datadist_node(llm.LLMRole.PROMPT, 1, "127.0.0.2:7000") as prompt,
+        datadist_node(llm.LLMRole.DECODER, 2) as decoder,
+    ):
+        decoder.link_clusters([info], TIMEOUT * 1000)
+        [source] = prompt.kv_cache_manager.allocate_blocks_cache(small, key).arrays()
+        caches, addresses = decoder.kv_cache_manager, []
+        for value in range(1, 4):
+            source[...] = value
+            cache = caches.allocate_blocks_cache(large)
+            addresses += cache.per_device_tensor_addrs[0]
+            assert not cache.arrays()[0].any()
+            caches.pull_blocks(key, cache, [0, 1], [0, 2])
+            assert cache.arrays()[0][:3, 0].tolist() == [value, 0, value]
+            caches.deallocate_cache(cache)
+        assert len(set(addresses)) == 1
+
+
 def test_killed_peer_is_named_and_its_successor_is_linked():
     address = "127.0.0.3:7000"
     with open_node(peer_timeout=2) as node:
@@ -104,10 +158,12 @@ def link_request(operation, count, force=False):
     return request
 
 
-def test_packed_requests_link_sixteen_peers_with_bare_messages():
-    others = (
-        "others = [podlink.Node(f'127.0.1.{i}:7000', 'hccl') for i in range(1, 16)]"  # kept open
-    )
+def test_packed_requests_link_sixteen_peers_with_bare_messages(tmp_path):
+    # A process has one IP, but each copy of the stand-in counts as a process.
+    copies = {f"127.0.1.{i}:7000": str(tmp_path / f"{i}.so") for i in range(1, 16)}
+    for path in copies.values():
+        shutil.copy(os.environ["PODLINK_HCCL_LIBRARY"], path)
+    others = f"kept = [podlink.Node(a, 'hccl', hccl_library=f) for a, f in {copies}.items()]"
     with (
         peer_process("127.0.1.0:7000", "datadist", others),
         podlink.Node(None, "hccl") as node,
@@ -121,10 +177,22 @@ def test_packed_requests_link_sixteen_peers_with_bare_messages():
             node.link("127.0.1.0:7000", TIMEOUT)
 
 
+def test_second_local_ip_is_refused_by_name_until_the_first_is_free():
+    address = "127.0.1.0:7000"
+    with peer_process(address, "datadist"), podlink.Node(None, "hccl") as node:
+        assert node.handle_link_request(link_request(LINK, 1)) == (0, [0])
+        with pytest.raises(podlink.Error, match=r"127\.0\.0\.9.*127\.0\.0\.2") as refusal:
+            podlink.Node("127.0.0.9:0", "hccl")
+        assert refusal.value.code == Code.FAILED_PRECONDITION
+        assert node.handle_link_request(link_request(UNLINK, 1)) == (0, [0])
+        podlink.Node("127.0.0.9:0", "hccl").close()
+
+
 @pytest.mark.parametrize(
     ("options", "code", "text"),
     [
         ({"hccl_library": "/absent/libhccd.so"}, Code.FAILED_PRECONDITION, "/absent/libhccd.so"),
+        ({"hccl_library": "/absent/libhccd.so"}, Code.FAILED_PRECONDITION, "CANN 8.5.*tcp"),
         ({"hccl_library": "libm.so.6"}, Code.FAILED_PRECONDITION, "no symbol HcclRawOpen"),
         ({"hccl_protocol": "hixl"}, Code.INVALID_ARGUMENT, "unknown HCCL protocol"),
         ({"secret": "s"}, Code.INVALID_ARGUMENT, "no secret"),

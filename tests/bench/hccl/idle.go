@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"path/filepath"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -31,8 +32,8 @@ func measureIdle(protocol string) row {
 
 func idleAddress(i int) string { return fmt.Sprintf("127.0.1.%d:7000", i) }
 
-func listening(protocol string, i int) *link.Handler {
-	config := hccl.Config{Native: protocol == "podlink"}
+func listening(protocol, library string, i int) *link.Handler {
+	config := hccl.Config{Library: library, Native: protocol == "podlink"}
 	config.Identity.Life = rand.Uint64()
 	h := link.NewHandler(link.Config{Fabric: hccl.New(config)})
 	must(h.Listen(idleAddress(i)))
@@ -40,15 +41,20 @@ func listening(protocol string, i int) *link.Handler {
 }
 
 func playPeers(protocol string) {
+	// A process has one IP, but each copy of the stand-in counts as a process.
+	standin, dir := must(os.ReadFile(os.Getenv(hccl.LibraryVariable))), must(os.MkdirTemp("", "standin"))
 	for i := 1; i <= idleLinks; i++ {
-		listening(protocol, i)
+		library := filepath.Join(dir, fmt.Sprint(i, ".so"))
+		check(os.WriteFile(library, standin, 0o700))
+		listening(protocol, library, i)
 	}
+	check(os.RemoveAll(dir))
 	fmt.Println("ready")
 	_, _ = fmt.Scanln() // until the end of input
 }
 
 func playIdle(protocol string) {
-	h := listening(protocol, 0)
+	h := listening(protocol, "", 0)
 	for i := 1; i <= idleLinks; i++ {
 		must(h.Link(context.Background(), idleAddress(i)))
 	}

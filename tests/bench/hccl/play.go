@@ -7,6 +7,7 @@ import (
 	"log"
 	"os"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -51,15 +52,11 @@ func (p pull) destination(pool []byte, message, piece uint64) []byte {
 	return pool[shuffled(message*p.pieces+piece, ^p.seed, bytes):][:bytes]
 }
 
-func mapPool(fd int) []byte {
-	return must(unix.Mmap(fd, 0, poolBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_POPULATE))
-}
-
 // newPool returns memory in which each word holds its own offset.
 func newPool() *os.File {
 	file := os.NewFile(uintptr(must(unix.MemfdCreate("pool", unix.MFD_CLOEXEC))), "pool")
 	check(file.Truncate(poolBytes))
-	pool := mapPool(int(file.Fd()))
+	pool := must(unix.Mmap(int(file.Fd()), 0, poolBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_POPULATE))
 	for offset := 0; offset < len(pool); offset += 8 {
 		le.PutUint64(pool[offset:], uint64(offset))
 	}
@@ -68,9 +65,11 @@ func newPool() *os.File {
 
 // play is podlink's side: a link over the fabric, as the DataDist service uses it.
 func play(part string) {
-	pool := mapPool(poolFD)
 	f := hccl.New(hccl.Config{})
-	must(f.Register(pool))
+	// Only the fabric's own memory is scattered into. No transfer has named it yet, and the
+	// stand-in pins nothing, so the pool that both contenders use can take its place.
+	pool := must(f.Allocate(poolBytes)).Bytes()
+	must(unix.MmapPtr(poolFD, 0, unsafe.Pointer(&pool[0]), poolBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_POPULATE|unix.MAP_FIXED))
 	h := link.NewHandler(link.Config{Fabric: f})
 	defer h.Close()
 	if part == "server" {
