@@ -67,6 +67,13 @@ func TestMemoryThatWasScatteredIntoIsReusedAndStaysBounded(t *testing.T) {
 	assert.Empty(t, m.server.device.State()["leftover"], "it stays registered")
 }
 
+func TestAreaThatIsJustTooSmallIsFollowedByOneWithRoomToGrow(t *testing.T) {
+	const size = 4 << 30
+	outgrown := arena{areas: []*area{{gaps: []gap{{0, size}}}}}
+	_, areaBytes := outgrown.take(size + 1)
+	assert.Equal(t, 5<<30, areaBytes)
+}
+
 func TestMemoryThatTheVendorHasLetGoIsUnmapped(t *testing.T) {
 	m := newMover(t, connect(t, Config{}))
 	buffer := testkit.Must(m.server.Allocate(maxIdleBytes + 1))

@@ -146,11 +146,19 @@ func (m mover) spoil(data []byte) {
 func TestArenaAvoidsTheAddressOfALeftover(t *testing.T) {
 	const size = 8 << 20
 	m := newMover(t, connect(t, Config{}))
-	// The kernel gives a mapping of the same size the place of the one that was just freed.
-	earlier := testkit.Must(memory.AllocCache(size))
-	m.spoil(earlier.Bytes())
-	earlier.Release()
-	m.move(testkit.Scramble(m.client.zeros(t, size)), make([]byte, size), 1)
+	// The kernel gives the next mapping of this size the place of these.
+	var earlier []memory.Buffer
+	for range 3 {
+		earlier = append(earlier, testkit.Must(memory.AllocCache(size)))
+	}
+	for _, buffer := range earlier {
+		m.spoil(buffer.Bytes())
+	}
+	memory.ReleaseAll(earlier)
+	data := m.client.zeros(t, size)
+	for at := 0; at < size; at += size / 8 {
+		m.move(testkit.Scramble(data[at:][:1000]), make([]byte, 1000), 1)
+	}
 }
 
 func TestPagesPinnedForFormerOwnersAreBounded(t *testing.T) {
