@@ -47,8 +47,9 @@ func load(name string) (*library, error) {
 	file, err := purego.Dlopen(name, purego.RTLD_LAZY|purego.RTLD_LOCAL)
 	if err != nil {
 		return nil, status.Errorf(status.FailedPrecondition,
-			"load the HCCL library %q: %w; CANN 8.5 and later install no %s on a host, so use the fabric \"auto\" or \"tcp\" there; "+
-				"CANN 8.1 has one for aarch64, and %s can name the file", name, err, DefaultLibrary, LibraryVariable)
+			"load the HCCL library %q: %w; CANN 8.5 and later install no %s on a host, and a device-side UDF cannot load podlink, "+
+				"so use the fabric \"auto\" or \"tcp\" between hosts; CANN 8.1 has the file on aarch64, and %s can name it",
+			name, err, DefaultLibrary, LibraryVariable)
 	}
 	if lib := libraries.byHandle[file]; lib != nil {
 		return lib, nil

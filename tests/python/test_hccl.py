@@ -150,10 +150,10 @@ def test_killed_peer_is_named_and_its_successor_is_linked():
             assert stats["cluster_id"] != first_id
 
 
-def link_request(operation, count, force=False):
+def link_request(operation, count, force=False, ip="127.0.0.2"):
     request = struct.pack("<IIQI", operation, count, TIMEOUT * 10**6, force)
     for i in range(count):
-        local, remote = socket.inet_aton("127.0.0.2"), socket.inet_aton(f"127.0.1.{i}")
+        local, remote = socket.inet_aton(ip), socket.inet_aton(f"127.0.1.{i}")
         request += struct.pack("<QQI4sH4sH", 7, 100 + i, 1, local, 0, remote, 7000)
     return request
 
@@ -178,14 +178,19 @@ def test_packed_requests_link_sixteen_peers_with_bare_messages(tmp_path):
 
 
 def test_second_local_ip_is_refused_by_name_until_the_first_is_free():
-    address = "127.0.1.0:7000"
-    with peer_process(address, "datadist"), podlink.Node(None, "hccl") as node:
+    second = link_request(LINK, 1, ip="127.0.0.9")
+    with (
+        peer_process("127.0.1.0:7000", "datadist"),
+        podlink.Node(None, "hccl") as node,
+        podlink.Node(None, "hccl") as other,
+    ):
         assert node.handle_link_request(link_request(LINK, 1)) == (0, [0])
         with pytest.raises(podlink.Error, match=r"127\.0\.0\.9.*127\.0\.0\.2") as refusal:
             podlink.Node("127.0.0.9:0", "hccl")
         assert refusal.value.code == Code.FAILED_PRECONDITION
+        assert other.handle_link_request(second) == (0, [9])
         assert node.handle_link_request(link_request(UNLINK, 1)) == (0, [0])
-        podlink.Node("127.0.0.9:0", "hccl").close()
+        assert other.handle_link_request(second) == (0, [0])
 
 
 @pytest.mark.parametrize(

@@ -31,8 +31,7 @@ HCCD_API void StandinJoin(const char *network);
  * for any peer and 0 for any local port. A matching call takes the next value, and the last one
  * repeats. A value is an HcclResult, where 0 lets the call go ahead; for "test" also pending, done,
  * status_error or count_two; for "open" also null; for "imrecv" also pending, which posts a receive
- * that never runs. Returns 0, or the number of the line that it
- * does not understand. */
+ * that never runs. Returns 0, or the number of the line that it does not understand. */
 HCCD_API int StandinScript(const char *script);
 /* Moves the events so far into text, one a line, as far as they fit. Returns the bytes written. */
 HCCD_API size_t StandinEvents(char *text, size_t capacity);
