@@ -24,10 +24,18 @@ PodlinkCode PodlinkPeerStats(PodlinkPeer peer, PodlinkBytes *json, PodlinkError 
   return CALL_GO(goPodlinkPeerStats(peer, json, error));
 }
 
-int32_t HandleLinkReq(PodlinkNode node, const UpdateLinkReqInfo *req, size_t req_bytes,
+int32_t PodlinkHandleLinkReq(PodlinkNode node, const void *req, size_t req_bytes,
+                             int32_t results[PODLINK_MAX_LINK_ENTRIES], int64_t device_index,
+                             int64_t elapsed_us, PodlinkError *reasons, size_t reason_count,
+                             PodlinkError *error) {
+  return CALL_GO_OR(goPodlinkHandleLinkReq(node, req, req_bytes, results, device_index, elapsed_us,
+                                           reasons, reason_count, error),
+                    (podlink_fail_no_runtime(__func__, error), PODLINK_LINK_FAILED));
+}
+
+int32_t HandleLinkReq(PodlinkNode node, const PodlinkLinkHead *req, size_t req_bytes,
                       int32_t results[PODLINK_MAX_LINK_ENTRIES], int64_t device_index) {
-  return CALL_GO_OR(goHandleLinkReq(node, req, req_bytes, results, device_index),
-                    PODLINK_LINK_FAILED);
+  return PodlinkHandleLinkReq(node, req, req_bytes, results, device_index, 0, NULL, 0, NULL);
 }
 
 int32_t PodlinkHandleCheckLinkReq(PodlinkNode node, const PodlinkCheckLinkRequest *req,

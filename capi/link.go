@@ -63,29 +63,43 @@ func goPodlinkPeerStats(peer C.PodlinkPeer, out *C.PodlinkBytes, e *C.PodlinkErr
 }
 
 // guardPacked is guard for an export that answers with a code of LLM-DataDist.
-func guardPacked(body func() link.Code) C.int32_t {
-	code := link.Failed
-	err := attempt(func() error {
-		code = body()
+func guardPacked(e *C.PodlinkError, body func() link.Result) C.int32_t {
+	result := link.Result{Code: link.Failed}
+	if err := attempt(func() error {
+		result = body()
 		return nil
-	})
-	if status.CodeOf(err) == status.InvalidArgument {
-		code = link.InvalidParameter
+	}); err != nil {
+		result.Err = err
+		if status.CodeOf(err) == status.InvalidArgument {
+			result.Code = link.InvalidParameter
+		}
 	}
-	return C.int32_t(code)
+	report(e, result.Err)
+	return C.int32_t(result.Code)
 }
 
-//export goHandleLinkReq
-func goHandleLinkReq(node C.PodlinkNode, request unsafe.Pointer, requestBytes C.size_t, results *C.int32_t, deviceIndex C.int64_t) C.int32_t {
-	return guardPacked(func() link.Code {
+//export goPodlinkHandleLinkReq
+func goPodlinkHandleLinkReq(node C.PodlinkNode, request unsafe.Pointer, requestBytes C.size_t, results *C.int32_t, deviceIndex, elapsed C.int64_t,
+	reasons *C.PodlinkError, reasonCount C.size_t, e *C.PodlinkError,
+) C.int32_t {
+	return guardPacked(e, func() link.Result {
 		slots := (*[link.MaxEntries]int32)(unsafe.Pointer(required(results, "results")))
-		return nodes.get(node).DataDist().HandleLinkRequest(hostBytes(request, requestBytes, "req"), slots, int64(deviceIndex))
+		out := array(reasons, reasonCount, "reasons")
+		answer := nodes.get(node).DataDist().RunLinkRequest(link.Request{
+			Packed: hostBytes(request, requestBytes, "req"), DeviceIndex: int64(deviceIndex), Elapsed: duration(elapsed),
+		})
+		answer.CopyTo(slots)
+		for i, entry := range answer.Entries[:min(len(out), len(answer.Entries))] {
+			out[i].code, out[i]._type[0], out[i].message[0] = C.PODLINK_OK, 0, 0
+			report(&out[i], entry.Err)
+		}
+		return answer.Result
 	})
 }
 
 //export goPodlinkHandleCheckLinkReq
 func goPodlinkHandleCheckLinkReq(node C.PodlinkNode, request unsafe.Pointer, requestBytes C.size_t) C.int32_t {
-	return guardPacked(func() link.Code {
-		return nodes.get(node).Links().HandleCheck(hostBytes(request, requestBytes, "req"))
+	return guardPacked(nil, func() link.Result {
+		return link.Result{Code: nodes.get(node).Links().HandleCheck(hostBytes(request, requestBytes, "req"))}
 	})
 }

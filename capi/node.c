@@ -5,6 +5,12 @@ PodlinkCode PodlinkNodeCreate(const PodlinkNodeOptions *options, PodlinkNode *no
   return CALL_GO(goPodlinkNodeCreate(options, node, error));
 }
 
+PodlinkCode PodlinkNodeCreateForDataDist(const PodlinkNodeOptions *options,
+                                         const char *device_hosts, PodlinkNode *node,
+                                         PodlinkError *error) {
+  return CALL_GO(goPodlinkNodeCreateForDataDist(options, device_hosts, node, error));
+}
+
 PodlinkCode PodlinkNodeAddress(PodlinkNode node, PodlinkBytes *address, PodlinkError *error) {
   return CALL_GO(goPodlinkNodeAddress(node, address, error));
 }

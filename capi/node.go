@@ -50,16 +50,27 @@ func importNodeOptions(in *C.PodlinkNodeOptions) engine.Options {
 	return options
 }
 
+func createNode(options *C.PodlinkNodeOptions, out *C.PodlinkNode, create func(engine.Options) (*engine.Node, error)) error {
+	cores.Tune(hostGetenv)
+	output(out, "node")
+	n, err := create(importNodeOptions(optionsInput(options, "options")))
+	if err == nil {
+		*out = nodes.add(n)
+	}
+	return err
+}
+
 //export goPodlinkNodeCreate
 func goPodlinkNodeCreate(options *C.PodlinkNodeOptions, out *C.PodlinkNode, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error { return createNode(options, out, engine.NewNode) })
+}
+
+//export goPodlinkNodeCreateForDataDist
+func goPodlinkNodeCreateForDataDist(options *C.PodlinkNodeOptions, deviceHosts *C.char, out *C.PodlinkNode, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		cores.Tune(hostGetenv)
-		output(out, "node")
-		n, err := engine.NewNode(importNodeOptions(optionsInput(options, "options")))
-		if err == nil {
-			*out = nodes.add(n)
-		}
-		return err
+		return createNode(options, out, func(o engine.Options) (*engine.Node, error) {
+			return engine.NewDataDistNode(o, C.GoString(deviceHosts))
+		})
 	})
 }
 

@@ -29,7 +29,7 @@ func (h *Handler) Listen(address string) (bound string, err error) {
 	if h.listener != nil {
 		return "", status.Errorf(status.FailedPrecondition, "listen on %q: this node already listens on %q", address, h.listener.Address())
 	}
-	listener, err := h.config.Fabric.Listen(address)
+	listener, err := h.config.Fabric.Listen(h.hosts.Load().listenAddress(address))
 	if err != nil {
 		return "", err
 	}

@@ -77,6 +77,7 @@ type Handler struct {
 	tallies tallies
 	seed    maphash.Seed
 	service atomic.Pointer[Service]
+	hosts   atomic.Pointer[DeviceHosts]
 	// ctx ends when Close begins.
 	ctx     context.Context
 	cancel  context.CancelCauseFunc

@@ -5,6 +5,8 @@ import (
 	"math"
 	"net/netip"
 	"time"
+
+	"podlink/engine/status"
 )
 
 // Sizes in LLM-DataDist's packed requests, which are little-endian.
@@ -25,6 +27,8 @@ const (
 	opLink
 	opServerUnlink
 )
+
+var operatorNames = [...]string{opUnlink: "unlink from", opLink: "link to", opServerUnlink: "drop the link from"}
 
 type requestHeader struct {
 	operator      operator
@@ -55,22 +59,30 @@ func parseHeader(request []byte) (header requestHeader, ok bool) {
 
 // parseEntry reads entry i, where i is below MaxEntries. The first entry's number
 // of address pairs sets the stride for all.
-func parseEntry(request []byte, i int, deviceIndex int64) (e entry, ok bool) {
+func parseEntry(request []byte, i int, deviceIndex int64) (e entry, err error) {
 	if len(request) < headerBytes+entryBytes {
-		return e, false
+		return e, invalid("the request has %d bytes, and so no whole entry", len(request))
 	}
-	pairs := int64(le.Uint32(request[headerBytes+16:]))
+	pairs := pairCount(request[headerBytes:])
 	stride := entryBytes + pairBytes*pairs
 	start := headerBytes + int64(i)*stride
-	if start+stride > int64(len(request)) {
-		return e, false
-	}
-	fields := request[start:]
-	if int64(le.Uint32(fields[16:])) != pairs || deviceIndex < 0 || deviceIndex >= pairs {
-		return e, false
+	fields := request[min(start, int64(len(request))):]
+	switch {
+	case len(fields) >= entryBytes && pairCount(fields) != pairs:
+		return e, invalid("it has %d address pairs, but the first entry has %d", pairCount(fields), pairs)
+	case int64(len(fields)) < stride:
+		return e, invalid("with %d address pairs in each entry it ends at byte %d, but the request has %d", pairs, start+stride, len(request))
+	case deviceIndex < 0 || deviceIndex >= pairs:
+		return e, invalid("the device index is %d, but the entry has %d address pairs", deviceIndex, pairs)
 	}
 	pair := fields[entryBytes+pairBytes*deviceIndex:]
-	return entry{le.Uint64(fields), le.Uint64(fields[8:]), parseAddress(pair), parseAddress(pair[pairBytes/2:])}, true
+	return entry{le.Uint64(fields), le.Uint64(fields[8:]), parseAddress(pair), parseAddress(pair[pairBytes/2:])}, nil
+}
+
+func pairCount(fields []byte) int64 { return int64(le.Uint32(fields[16:])) }
+
+func invalid(format string, args ...any) error {
+	return status.Errorf(status.InvalidArgument, format, args...)
 }
 
 func parseAddress(field []byte) netip.AddrPort {

@@ -1,7 +1,9 @@
 package link
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"net/netip"
 	"slices"
 	"sync"
@@ -15,124 +17,182 @@ import (
 // MaxRequestedLinks is LLM-DataDist's limit: a request may not take the table past it.
 const MaxRequestedLinks = 512
 
-// task is an entry that passed validation.
+// Request is a packed link, unlink or server unlink request, and how to run it.
+type Request struct {
+	Packed []byte
+	// DeviceIndex picks the address pair of each entry.
+	DeviceIndex int64
+	// Elapsed is the part of the time-out that has passed already.
+	Elapsed time.Duration
+	// Refusal, if set, is why every entry is an InvalidParameter.
+	Refusal error
+}
+
+// Result is a code and, unless that is OK, the reason for it.
+type Result struct {
+	Code Code
+	Err  error
+}
+
+// Answer is the outcome of a Request. Its own Code can be OK though entries failed.
+type Answer struct {
+	Result
+	// Entries is empty if the request has no header, and has MaxEntries if its count is bad.
+	Entries []Result
+}
+
+// CopyTo writes the codes of the entries, and returns that of the request.
+func (a Answer) CopyTo(results *[MaxEntries]int32) Code {
+	for i, result := range a.Entries {
+		results[i] = int32(result.Code)
+	}
+	return a.Code
+}
+
+func refuseAll(entries uint32, code Code, err error) Answer {
+	result := Result{code, status.Annotate(err, "link request")}
+	return Answer{result, slices.Repeat([]Result{result}, int(entries))}
+}
+
+// task is an entry on its way to a Result.
 type task struct {
 	entry
-	slot int
+	Result
+	// name stands for the entry in errors.
+	name string
 	link *Link       // to unlink
 	dial *sharedDial // to make
 }
 
-// HandleRequest runs a packed link, unlink or server unlink request, its entries
-// side by side, with the addresses at deviceIndex. It writes one result for each
-// entry. The code that it returns can be OK though entries failed.
+// HandleRequest is Run for a caller that wants only the codes.
 func (h *Handler) HandleRequest(request []byte, results *[MaxEntries]int32, deviceIndex int64) Code {
+	return h.Run(Request{Packed: request, DeviceIndex: deviceIndex}).CopyTo(results)
+}
+
+// Run runs the entries of a request side by side, and waits for all of them.
+func (h *Handler) Run(request Request) Answer {
 	start := time.Now()
 	h.tallies.requests.Add(1)
-	header, ok := parseHeader(request)
+	header, ok := parseHeader(request.Packed)
 	switch {
 	case !ok:
-		return InvalidParameter
+		return refuseAll(0, InvalidParameter, invalid("it has %d bytes, but its header alone has %d", len(request.Packed), headerBytes))
 	case header.count == 0 || header.count > MaxEntries:
-		return fill(results[:], BadEntryCount)
-	}
-	slots := results[:header.count]
-	if header.operator > opServerUnlink {
-		return fill(slots, InvalidParameter)
-	}
-	if !h.enter() {
-		return fill(slots, Failed)
+		return refuseAll(MaxEntries, BadEntryCount, invalid("it has %d entries, but must have 1 to %d", header.count, MaxEntries))
+	case header.operator > opServerUnlink:
+		return refuseAll(header.count, InvalidParameter, invalid("operation %d is none of 0 (unlink), 1 (link) and 2 (server unlink)", header.operator))
+	case !h.enter():
+		return refuseAll(header.count, Failed, ErrHandlerClosed)
 	}
 	defer h.workers.Done()
-	ctx, cancel := context.WithDeadline(h.ctx, start.Add(max(Timeout(header.timeoutMicros, timers.DataDistLink), timers.DataDistLeast)))
+	left := Timeout(header.timeoutMicros, timers.DataDistLink) - max(request.Elapsed, 0)
+	ctx, cancel := context.WithDeadline(h.ctx, start.Add(max(left, timers.DataDistLeast)))
 	defer cancel()
 
-	tasks := h.validate(request, header.operator, slots, deviceIndex)
-	if len(tasks) == 0 {
-		return InvalidParameter
+	tasks := h.readTasks(request, header)
+	if err := h.validate(header.operator, tasks); err != nil {
+		return refuseAll(header.count, InvalidParameter, err)
 	}
+	answer := Answer{Entries: make([]Result, len(tasks))}
+	started := false
 	var running sync.WaitGroup
-	for _, t := range tasks {
+	for i, t := range tasks {
+		settle := func() { answer.Entries[i] = h.settle(header.operator, t, time.Since(start)) }
+		if t.Code != OK {
+			settle()
+			continue
+		}
+		started = true
 		running.Go(func() {
-			code := Failed
-			defer func() { h.settle(header.operator, &slots[t.slot], code, time.Since(start)) }()
-			defer status.Recover(h.logBug)
-			code = h.runTask(ctx, header, t)
+			defer settle()
+			defer status.Recover(func(err error) {
+				t.Result = Result{Failed, err}
+				h.logBug(err)
+			})
+			t.Result = h.runTask(ctx, header, t)
 		})
 	}
 	running.Wait()
-	if slices.Contains(slots, int32(TimedOut)) {
-		return TimedOut
+	if late := slices.IndexFunc(answer.Entries, func(r Result) bool { return r.Code == TimedOut }); late >= 0 {
+		answer.Result = answer.Entries[late]
+	} else if !started {
+		answer.Result = Result{InvalidParameter, invalid("every entry was refused; %w", answer.Entries[0].Err)}
 	}
-	return OK
+	return answer
 }
 
-func fill(slots []int32, code Code) Code {
-	for i := range slots {
-		slots[i] = int32(code)
-	}
-	return code
-}
-
-// settle writes an entry's result, and counts it.
-func (h *Handler) settle(op operator, slot *int32, code Code, took time.Duration) {
-	*slot = int32(code)
-	if op == opLink {
-		h.tallies.links.Record(code == OK, took)
-	} else {
-		h.tallies.unlinks.Record(code == OK || code == NotLinked, took)
-	}
-}
-
-// validate settles the entries that are refused and returns the rest. It sees the
-// table at one moment, and reserves the ids that are to be linked.
-func (h *Handler) validate(request []byte, op operator, slots []int32, deviceIndex int64) (tasks []task) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if op == opLink && len(slots)+len(h.links)+len(h.dialing) > MaxRequestedLinks {
-		fill(slots, InvalidParameter)
-		return nil
-	}
-	for i := range slots {
-		e, ok := parseEntry(request, i, deviceIndex)
-		t, code := task{entry: e, slot: i}, InvalidParameter
-		if ok {
-			t.link = h.find(e.remoteID, true)
-			code = checkEntry(op, t)
+// readTasks parses the entries, and refuses those that are malformed.
+func (h *Handler) readTasks(request Request, header requestHeader) []task {
+	tasks := make([]task, header.count)
+	for i := range tasks {
+		t := &tasks[i]
+		t.name = fmt.Sprintf("entry %d", i)
+		given, err := parseEntry(request.Packed, i, request.DeviceIndex)
+		if err = cmp.Or(request.Refusal, err); err != nil {
+			t.Result = Result{InvalidParameter, err}
+			continue
 		}
-		if code == OK && slices.ContainsFunc(tasks, func(earlier task) bool { return earlier.remoteID == e.remoteID }) {
-			code = Duplicate
-		}
-		if code == OK && op == opLink {
-			if h.dialing[t.target()] != nil {
-				code = Busy // another request is making this link
-			} else {
-				t.dial = h.reserve(t.target())
-			}
-		}
-		if code == OK {
-			tasks = append(tasks, t)
-		} else {
-			h.settle(op, &slots[i], code, 0)
+		t.entry = h.hosts.Load().place(given, header.operator)
+		t.name += fmt.Sprintf(", %s cluster %d at %s", operatorNames[header.operator], t.remoteID, given.remote)
+		if t.remote != given.remote {
+			t.name += fmt.Sprintf(" (a device, looked for at %s; see %s)", t.remote.Addr(), DeviceHostsVariable)
 		}
 	}
 	return tasks
 }
 
+// settle counts a task that has its result, and names it in the reason.
+func (h *Handler) settle(op operator, t task, took time.Duration) Result {
+	if op == opLink {
+		h.tallies.links.Record(t.Code == OK, took)
+	} else {
+		h.tallies.unlinks.Record(t.Code == OK || t.Code == NotLinked, took)
+	}
+	return Result{t.Code, status.Annotate(t.Err, "%s", t.name)}
+}
+
+// validate refuses the tasks that cannot start, or else the whole request. It sees
+// the table at one moment, and reserves the ids that are to be linked.
+func (h *Handler) validate(op operator, tasks []task) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if links := len(h.links) + len(h.dialing); op == opLink && len(tasks)+links > MaxRequestedLinks {
+		return invalid("the node has %d links, and %d more would pass the limit of %d; unlink some", links, len(tasks), MaxRequestedLinks)
+	}
+	for i := range tasks {
+		if t := &tasks[i]; t.Code == OK {
+			t.link = h.find(t.remoteID, true)
+			t.Result = h.checkTask(op, *t, tasks[:i])
+			if t.Code == OK && op == opLink {
+				t.dial = h.reserve(t.target())
+			}
+		}
+	}
+	return nil
+}
+
 func (e entry) target() target { return target{requested: true, clusterID: e.remoteID} }
 
-func checkEntry(op operator, t task) Code {
+var notLinked = Result{NotLinked, status.Errorf(status.FailedPrecondition, "there is no such link")}
+
+// checkTask needs the lock.
+func (h *Handler) checkTask(op operator, t task, earlier []task) Result {
+	twin := slices.IndexFunc(earlier, func(other task) bool { return other.Code == OK && other.remoteID == t.remoteID })
 	switch {
 	case op == opLink && t.link != nil:
-		return AlreadyLinked
-	case op != opUnlink:
-		return OK
-	case t.link == nil:
-		return NotLinked
-	case !t.link.dialed || !t.link.runsBetween(t.local.Addr(), t.remote.Addr()):
-		return InvalidParameter
+		return Result{AlreadyLinked, status.Errorf(status.AlreadyExists, "that id is linked already, at %s", t.link.Address())}
+	case op == opUnlink && t.link == nil:
+		return notLinked
+	case op == opUnlink && !t.link.dialed:
+		return Result{InvalidParameter, invalid("the peer made that link, so it takes a server unlink")}
+	case op == opUnlink && !t.link.runsBetween(t.local.Addr(), t.remote.Addr()):
+		return Result{InvalidParameter, invalid("the link to that id, at %s, does not run from %s to %s", t.link.Address(), t.local.Addr(), t.remote.Addr())}
+	case twin >= 0:
+		return Result{Duplicate, invalid("entry %d has the same id", twin)}
+	case op == opLink && h.dialing[t.target()] != nil:
+		return Result{Busy, status.Errorf(status.FailedPrecondition, "another request is linking that id")}
 	default:
-		return OK
+		return Result{}
 	}
 }
 
@@ -153,48 +213,43 @@ func (c *connection) comesFrom(ip netip.Addr) bool {
 	return !c.info.Remote.IsValid() || c.remoteIP() == ip
 }
 
-func (h *Handler) runTask(ctx context.Context, header requestHeader, t task) Code {
-	var err error
-	code := OK
-	switch header.operator {
-	case opLink:
+func (h *Handler) runTask(ctx context.Context, header requestHeader, t task) (result Result) {
+	if header.operator == opServerUnlink {
+		if t.link, result = h.findAccepted(t.remoteID, t.remote.Addr()); result.Code != OK {
+			return result
+		}
+	}
+	if header.operator == opLink {
 		h.dial(ctx, t.dial, t.target(), fabric.Route{Local: t.local, Remote: t.remote.String()}, t.localID)
-		if err = t.dial.err; err != nil {
-			if code = LinkFailed; CodeOf(err) == TimedOut && ctx.Err() != nil {
-				code = TimedOut
-			}
+		result = Result{CodeOf(t.dial.err), t.dial.err}
+		if late := result.Code == TimedOut && ctx.Err() != nil; result.Code != OK && !late {
+			result.Code = LinkFailed
 		}
-	case opUnlink:
-		err = t.link.unlink(ctx, header.force)
-		code = CodeOf(err)
-	case opServerUnlink:
-		var l *Link
-		if l, code = h.findAccepted(t.remoteID, t.remote.Addr()); code == OK {
-			err = l.unlink(ctx, true)
-			code = CodeOf(err)
-		}
+	} else {
+		err := t.link.unlink(ctx, header.force || header.operator == opServerUnlink)
+		result = Result{CodeOf(err), err}
 	}
-	if err != nil {
-		h.log.Warn("an entry of a link request failed", "cluster", t.remoteID, "peer", t.remote, "result", code, "error", err)
+	if result.Err != nil {
+		h.log.Warn("an entry of a link request failed", "cluster", t.remoteID, "peer", t.remote, "result", result.Code, "error", result.Err)
 	}
-	return code
+	return result
 }
 
 // findAccepted returns the accepted link that both the id and the IP name.
-func (h *Handler) findAccepted(clusterID uint64, ip netip.Addr) (*Link, Code) {
+func (h *Handler) findAccepted(clusterID uint64, ip netip.Addr) (*Link, Result) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	l := h.find(clusterID, false)
 	switch {
 	case l == nil || l.dialed:
-		return nil, NotLinked
+		return nil, notLinked
 	case l.connection.comesFrom(ip):
-		return l, OK
+		return l, Result{}
 	case slices.ContainsFunc(h.links, func(other *Link) bool { return !other.dialed && other.connection.remoteIP() == ip }),
 		slices.ContainsFunc(h.pending, func(other *connection) bool { return other.remoteIP() == ip }):
-		return nil, InvalidParameter
+		return nil, Result{InvalidParameter, invalid("that id has linked from %s, and another from %s", l.connection.remoteIP(), ip)}
 	default:
-		return nil, NotLinked
+		return nil, Result{NotLinked, status.Annotate(notLinked.Err, "that id has linked from %s", l.connection.remoteIP())}
 	}
 }
 

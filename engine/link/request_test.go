@@ -187,7 +187,9 @@ func FuzzHandleRequest(f *testing.F) {
 		h := NewHandler(Config{Fabric: refusingFabric{}})
 		defer h.Close()
 		results := [MaxEntries]int32(slices.Repeat([]int32{sentinel}, MaxEntries))
-		code := h.HandleRequest(request, &results, deviceIndex)
+		answer := h.Run(Request{Packed: request, DeviceIndex: deviceIndex})
+		requireReasons(t, answer)
+		code := answer.CopyTo(&results)
 		written := 0
 		if header, ok := parseHeader(request); ok {
 			if written = int(header.count); written == 0 || written > MaxEntries {

@@ -62,18 +62,26 @@ enum {
 
 enum { PODLINK_OP_UNLINK = 0, PODLINK_OP_LINK = 1, PODLINK_OP_SERVER_UNLINK = 2 };
 
-#define PODLINK_MAX_LINK_ENTRIES 16
-
 /* These layouts are LLM-DataDist's: packed, and little-endian but for the IP addresses. */
 #pragma pack(push, 1)
 
-/* The head of a link request. `count` entries follow it directly. */
+/* The head of a link request. `count` entries follow it directly.
+ *
+ * It is also called UpdateLinkReqInfo, as is a struct of CANN's. C++ that means the latter after
+ * `using namespace` defines PODLINK_NO_GLOBAL_REQ_INFO, which leaves that name out. */
+#ifdef PODLINK_NO_GLOBAL_REQ_INFO
+typedef struct PodlinkLinkHead {
+#else
 typedef struct UpdateLinkReqInfo {
+#endif
   uint32_t operation;  /* a PODLINK_OP_ value */
   uint32_t count;      /* 1 to PODLINK_MAX_LINK_ENTRIES */
   uint64_t timeout_us; /* for the whole request; 0 means 3 s */
   uint32_t force;      /* PODLINK_OP_UNLINK does not tell the peer if this is set */
-} UpdateLinkReqInfo;
+} PodlinkLinkHead;
+#ifndef PODLINK_NO_GLOBAL_REQ_INFO
+typedef PodlinkLinkHead UpdateLinkReqInfo;
+#endif
 
 /* One peer. `pair_count` address pairs follow it directly, as many in every entry. */
 typedef struct PodlinkLinkEntry {
@@ -101,8 +109,8 @@ typedef struct PodlinkCheckLinkRequest {
  * and blocks until all are settled. Entry i's answer goes to results[i], and later slots are left
  * alone unless the count is bad. The return value can be PODLINK_LINK_OK though entries failed, so
  * read the results. A bad handle or pointer gives PODLINK_LINK_INVALID_PARAMETER and a forked child
- * PODLINK_LINK_FAILED, with no result written. */
-PODLINK_API int32_t HandleLinkReq(PodlinkNode node, const UpdateLinkReqInfo *req, size_t req_bytes,
+ * PODLINK_LINK_FAILED, with no result written. PodlinkHandleLinkReq, in node.h, also says why. */
+PODLINK_API int32_t HandleLinkReq(PodlinkNode node, const PodlinkLinkHead *req, size_t req_bytes,
                                   int32_t results[PODLINK_MAX_LINK_ENTRIES], int64_t device_index);
 
 /* PodlinkPeerCheck for the link that a cluster id names. It returns a PODLINK_LINK_ code. */

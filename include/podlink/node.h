@@ -56,6 +56,18 @@ typedef struct PodlinkNodeOptions {
 PODLINK_API PodlinkCode PodlinkNodeCreate(const PodlinkNodeOptions *options, PodlinkNode *node,
                                           PodlinkError *error);
 
+/* PodlinkNodeCreate for a program that was written for Ascend devices, and may run without them.
+ *
+ * The fabric defaults to $PODLINK_FABRIC; else to "hccl" if the vendor's library is named, or loads
+ * under its usual name; else to "auto". PODLINK_INSECURE=1 sets `insecure`.
+ *
+ * On fabrics other than "hccl", the IPs in packed requests may be those of devices. `device_hosts`
+ * is "DEVICE_IP=HOST_IP,...", and NULL or empty text means $PODLINK_DEVICE_HOSTS. A node whose own
+ * IP is neither listed there nor this host's takes a.b.c.d for 127.b.c.d. */
+PODLINK_API PodlinkCode PodlinkNodeCreateForDataDist(const PodlinkNodeOptions *options,
+                                                     const char *device_hosts, PodlinkNode *node,
+                                                     PodlinkError *error);
+
 /* The "host:port" that the node listens on, or empty text. Release address->owner. */
 PODLINK_API PodlinkCode PodlinkNodeAddress(PodlinkNode node, PodlinkBytes *address,
                                            PodlinkError *error);
@@ -67,6 +79,21 @@ PODLINK_API PodlinkCode PodlinkNodeStats(PodlinkNode node, PodlinkBytes *json, P
 PODLINK_API PodlinkCode PodlinkNodeRemoteStats(PodlinkNode node, const char *address,
                                                int64_t timeout_us, PodlinkCancellation cancellation,
                                                PodlinkBytes *json, PodlinkError *error);
+
+#define PODLINK_MAX_LINK_ENTRIES 16
+
+/* HandleLinkReq that also says why. link.h has the rules, layouts and codes; this one stands here
+ * for programs that have their own, and must not see the name UpdateLinkReqInfo.
+ *
+ * reasons[i] is set whenever results[i] is, if i is below `reason_count`: to the nearest
+ * PodlinkCode and the text, or to PODLINK_OK and empty text. `reasons` may be NULL if the count is
+ * 0. A return value other than 0 fills `error`, even if no result was written. `elapsed_us` is the
+ * part of the request's time-out that has passed already. */
+PODLINK_API int32_t PodlinkHandleLinkReq(PodlinkNode node, const void *req, size_t req_bytes,
+                                         int32_t results[PODLINK_MAX_LINK_ENTRIES],
+                                         int64_t device_index, int64_t elapsed_us,
+                                         PodlinkError *reasons, size_t reason_count,
+                                         PodlinkError *error);
 
 #ifdef __cplusplus
 }
