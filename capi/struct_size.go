@@ -28,8 +28,9 @@ const (
 //go:embed abi.txt
 var releasedInterface string
 
-// sizedInput checks *p and returns it. Fields that the host lacks read as zero.
-// A struct from a later version passes if it sets no field that this one lacks.
+// sizedInput checks *p and returns it. The host may have only the first fields, and
+// the rest read as zero. A struct from a later version passes if it sets no field
+// that this one lacks.
 func sizedInput[T any](p **T, name string) *T {
 	host, ours := sizedBytes(*p, name), int(unsafe.Sizeof(**p))
 	if len(host) < ours {
@@ -50,11 +51,16 @@ func optionsInput[T any](p *T, name string) *T {
 }
 
 // sizedOutput checks and zeroes *p. The host gets the fields that it has once
-// deliver has run: defer sizedOutput(&out, "result")().
+// deliver has run: defer sizedOutput(&out, "result")(). It must have all those of
+// the first release, or it could miss an owner to release or the end of a stream.
 func sizedOutput[T any](p **T, name string) (deliver func()) {
 	host := sizedBytes(*p, name)[sizeFieldBytes:]
+	size := sizeFieldBytes + uintptr(len(host))
+	if size < unsafe.Sizeof(**p) && size < leastSize(reflect.TypeFor[T]()) {
+		refuse("%s has struct_size %d, but a result needs all its fields, which take %d bytes", name, size, unsafe.Sizeof(**p))
+	}
 	clear(host)
-	if sizeFieldBytes+uintptr(len(host)) >= unsafe.Sizeof(**p) {
+	if size >= unsafe.Sizeof(**p) {
 		return deliverNothing
 	}
 	full := new(T)
@@ -67,10 +73,39 @@ func deliverNothing() {}
 // sizedBytes returns the host's whole struct.
 func sizedBytes[T any](p *T, name string) []byte {
 	size := uintptr(*(*C.size_t)(unsafe.Pointer(required(p, name))))
-	if size > maxStructBytes || size < unsafe.Sizeof(*p) && size < leastSize(reflect.TypeFor[T]()) {
-		refuse("%s has struct_size %d, but the struct has %d bytes; start from PODLINK_INIT", name, size, unsafe.Sizeof(*p))
+	if size <= sizeFieldBytes || size > maxStructBytes {
+		refuse("%s has struct_size %d, but the struct has %d bytes; start from PODLINK_INIT, or give the size of the fields that you declare", name, size, unsafe.Sizeof(*p))
+	}
+	if size < unsafe.Sizeof(*p) {
+		checkEnd(reflect.TypeFor[T](), size, name)
 	}
 	return unsafe.Slice((*byte)(unsafe.Pointer(p)), size)
+}
+
+// checkEnd refuses a struct that ends inside a field, or between a pointer and its length.
+func checkEnd(t reflect.Type, size uintptr, name string) {
+	var last reflect.StructField
+	for i := range t.NumField() {
+		switch field := t.Field(i); {
+		case field.Name == "_": // padding
+		case field.Offset+field.Type.Size() <= size:
+			last = field
+		case field.Offset < size:
+			refuse("%s has struct_size %d, which ends inside its field %s", name, size, field.Name)
+		case isPointer(last.Type) && isLength(field.Name):
+			refuse("%s has struct_size %d, which takes in %s but not %s", name, size, last.Name, field.Name)
+		default:
+			return
+		}
+	}
+}
+
+func isPointer(t reflect.Type) bool {
+	return t.Kind() == reflect.Pointer || t.Kind() == reflect.UnsafePointer
+}
+
+func isLength(field string) bool {
+	return field == "size" || strings.HasSuffix(field, "_bytes") || strings.HasSuffix(field, "_count")
 }
 
 // leastSizes gives each struct's size in its first release.

@@ -12,7 +12,9 @@
  * `const char *` is UTF-8 that ends in NUL.
  *
  * Structs that start with `struct_size` may grow at the end in later versions. Start from
- * PODLINK_INIT, for results too. Zero in any other field selects its default.
+ * PODLINK_INIT, for results too. Zero in any other field selects its default. A caller without
+ * these headers may declare only the first fields of one that the library reads, with zeros for
+ * padding. Its size must not end inside a field, or part a pointer from its length.
  *
  * Signals. The library's threads block the host's signals, and a call leaves the caller's mask
  * alone. A handler may be set at any time, and needs SA_ONSTACK only on arm64. One that interrupts

@@ -3,7 +3,7 @@
 #include <stdatomic.h>
 
 #include "check.h"
-#include "podlink/link.h"
+#include "podlink/datadist.h"
 
 static PodlinkNode open_node(PodlinkNodeOptions options, char address[64]) {
   options.listen = "127.0.0.1:0";
@@ -67,6 +67,62 @@ static void packed_requests_link_check_and_unlink(void) {
   CHECK_EQ(HandleLinkReq(client, &request.head, sizeof request, results, 0),
            PODLINK_LINK_INVALID_PARAMETER);
   CHECK_OK(PodlinkRelease(server, ERROR));
+}
+
+static void each_entry_has_its_reason(void) {
+  char address[64], unused[64];
+  PodlinkNode server = open_node(PODLINK_INIT(PodlinkNodeOptions), address);
+  PodlinkNode client = open_node(PODLINK_INIT(PodlinkNodeOptions), unused);
+  uint32_t loopback = htonl(INADDR_LOOPBACK);
+  struct {
+    struct UpdateLinkReqInfo head;
+    struct Peer {
+      PodlinkLinkEntry entry;
+      PodlinkAddressPair pair;
+    } peers[3];
+  } request = {.head = {PODLINK_OP_LINK, 3, TIMEOUT_US, 0}};
+  uint16_t port = (uint16_t)atoi(strchr(address, ':') + 1);
+  for (int i = 0; i < 3; i++)
+    request.peers[i] = (struct Peer){{1, 2, 1}, {loopback, 0, loopback, port}};
+  int32_t results[PODLINK_MAX_LINK_ENTRIES];
+  PodlinkError reasons[3], error;
+  memset(reasons, 'x', sizeof reasons);
+
+  CHECK_EQ(PodlinkHandleLinkReq(client, &request, sizeof request, results, 0, 0, reasons, 2, NULL),
+           PODLINK_LINK_OK);
+  CHECK(results[0] == PODLINK_LINK_OK && reasons[0].code == PODLINK_OK && !*reasons[0].message);
+  CHECK(results[1] == PODLINK_LINK_DUPLICATE && reasons[1].code == PODLINK_INVALID_ARGUMENT);
+  CHECK_CONTAINS(reasons[1].message, "entry 0 has the same id");
+  CHECK(results[2] == PODLINK_LINK_DUPLICATE && *reasons[2].message == 'x');
+
+  CHECK_EQ(PodlinkHandleLinkReq(client, &request, 19, results, 0, 0, NULL, 0, &error),
+           PODLINK_LINK_INVALID_PARAMETER);
+  CHECK_CONTAINS(error.message, "it has 19 bytes");
+  PodlinkDataDistSwitchRoleRequest mix = {PODLINK_ROLE_MIX, 0, 0};
+  CHECK_OK(PodlinkRelease(server, ERROR));
+  server = open_node(PODLINK_INIT(PodlinkNodeOptions), address);
+  CHECK_OK(PodlinkDataDistSwitchRole(server, &mix, sizeof mix, ERROR));
+  PodlinkHandleLinkReq(server, &request, sizeof request, results, 0, 0, reasons, 3, NULL);
+  CHECK_CONTAINS(reasons[2].message, "mix role");
+  CHECK_OK(PodlinkRelease(server, ERROR));
+  CHECK_OK(PodlinkRelease(client, ERROR));
+  CHECK_EQ(PodlinkHandleLinkReq(client, &request, sizeof request, results, 0, 0, NULL, 0, &error),
+           PODLINK_LINK_INVALID_PARAMETER);
+  CHECK_CONTAINS(error.message, "handle");
+}
+
+static void the_first_options_are_enough(void) {
+  PodlinkNodeOptions options;
+  memset(&options, 0xff, sizeof options); /* what lies past the size must not be read */
+  options.struct_size = offsetof(PodlinkNodeOptions, fabric);
+  options.listen = "127.0.0.3:0";
+  PodlinkNode node;
+  PodlinkBytes address;
+  CHECK_OK(PodlinkNodeCreate(&options, &node, ERROR));
+  CHECK_OK(PodlinkNodeAddress(node, &address, ERROR));
+  CHECK_CONTAINS(address.data, "127.0.0.3:");
+  CHECK_OK(PodlinkRelease(address.owner, ERROR));
+  CHECK_OK(PodlinkRelease(node, ERROR));
 }
 
 static void options_from_a_later_version_pass_unless_they_ask_for_more(void) {
@@ -155,6 +211,8 @@ static void a_log_callback_may_release_its_log(void) {
 int main(void) {
   RUN(links_are_checked_and_unlinked);
   RUN(packed_requests_link_check_and_unlink);
+  RUN(each_entry_has_its_reason);
+  RUN(the_first_options_are_enough);
   RUN(options_from_a_later_version_pass_unless_they_ask_for_more);
   RUN(a_wait_ends_by_time_out_or_cancellation);
   RUN(releasing_a_log_delivers_what_is_queued);

@@ -26,6 +26,7 @@ class Parameter(NamedTuple):
     name: str
     type: str  # without const and stars
     stars: int
+    is_const: bool = False
 
     @property
     def is_callback(self):
@@ -46,7 +47,8 @@ def _parameter(text):
     if inline_callback := re.search(r"\(\*(\w+)\)", text):
         return Parameter(inline_callback[1], "callback", 0)
     *type_words, name = re.findall(r"\w+", re.sub(r"\bconst\b|\[.*\]", "", text))
-    return Parameter(name, " ".join(type_words), text.count("*") + text.count("["))
+    stars = text.count("*") + text.count("[")
+    return Parameter(name, " ".join(type_words), stars, "const" in text.split())
 
 
 def _function(head, parameters):

@@ -12,6 +12,7 @@ import itertools
 import mmap
 import os
 import queue
+import re
 import sys
 import threading
 import time
@@ -20,6 +21,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # the shared helpers
 
+import c_abi
 from c_headers import FUNCTIONS, HANDLE_KINDS, SIZED_STRUCTS, sizes
 from helpers import TIMEOUT
 
@@ -37,6 +39,8 @@ DO_NOTHING = ctypes.cast(LIBC.sched_yield, ctypes.c_void_p).value
 
 SERVER = podlink.Node()
 THREADS = concurrent.futures.ThreadPoolExecutor(2)
+# The fields of 64 bits that follow a pointer, but are not its length.
+HANDLES = {"log", "owner"}
 NAMES = (f"name{i}".encode() for i in itertools.count())
 
 
@@ -138,14 +142,13 @@ class Call:
     def run(self):
         """Returns the code, or None if the function reports none."""
         error, arguments = native.CError(), list(self.arguments)
-        reports = (
-            self.function.result.type == "PodlinkCode"
-            and self.function.parameters[-1].name == "error"
-        )
-        if reports and arguments[-1]:
+        has_error = [p.name for p in self.function.parameters[-1:]] == ["error"]
+        reports = has_error and self.function.result.type == "PodlinkCode"
+        if has_error and arguments[-1]:
             arguments[-1] = ctypes.addressof(error)
         result = LIBRARY[self.function.name](*map(WORD, arguments))
-        assert "bug in podlink" not in str(error.exception()), error.exception()
+        self.message = str(error.exception())
+        assert "bug in podlink" not in self.message, self.message
         for parameter, address in zip(self.function.parameters, self.arguments, strict=True):
             if parameter.type in HANDLE_KINDS and parameter.stars == 1 and address:
                 self.handles.append(WORD.from_address(address).value)
@@ -166,6 +169,7 @@ def try_with(function, at, value, *, refused=False):
     concurrent.futures.wait([running], TIMEOUT if refused else 0.1)
     code = call.finish(running)
     assert not refused or code in (None, Code.INVALID_ARGUMENT), code
+    return call.message
 
 
 def parameters(wanted):
@@ -214,14 +218,68 @@ def double_release():
         assert [release(handle), release(handle)] == [Code.OK, Code.INVALID_ARGUMENT]
 
 
-def short_struct_size():
-    """The struct ends with its size field, just before a page that cannot be touched."""
+def end_of_memory():
+    """The address of a page that cannot be touched, after one of zeros."""
     pages = mmap.mmap(-1, 2 * mmap.PAGESIZE)
-    size = WORD.from_buffer(pages, mmap.PAGESIZE - 8)
-    assert LIBC.mprotect(WORD(ctypes.addressof(size) + 8), WORD(mmap.PAGESIZE), 0) == 0
-    for function, at in parameters(lambda p: p.type in SIZED_STRUCTS and p.stars == 1):
+    end = ctypes.addressof(WORD.from_buffer(pages, mmap.PAGESIZE))
+    assert LIBC.mprotect(WORD(end), WORD(mmap.PAGESIZE), 0) == 0
+    return pages, end
+
+
+def sized_parameters():
+    return parameters(lambda p: p.type in SIZED_STRUCTS and p.stars == 1)
+
+
+def short_struct_size():
+    """The struct ends with its size field."""
+    _keep, end = end_of_memory()
+    size = WORD.from_address(end - 8)
+    for function, at in sized_parameters():
         for size.value in (0, 8, 2**64 - 1):
-            try_with(function, at, ctypes.addressof(size), refused=True)
+            try_with(function, at, end - 8, refused=True)
+
+
+def short_sizes(facts, struct):
+    """Sizes below a struct's own, each with the field that it would spoil, if any."""
+    fields = [
+        (key.split(".")[1], *re.match(r"(\d+) \+(\d+), (.*)", fact).groups())
+        for key, fact in facts.items()
+        if key.startswith(f"field {struct}.")
+    ]
+    for (_, before, width, kind), (name, offset, size, next_kind) in itertools.pairwise(fields):
+        is_length = kind.endswith("*") and next_kind == "unsigned long" and name not in HANDLES
+        if int(before):
+            yield int(before) + int(width), name if is_length else None
+        if int(size) > 1:
+            yield int(offset) + int(size) // 2, name
+
+
+def first_fields():
+    """An input may end after any field, and nothing past it is read. A result must be whole."""
+    facts, released = c_abi.describe(), c_abi.recorded()
+    _keep, end = end_of_memory()
+
+    def answer(function, at, size):
+        start = end - max(8, (size + 7) // 8 * 8)
+        ctypes.memset(start, 0, end - start)
+        WORD.from_address(start).value = size
+        return try_with(function, at, start)
+
+    unchecked = {function.parameters[at].type for function, at in sized_parameters()}
+    for function, at in sized_parameters():
+        parameter = function.parameters[at]
+        if "struct_size" not in answer(function, at, 0):
+            continue  # a made-up argument before it is refused
+        unchecked.discard(parameter.type)
+        for size, spoilt in short_sizes(facts, parameter.type):
+            message = answer(function, at, size)
+            if spoilt:
+                assert "struct_size" in message and spoilt in message, (size, message)
+            elif parameter.is_const:
+                assert "struct_size" not in message, (size, message)
+            elif size < int(released.get(f"least {parameter.type}", size + 1)):
+                assert "a result needs all its fields" in message, (size, message)
+    assert not unchecked, unchecked
 
 
 def close_racing_with_use():

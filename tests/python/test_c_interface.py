@@ -74,6 +74,7 @@ def test_pythons_declarations_agree_with_the_headers():
         "bad_handles",
         "double_release",
         "short_struct_size",
+        "first_fields",
         "close_racing_with_use",
         "forked_child",
     ],
