@@ -33,6 +33,10 @@ func TestWhatADataDistNodeTakesFromTheEnvironment(t *testing.T) {
 			options: engine.Options{Listen: device + ":0"}, want: "auto 127.0.0.2:",
 		},
 		{name: "a table beats its variable", variables: variables{"PODLINK_DEVICE_HOSTS": "bad"}, hosts: "worse", want: `"worse"`},
+		{
+			name:      "insecure lets hccl pass over a secret, and go on to its library",
+			variables: variables{"PODLINK_INSECURE": "1", "PODLINK_SECRET": "unused", "PODLINK_HCCL_LIBRARY": "absent.so"}, want: `library "absent.so"`,
+		},
 		{name: "listening beyond loopback is refused", options: engine.Options{Listen: "0.0.0.0:0"}, want: "needs a secret"},
 	}
 	for _, tt := range tests {

@@ -51,7 +51,7 @@ func onThisHost(ip netip.Addr) bool {
 	if err != nil {
 		return true
 	}
-	defer unix.Close(probe) //nolint:errcheck // nothing was written
+	defer unix.Close(probe)
 	return !errors.Is(unix.Bind(probe, &unix.SockaddrInet4{Addr: ip.As4()}), unix.EADDRNOTAVAIL)
 }
 
