@@ -110,5 +110,26 @@ TEST(LinkReqHandler, LinksByTheDevicesPairAndAnswersEachEntry) {
   EXPECT_EQ(handler.HandleCheckLinkReq({101, 0}), PODLINK_LINK_NOT_LINKED);
 }
 
+TEST(LinkReqHandler, GivesEachEntrysReason) {
+  Node server = *Node::Create(Listening()), client = *Node::Create();
+  const std::vector<AddressPair> pairs = {*ParseAddressPair("127.0.0.1", server.address())};
+  LinkRequest link(LinkOperation::kLink, 1min);
+  EXPECT_EQ(LinkReqHandler(client).Run(link).at(0).link_code(), PODLINK_LINK_BAD_ENTRY_COUNT);
+
+  std::vector<LinkStatus> entries =
+      LinkReqHandler(client).Run(link.Add(7, 101, pairs).Add(7, 101, pairs));
+  ASSERT_EQ(entries.size(), 2U);
+  EXPECT_OK(entries[0]);
+  entries[0].Update(entries[1]);
+  EXPECT_EQ(entries[0].link_code(), PODLINK_LINK_DUPLICATE);
+  EXPECT_NE(entries[0].message().find("entry 0 has the same id"), std::string::npos);
+
+  const LinkReqHandler stale(*Node::Create());
+  EXPECT_EQ(stale.Run(link).at(1).link_code(), PODLINK_LINK_INVALID_PARAMETER);
+  EXPECT_NE(stale.Run(link).at(1).message().find("handle"), std::string::npos);
+  for (size_t i = 0; i < kMaxLinkEntries; i++) link.Add(7, i, pairs);
+  EXPECT_EQ(LinkReqHandler(client).Run(link).at(17).link_code(), PODLINK_LINK_BAD_ENTRY_COUNT);
+}
+
 }  // namespace
 }  // namespace podlink

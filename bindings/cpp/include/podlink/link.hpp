@@ -4,16 +4,20 @@
 
 #include <arpa/inet.h>
 
+#include <algorithm>
 #include <charconv>
 #include <chrono>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "podlink/node.hpp"
 
 namespace podlink {
 
+#ifndef PODLINK_NO_GLOBAL_REQ_INFO
 using ::UpdateLinkReqInfo;
+#endif
 using LinkEntry = PodlinkLinkEntry;
 using AddressPair = PodlinkAddressPair;
 using CheckLinkRequest = PodlinkCheckLinkRequest;
@@ -24,6 +28,36 @@ enum class LinkOperation : uint32_t {
   kUnlink = PODLINK_OP_UNLINK,
   kLink = PODLINK_OP_LINK,
   kServerUnlink = PODLINK_OP_SERVER_UNLINK,
+};
+
+// A Status that also has LLM-DataDist's own code, one of the PODLINK_LINK_ values.
+class [[nodiscard]] LinkStatus : public Status {
+ public:
+  LinkStatus() = default;
+  LinkStatus(int32_t link_code, Status status) : Status(std::move(status)), link_code_(link_code) {}
+
+  int32_t link_code() const { return link_code_; }
+  // Keeps the first failure.
+  void Update(const LinkStatus &other) {
+    if (ok()) *this = other;
+  }
+
+ private:
+  int32_t link_code_ = PODLINK_LINK_OK;
+};
+
+// The same for a StatusOr.
+template <typename T>
+class [[nodiscard]] LinkStatusOr : public StatusOr<T> {
+ public:
+  LinkStatusOr(T value) : StatusOr<T>(std::move(value)) {}
+  LinkStatusOr(const LinkStatus &failure)
+      : StatusOr<T>(Status(failure)), link_code_(failure.link_code()) {}
+
+  int32_t link_code() const { return link_code_; }
+
+ private:
+  int32_t link_code_ = PODLINK_LINK_OK;
 };
 
 // Packs two addresses such as "10.0.0.5:26000". A port that is left out is 0.
@@ -53,7 +87,7 @@ class LinkRequest {
   explicit LinkRequest(LinkOperation operation, std::chrono::microseconds timeout = {},
                        bool force = false) {
     auto timeout_us = static_cast<uint64_t>(std::max<int64_t>(timeout.count(), 0));
-    Append(UpdateLinkReqInfo{static_cast<uint32_t>(operation), 0, timeout_us, force});
+    Append(PodlinkLinkHead{static_cast<uint32_t>(operation), 0, timeout_us, force});
   }
 
   // Adds a peer, with a pair of addresses for each device.
@@ -61,12 +95,12 @@ class LinkRequest {
                    const std::vector<AddressPair> &pairs) {
     Append(LinkEntry{local_cluster_id, remote_cluster_id, static_cast<uint32_t>(pairs.size())});
     for (const AddressPair &pair : pairs) Append(pair);
-    reinterpret_cast<UpdateLinkReqInfo *>(packed_.data())->count++;
+    reinterpret_cast<PodlinkLinkHead *>(packed_.data())->count++;
     return *this;
   }
 
-  const UpdateLinkReqInfo *data() const {
-    return reinterpret_cast<const UpdateLinkReqInfo *>(packed_.data());
+  const PodlinkLinkHead *data() const {
+    return reinterpret_cast<const PodlinkLinkHead *>(packed_.data());
   }
   // In bytes.
   size_t size() const { return packed_.size(); }
@@ -88,13 +122,32 @@ class LinkReqHandler {
 
   // Blocks until every entry is settled. The overall code can be 0 though entries failed, so read
   // the results.
-  int32_t HandleLinkReq(const UpdateLinkReqInfo *req, size_t req_bytes,
+  int32_t HandleLinkReq(const PodlinkLinkHead *req, size_t req_bytes,
                         int32_t results[kMaxLinkEntries], int64_t device_index) const {
     return ::HandleLinkReq(node_, req, req_bytes, results, device_index);
   }
   int32_t HandleLinkReq(const LinkRequest &request, int32_t results[kMaxLinkEntries],
                         int64_t device_index = 0) const {
     return HandleLinkReq(request.data(), request.size(), results, device_index);
+  }
+
+  // HandleLinkReq that gives each entry's code with its reason. If the request is refused as a
+  // whole, each has that refusal. There is always at least one.
+  [[nodiscard]] std::vector<LinkStatus> Run(const LinkRequest &request,
+                                            int64_t device_index = 0) const {
+    constexpr int32_t kUnwritten = -1;
+    std::vector<int32_t> results(kMaxLinkEntries, kUnwritten);
+    std::vector<PodlinkError> reasons(kMaxLinkEntries);
+    PodlinkError error;
+    const int32_t code =
+        PodlinkHandleLinkReq(node_, request.data(), request.size(), results.data(), device_index, 0,
+                             reasons.data(), reasons.size(), &error);
+    std::vector<LinkStatus> entries;
+    for (size_t i = 0; i < std::max<size_t>(size_t{request.data()->count}, 1); i++) {
+      const bool written = i < kMaxLinkEntries && results[i] != kUnwritten;
+      entries.emplace_back(written ? results[i] : code, Status(written ? reasons[i] : error));
+    }
+    return entries;
   }
 
   // 0 once the peer with that cluster id has received a message.

@@ -4,6 +4,7 @@
 
 #include "podlink/batch.hpp"
 #include "podlink/compilation_cache.hpp"
+#include "podlink/datadist.hpp"
 #include "podlink/device.hpp"
 #include "podlink/feed.hpp"
 #include "podlink/handle.hpp"
