@@ -1,5 +1,5 @@
 # make flowfunc       out/flowfunc/libpodlink_udf.so, against the CANN in ASCEND_HOME_PATH
-# make test-flowfunc  the same UDF against the tests' declarations; see docs/flowfunc.md
+# make test-flowfunc  the same UDF against the tests' declarations, and the link handler; see docs/flowfunc.md
 
 ASCEND_HOME_PATH ?= /usr/local/Ascend/ascend-toolkit/latest
 # CANN's executor is built with the old ABI of libstdc++.
@@ -12,10 +12,10 @@ build-udf = $(CXX) -std=c++14 $(WARNINGS) $(3) -D_GLIBCXX_USE_CXX11_ABI=$(1) -sh
 	-Iinclude -I$(FLOWFUNC)/include -isystem '$(2)' $(FLOWFUNC)/examples/datadist_udf.cc \
 	-o $@ -Wl,-z,nodelete $(LINK_PODLINK)
 
-.PHONY: flowfunc test-flowfunc
+.PHONY: flowfunc test-flowfunc test-flowfunc-names
 flowfunc: out/flowfunc/libpodlink_udf.so
 test: test-flowfunc
-test-flowfunc: run-flowfunc/0 run-flowfunc/1
+test-flowfunc: run-flowfunc/0 run-flowfunc/1 run-link-handler/0 run-link-handler/1 test-flowfunc-names
 
 out/flowfunc/libpodlink_udf.so: $(FLOWFUNC_FILES) | $(LIBRARY)
 	@test -d '$(ASCEND_HOME_PATH)/include/flow_func' || { \
@@ -27,8 +27,7 @@ out/flowfunc/libpodlink_udf.so: $(FLOWFUNC_FILES) | $(LIBRARY)
 FLOWFUNC_SANITIZE_1 = $(SANITIZE_asan)
 
 run-flowfunc/%: out/tests/flowfunc/%/udf_test out/tests/flowfunc/%/libpodlink_udf.so $(LIBRARY) standin
-	PODLINK_HCCL_LIBRARY='$(abspath $(STANDIN))' HCCD_STANDIN_NETWORK=flowfunc-$$$$ \
-		timeout 300 $(FIXED_ADDRESSES) $< $(word 2,$^) 2>$<.log || { cat $<.log; exit 1; }
+	timeout 300 $(FIXED_ADDRESSES) $< $(word 2,$^) '$(abspath $(STANDIN))' 2>$<.log || { cat $<.log; exit 1; }
 
 .PRECIOUS: out/tests/flowfunc/%/udf_test out/tests/flowfunc/%/libpodlink_udf.so
 out/tests/flowfunc/%/libpodlink_udf.so: $(FLOWFUNC_FILES) | $(LIBRARY)
@@ -39,3 +38,19 @@ out/tests/flowfunc/%/udf_test: $(FLOWFUNC_FILES) tests/c/check.h
 	@mkdir -p $(@D)
 	$(CXX) -std=c++17 -g $(WARNINGS) $(FLOWFUNC_SANITIZE_$*) -D_GLIBCXX_USE_CXX11_ABI=$* -pthread -rdynamic \
 		-Iinclude -Itests/c -I$(FLOWFUNC)/tests $(FLOWFUNC)/tests/udf_test.cc -o $@ -ldl
+
+run-link-handler/%: out/tests/flowfunc/%/link_handler_test $(LIBRARY)
+	timeout 300 $(FIXED_ADDRESSES) $<
+
+# The old ABI gets the optimiser, which has warnings of its own about arrays without a size.
+.PRECIOUS: out/tests/flowfunc/%/link_handler_test
+out/tests/flowfunc/%/link_handler_test: $(FLOWFUNC_FILES) tests/c/check.h | $(LIBRARY)
+	@mkdir -p $(@D)
+	$(CXX) -std=c++14 -pedantic $(WARNINGS) $(or $(FLOWFUNC_SANITIZE_$*),-O2) -D_GLIBCXX_USE_CXX11_ABI=$* -pthread \
+		-Iinclude -Itests/c -I$(FLOWFUNC)/include -I$(FLOWFUNC)/tests $(FLOWFUNC)/tests/link_handler_test.cc -o $@ $(LINK_PODLINK)
+
+test-flowfunc-names:
+	for order in -DCANN_FIRST -UCANN_FIRST; do for name in -D -U; do \
+		$(CXX) $(CPP_FLAGS) -I$(FLOWFUNC)/include $$order $${name}PODLINK_NO_GLOBAL_REQ_INFO \
+			-I$(FLOWFUNC)/tests -fsyntax-only $(FLOWFUNC)/tests/names.cc || exit; \
+	done; done

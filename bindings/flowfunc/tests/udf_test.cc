@@ -1,10 +1,12 @@
-// Loads the example UDF as an executor does, and drives it: udf_test UDF_LIBRARY.
+// Loads the example UDF as an executor does, and drives it: udf_test UDF_LIBRARY STAND_IN.
+// HCCL gives a process one IP, so the program starts itself again for each side of a transfer.
 #include <arpa/inet.h>
 #include <dlfcn.h>
 #include <link.h>
+#include <spawn.h>
+#include <sys/wait.h>
 
 #include <chrono>
-#include <future>
 #include <numeric>
 
 #include "executor.hpp"
@@ -15,8 +17,10 @@ using Ints = std::vector<int32_t>;
 using Strings = std::vector<AscendString>;
 
 constexpr uint64_t kNone = UINT64_MAX, kAmple = 60000000, kPrompt = 1, kDecoder = 2;
-constexpr uint32_t kPromptIP = 0x0100007f, kDecoderIP = 0x0200007f;
 constexpr int kFirstOutput = 100;
+
+std::string udf_library, stand_in;
+uint32_t prompt_ip = inet_addr("127.0.0.1"), decoder_ip = inet_addr("127.0.0.2");
 
 const std::map<std::string, int> kSlots = {
     {"cluster_update_link", 0}, {"cluster_unlink", 1}, {"cache_allocate", 2},
@@ -54,7 +58,7 @@ std::shared_ptr<Params> Attributes(const char *role, int64_t port = 0) {
   params->attributes = {{"role", AscendString(role)},
                         {"device_index", int64_t{1}},
                         {"output_indices", outputs},
-                        {"ip", int64_t{kPromptIP}},
+                        {"ip", int64_t{prompt_ip}},
                         {"port", port}};
   return params;
 }
@@ -116,12 +120,12 @@ Ints Slots(size_t count, int32_t code) {
 
 // Device 0's addresses lead nowhere, so only a UDF that heeds its device_index links.
 std::string LinkRequest(uint32_t operation, uint16_t port, uint32_t count = 1) {
-  return Pack(operation, count, kAmple, 0, kDecoder, kPrompt, 2, kDecoderIP, uint16_t{}, kPromptIP,
-              uint16_t{}, kDecoderIP, uint16_t{}, kPromptIP, port);
+  return Pack(operation, count, kAmple, 0, kDecoder, kPrompt, 2, decoder_ip, uint16_t{}, prompt_ip,
+              uint16_t{}, decoder_ip, uint16_t{}, prompt_ip, port);
 }
 
 uint16_t FreePort() {
-  sockaddr_in address{AF_INET, 0, {kPromptIP}, {}};
+  sockaddr_in address{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
   socklen_t size = sizeof address;
   const int probe = socket(AF_INET, SOCK_STREAM, 0);
   CHECK(!bind(probe, (sockaddr *)&address, size) &&
@@ -130,37 +134,66 @@ uint16_t FreePort() {
   return ntohs(address.sin_port);
 }
 
-void Transfer() {
-  const uint16_t port = FreePort();
-  Udf prompt(Attributes("Prompt", port)), decoder(Attributes("Decoder"));
-  auto serving = std::async(std::launch::async, [&] {
-    const auto start = std::chrono::steady_clock::now();
-    auto context = std::make_shared<Context>();
-    CHECK_EQ(prompt.Call("cluster_kv_data_sync", context, {}), FLOW_FUNC_SUCCESS);
-    CHECK(context->outputs.empty() &&
-          std::chrono::steady_clock::now() - start >= std::chrono::milliseconds(900));
-  });
-  CHECK_EQ(prompt.Status("initialize", std::vector<Msg>{}), 0);
-  CHECK(decoder.Results("cluster_update_link", LinkRequest(1, port)) == Slots(1, 0));
-  CHECK(decoder.Results("cluster_update_link", LinkRequest(1, port)) == Slots(1, 8));
-  CHECK_EQ(decoder.Status("check_link", Words(kPrompt, kAmple)), 0);
+// Trades a value with the other side, which also waits for it.
+template <class Value = char>
+Value Meet(Value value = {}) {
+  CHECK_EQ(write(STDIN_FILENO, &value, sizeof value), sizeof value);
+  CHECK_EQ(recv(STDIN_FILENO, &value, sizeof value, MSG_WAITALL), sizeof value);
+  return value;
+}
 
-  const auto from = prompt.Allocate(), to = decoder.Allocate();
-  CHECK(from.size() == 3 && from[0] == 0 && to[0] == 0 && from[1] % 512 == 0);
-  CHECK_EQ(Message::live, 4);
+std::string PushRequest(uint64_t key_address, uint64_t value_address) {
+  return Words(1, 2, 0, kDecoder, kAmple, key_address, value_address, 0) + Pack(0, 0) +
+         Words(-1, 0, 0, 2);
+}
+
+void PlayPrompt() {
+  const uint16_t port = FreePort();
+  Udf prompt(Attributes("Prompt", port));
+  CHECK_EQ(prompt.Status("initialize", std::vector<Msg>{}), 0);
+  Meet(port);
+
+  const auto from = prompt.Allocate();
+  CHECK(from.size() == 3 && from[0] == 0 && from[1] % 512 == 0);
   memcpy((void *)from[1], "aaaabbbbcccc", 12);
   memcpy((void *)from[2], "AAAABBBBCCCC", 12);
   CHECK_EQ(prompt.Status("cache_deallocate", Words(1)), 0);
+  CHECK_EQ(Message::live, 2);
+  const uint64_t key_address = Meet<uint64_t>(), value_address = Meet<uint64_t>();
+  CHECK_EQ(prompt.Status("cache_transfer", PushRequest(key_address, value_address)), 0);
+  CHECK_EQ(prompt.Status("switch_role", Pack(1, 0, 0)), 24);
+  Meet();
 
-  const std::string push =
-      Words(1, 2, 0, kDecoder, kAmple, to[1], to[2], 0) + Pack(0, 0) + Words(-1, 0, 0, 2);
-  CHECK_EQ(prompt.Status("cache_transfer", push), 0);
+  Meet();
+  CHECK_EQ(Message::live, 0);  // the pull freed the cache
+  // A server unlink gives no local address.
+  const std::string pair = Pack(0, uint16_t{}, decoder_ip, uint16_t{});
+  CHECK(prompt.Results("cluster_unlink",
+                       Pack(2, 1, kAmple, 0, kPrompt, kDecoder, 2) + pair + pair) == Slots(1, 0));
+  CHECK_EVENTUALLY(prompt.Status("switch_role", Pack(1, 0, 0)) == 0);  // between two redials
+  Meet();
+}
+
+void PlayDecoder() {
+  Udf decoder(Attributes("Decoder"));
+  const auto port = Meet<uint16_t>();
+  CHECK(decoder.Results("cluster_update_link", LinkRequest(1, port)) == Slots(1, 0));
+  CHECK(decoder.Results("cluster_update_link", LinkRequest(1, port)) == Slots(1, 8));
+  CHECK(decoder.Results("cluster_unlink", LinkRequest(0, port)) == Slots(1, 0));
+  CHECK(decoder.Results("cluster_update_link", LinkRequest(1, port)) == Slots(1, 0));
+  CHECK_EQ(decoder.Status("check_link", Words(kPrompt, kAmple)), 0);
+  const auto to = decoder.Allocate();
+  CHECK_EQ(to[0], 0);
+  Meet(to[1]);
+  Meet(to[2]);
+
+  Meet();
   const std::string pull =
       Words(7, kNone, 0, kPrompt, -1, 0, 1, 1, kAmple, 0) + Pack(0, 0, 0, 0, 0) + Words(0, 0);
   CHECK_EQ(decoder.Status("cache_pull", pull), 0);
   CHECK_EQ(decoder.Status("cache_pull", pull), 2);
-  CHECK_EQ(Message::live, 2);  // the pull freed the prompt node's cache
   CHECK_EQ(decoder.Status("cache_copy", Words(1, 1) + Pack(0, 2) + Words(0, -1) + Pack(0)), 0);
+  Meet();
 
   const auto got = decoder.Ask("cache_get", {Input(Words(1, 1))});
   CHECK(got.size() == 2 && Items<int32_t>(got[0]) == (Ints{0, 1}));
@@ -171,21 +204,90 @@ void Transfer() {
   CHECK_EQ(decoder.Status("cache_remove_index", Words(7, kNone, 0)), 0);
   CHECK_EQ(decoder.Status("cache_get", Words(1, 1)), 2);
   CHECK(!memcmp(tensor.GetData(), "CCCCAAAACCCC", 12));
-
-  CHECK_EQ(prompt.Status("switch_role", Pack(1, 0, 0)), 24);
-  CHECK(decoder.Results("cluster_unlink", LinkRequest(0, port)) == Slots(1, 0));
-  CHECK_EQ(decoder.Status("cache_transfer", push), 2);
-  CHECK_EQ(prompt.Status("switch_role", Pack(1, 0, 0)), 0);
+  CHECK_EQ(decoder.Status("cache_transfer", PushRequest(to[1], to[2])), 2);
+  Meet();
 }
 
-void TransfersOnHCCL() {
-  unsetenv("PODLINK_FABRIC");
-  Transfer();
+// Each side has only the variables that it is given, and a socket to the other as its input.
+void Transfer(const char *ips, std::vector<std::string> prompt, std::vector<std::string> decoder) {
+  int ends[2];
+  CHECK_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends), 0);
+  pid_t children[2];
+  for (const int side : {0, 1}) {
+    std::vector<std::string> &variables = side ? decoder : prompt;
+    variables.push_back("HCCD_STANDIN_NETWORK=flowfunc-" + std::to_string(getpid()));
+    std::vector<char *> environment;
+    for (std::string &variable : variables) environment.push_back(variable.data());
+    environment.push_back(nullptr);
+    const char *words[] = {"udf_test", udf_library.c_str(), side ? "decoder" : "prompt", ips, {}};
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, ends[side], STDIN_FILENO);
+    CHECK_EQ(posix_spawn(&children[side], "/proc/self/exe", &actions, nullptr,
+                         const_cast<char **>(words), environment.data()),
+             0);
+    posix_spawn_file_actions_destroy(&actions);
+    close(ends[side]);
+  }
+  for (const pid_t child : children) {
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+  }
 }
 
-void TransfersOnTCP() {
-  setenv("PODLINK_FABRIC", "tcp", 1);
-  Transfer();
+// The prompt node is .1, and the decoder .2. The second network is set aside for documentation.
+constexpr char kHosts[] = "127.0.0", kDevices[] = "198.51.100";
+
+// Stands for the original peer of a UDF, which has no other fabric.
+std::vector<std::string> OnHCCL() {
+  return {"PODLINK_FABRIC=hccl", "PODLINK_HCCL_LIBRARY=" + stand_in};
+}
+
+void ALibraryThatIsNamedSelectsHCCL() {
+  Transfer(kHosts, OnHCCL(), {"PODLINK_HCCL_LIBRARY=" + stand_in});
+}
+
+void ALibraryThatLoadsSelectsHCCL() {
+  Transfer(kHosts, OnHCCL(), {"LD_LIBRARY_PATH=" + stand_in.substr(0, stand_in.rfind('/'))});
+}
+
+void WithoutALibraryDevicesMeetOnThisHost() {
+  if (dlopen("libhccd.so", RTLD_LAZY)) {
+    puts("skipped, because this host has the vendor's library:");
+    return;
+  }
+  Transfer(kDevices, {}, {});
+}
+
+void DevicesMeetAtTheirHosts() {
+  const std::string hosts = "PODLINK_DEVICE_HOSTS=198.51.100.1=127.0.0.3,198.51.100.2=127.0.0.4";
+  Transfer(kDevices, {"PODLINK_FABRIC=tcp", hosts}, {"PODLINK_FABRIC=tcp", hosts});
+}
+
+void TheIdleProcTakesItsSecond() {
+  const auto start = std::chrono::steady_clock::now();
+  auto context = std::make_shared<Context>();
+  CHECK_EQ(Udf(Attributes("Decoder")).Call("cluster_kv_data_sync", context, {}), FLOW_FUNC_SUCCESS);
+  CHECK(context->outputs.empty() &&
+        std::chrono::steady_clock::now() - start >= std::chrono::milliseconds(900));
+}
+
+// The example's report goes to stderr.
+void EachFailedEntryIsReported() {
+  Udf udf(Attributes("Decoder"));
+  FILE *heard = tmpfile();
+  const int log = dup(STDERR_FILENO);
+  dup2(fileno(heard), STDERR_FILENO);
+  udf.Results("cluster_unlink", LinkRequest(0, 1, 2));
+  udf.Results("cluster_unlink", LinkRequest(1, 1, 2));
+  dup2(log, STDERR_FILENO);
+  char text[1024] = "";
+  CHECK(pread(fileno(heard), text, sizeof text - 1, 0) > 0);
+  CHECK_CONTAINS(text, "entry 0, unlink from cluster 1 at 127.0.0.1:1: there is no such link\n");
+  CHECK_CONTAINS(text, "podlink: entry 1: with 2 address pairs");
+  CHECK_CONTAINS(text, "podlink: the unlink proc does not link\n");
+  close(log);
+  fclose(heard);
 }
 
 void BadRequestsAreAnswered() {
@@ -278,13 +380,26 @@ bool NeverUnloads(void *library) {
 }  // namespace
 
 int main(int argc, char **argv) {
-  CHECK_EQ(argc, 2);
+  CHECK(argc == 3 || argc == 4);
+  udf_library = argv[1];
   void *library = dlopen(argv[1], RTLD_NOW);
   if (!library) FAIL("%s", dlerror());
+  if (argc == 4) {
+    prompt_ip = inet_addr((argv[3] + std::string(".1")).c_str());
+    decoder_ip = inet_addr((argv[3] + std::string(".2")).c_str());
+    argv[2] == std::string("prompt") ? PlayPrompt() : PlayDecoder();
+    return 0;
+  }
+  stand_in = argv[2];
+  setenv("PODLINK_FABRIC", "tcp", 1);
   CHECK_EQ(procs.size(), 13);
   CHECK(NeverUnloads(library));
-  RUN(TransfersOnHCCL);
-  RUN(TransfersOnTCP);
+  RUN(ALibraryThatIsNamedSelectsHCCL);
+  RUN(ALibraryThatLoadsSelectsHCCL);
+  RUN(WithoutALibraryDevicesMeetOnThisHost);
+  RUN(DevicesMeetAtTheirHosts);
+  RUN(TheIdleProcTakesItsSecond);
+  RUN(EachFailedEntryIsReported);
   RUN(BadRequestsAreAnswered);
   RUN(AContextWithoutMemory);
   RUN(StartUpAttributes);

@@ -21,6 +21,7 @@
 
 #include "flow_func/meta_multi_func.h"
 #include "podlink/datadist.h"
+#include "podlink/link_req_handler.hpp"
 
 namespace podlink {
 namespace flowfunc {
@@ -55,11 +56,14 @@ struct Settings {
   uint16_t port = 0;
   // The output of each Proc, or -1. Only Adapter::Run reads it.
   std::vector<int64_t> output_indices;
-  // Empty means $PODLINK_FABRIC, or else "hccl".
+  // Empty means $PODLINK_FABRIC; else "hccl" if the vendor's library is named or loads; else
+  // "auto".
   std::string fabric;
   // Lets a prompt node listen beyond loopback with no secret, as on hccl it must. So does
   // PODLINK_INSECURE=1.
   bool insecure = false;
+  // "DEVICE_IP=HOST_IP,...", for fabrics other than hccl. Empty means $PODLINK_DEVICE_HOSTS.
+  std::string device_hosts = {};
 };
 
 namespace internal {
@@ -150,14 +154,10 @@ struct Output {
   Item *items = nullptr;
 };
 
-inline std::string Environment(const char *name, const char *fallback) {
-  const char *value = std::getenv(name);
-  return value && *value ? value : fallback;
-}
-
 }  // namespace internal
 
 // One node. Start it once, with Init or Start. After that any threads may answer at the same time.
+// While it runs, cann::LinkReqHandler works on its node.
 // A Context is a MetaRunContext, or the MetaContext of a UDF with one proc.
 class Adapter {
  public:
@@ -166,7 +166,10 @@ class Adapter {
       : report_(std::move(report)) {}
 
   // Ends the links, and lets go of the caches' messages.
-  ~Adapter() { PodlinkRelease(node_, nullptr); }
+  ~Adapter() {
+    cann::LinkReqHandler::GetInstance().Detach(node_);
+    PodlinkRelease(node_, nullptr);
+  }
 
   Adapter(const Adapter &) = delete;
   Adapter &operator=(const Adapter &) = delete;
@@ -184,18 +187,18 @@ class Adapter {
 
   int32_t Start(Settings settings) {
     if (node_) return Fail(FLOW_FUNC_FAILED, "the adapter is started already");
-    if (settings.fabric.empty()) settings.fabric = internal::Environment("PODLINK_FABRIC", "hccl");
     PodlinkNodeOptions options = PODLINK_INIT(PodlinkNodeOptions);
     options.fabric = settings.fabric.c_str();
-    options.insecure = settings.insecure || internal::Environment("PODLINK_INSECURE", "") == "1";
+    options.insecure = settings.insecure;
     const PodlinkDataDistSwitchRoleRequest role{settings.role, settings.ip, settings.port};
     PodlinkError error;
-    if (PodlinkNodeCreate(&options, &node_, &error) ||
+    if (PodlinkNodeCreateForDataDist(&options, settings.device_hosts.c_str(), &node_, &error) ||
         PodlinkDataDistSwitchRole(node_, &role, sizeof role, &error)) {
       PodlinkRelease(std::exchange(node_, 0), nullptr);
       return Fail(FLOW_FUNC_FAILED, error.message);
     }
     settings_ = std::move(settings);
+    cann::LinkReqHandler::GetInstance().Attach(node_, settings_.device_index, report_);
     return FLOW_FUNC_SUCCESS;
   }
 
@@ -237,6 +240,14 @@ class Adapter {
       }
     }
     return FLOW_FUNC_SUCCESS;
+  }
+
+  // Runs a link request that the UDF holds as CANN's UpdateLinkReqInfo, or as podlink::cann's. It
+  // is ::HandleLinkReq with the settings' device index, and a length that follows from the counts.
+  template <class Info>
+  int32_t HandleLinkReq(const Info *request, int32_t results[PODLINK_MAX_LINK_ENTRIES]) const {
+    const void *packed = cann::internal::Packed(request);
+    return Link(packed, cann::internal::RequestBytes(packed), results, report_);
   }
 
   // The proc that the executor calls again and again so that peers are served. podlink serves them
@@ -347,21 +358,28 @@ class Adapter {
     return {status.message};
   }
 
+  int32_t Link(const void *request, size_t bytes, int32_t *results,
+               const cann::Report &report) const {
+    std::vector<std::string> reasons;
+    const cann::internal::LinkCall call{request, results, settings_.device_index};
+    const int32_t code = call.Run(node_, bytes, 0, reasons);
+    cann::internal::Tell(report, reasons);
+    return code;
+  }
+
   template <class Context>
   std::vector<Msg> AnswerLink(Proc proc, Context &context, const internal::Request &request) const {
     const internal::Output<int32_t> results(context, {PODLINK_MAX_LINK_ENTRIES});
     if (!results.items) return {};
-    auto *packed = reinterpret_cast<const UpdateLinkReqInfo *>(request.data);
-    size_t bytes = request.bytes;
-    UpdateLinkReqInfo head;
+    PodlinkLinkHead head;
     if (proc == Proc::kUnlink && request.Read(head) && head.operation == PODLINK_OP_LINK) {
       head.operation = UINT32_MAX;  // refused in every entry, as any unknown one is
-      packed = &head;
-      bytes = sizeof head;
+      Fail(Link(&head, sizeof head, results.items, nullptr), "the unlink proc does not link");
+      return {results.message};
     }
     // The overall status is not sent, so a request that gets no result must not read as success.
     const int32_t unwritten = results.items[0] = -1;
-    const int32_t code = HandleLinkReq(node_, packed, bytes, results.items, settings_.device_index);
+    const int32_t code = Link(request.data, request.bytes, results.items, report_);
     if (results.items[0] == unwritten) std::fill_n(results.items, PODLINK_MAX_LINK_ENTRIES, code);
     return {results.message};
   }
