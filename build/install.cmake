@@ -1,5 +1,5 @@
-# Installs the library, the headers, the CMake package and podlink.pc. The last two find the rest by
-# relative paths, so the prefix may move.
+# Installs the library, the headers, the examples, the CMake package and podlink.pc. The last two
+# find the rest by relative paths, so the prefix may move.
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
@@ -8,6 +8,13 @@ install(PROGRAMS "${library_dir}/${library_name}" "${library_dir}/${soname}"
 foreach(directory IN LISTS include_dirs)
   install(DIRECTORY "${directory}/podlink" TYPE INCLUDE FILES_MATCHING REGEX "\\.h(pp)?$")
 endforeach()
+
+set(examples_dir "${CMAKE_INSTALL_DATADIR}/podlink/examples")
+foreach(binding c cpp ctypes flowfunc)
+  install(DIRECTORY bindings/${binding}/examples/ DESTINATION "${examples_dir}/${binding}"
+          PATTERN __pycache__ EXCLUDE)
+endforeach()
+install(FILES build/examples.cmake DESTINATION "${examples_dir}" RENAME CMakeLists.txt)
 
 set(generated "${PROJECT_BINARY_DIR}/generated")
 set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/podlink")

@@ -13,7 +13,7 @@ import c_headers
 BASELINE = c_headers.INCLUDE.parent / "capi" / "abi.txt"
 HEADING = """\
 # The released C interface on 64-bit Linux. `make abi` writes this file, and test_abi.py holds the
-# headers to it. The library reads the `least` lines: no result is shorter than at its first release.
+# headers to it. The library reads the `least` lines: a result's size in its first release.
 """
 # The compiler spells the types, so no typedef can hide a change.
 PRINTER = r"""

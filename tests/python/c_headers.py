@@ -1,5 +1,6 @@
 """What the public headers declare, for tests that cover every function."""
 
+import ctypes
 import functools
 import re
 import subprocess
@@ -80,3 +81,14 @@ def sizes():
             check=True,
         )
         return dict(zip(types, map(int, subprocess.check_output([program]).split()), strict=True))
+
+
+def mismatch(ctype, parameter):
+    """Whether a ctypes argument differs in size from the header's, or what it points to does."""
+    if ctype is None or (parameter.type, parameter.stars) == ("void", 0):
+        return ctype is not None or parameter.type != "void"
+    if not parameter.stars and not parameter.is_callback:
+        return ctypes.sizeof(ctype) != sizes()[parameter.type]
+    if issubclass(ctype, ctypes._Pointer) and parameter.stars == 1 and parameter.type in sizes():
+        return ctypes.sizeof(ctype._type_) != sizes()[parameter.type]
+    return ctypes.sizeof(ctype) != ctypes.sizeof(ctypes.c_void_p)

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from c_headers import FUNCTIONS, HEADERS, INCLUDE, sizes
+from c_headers import FUNCTIONS, HEADERS, INCLUDE, mismatch
 from helpers import capture
 
 import podlink
@@ -35,17 +35,6 @@ def test_the_library_has_its_soname_and_the_packages_version():
 def test_podlink_h_includes_every_part():
     umbrella = (INCLUDE / "podlink" / "podlink.h").read_text()
     assert [h.name for h in HEADERS if f'"podlink/{h.name}"' not in umbrella] == ["podlink.h"]
-
-
-def mismatch(ctype, parameter):
-    """Whether a ctypes argument differs in size from the header's, or what it points to does."""
-    if ctype is None or (parameter.type, parameter.stars) == ("void", 0):
-        return ctype is not None or parameter.type != "void"
-    if not parameter.stars and not parameter.is_callback:
-        return ctypes.sizeof(ctype) != sizes()[parameter.type]
-    if issubclass(ctype, ctypes._Pointer) and parameter.stars == 1 and parameter.type in sizes():
-        return ctypes.sizeof(ctype._type_) != sizes()[parameter.type]
-    return ctypes.sizeof(ctype) != ctypes.sizeof(ctypes.c_void_p)
 
 
 def test_pythons_declarations_agree_with_the_headers():

@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import sys
 
 import pytest
 from helpers import ROOT, capture
@@ -73,6 +74,35 @@ def test_the_installation_has_every_header_and_the_soname(fetched, prefix):
     for link in (soname, "libpodlink.so"):
         assert (prefix / "lib" / link).resolve() == library
     assert changes(fetched) == ""
+
+
+def test_every_example_is_installed(fetched, prefix):
+    installed = prefix / "share/podlink/examples"
+    for binding in ("c", "cpp", "ctypes", "flowfunc"):
+        names = {path.name for path in (fetched / "bindings" / binding / "examples").iterdir()}
+        assert {path.name for path in (installed / binding).iterdir()} == names != set()
+
+
+def test_the_installed_examples_work(prefix, tmp_path):
+    examples = prefix / "share/podlink/examples"
+    outputs = {
+        "c_core_calls": "the request got 42\nits retry got 42\nelement 0\nelement 1\nelement 2\n"
+        "the link gave 0\na second gave 8: entry 0, link to cluster 101",
+        "cpp_datadist": "decoder: the row starts with 1.5",
+        "flowfunc_link_handler": "link: 0\nunlink: 0",
+    }
+    settings = [
+        f"-DCMAKE_PREFIX_PATH={prefix}",
+        f"-DFLOW_FUNC_INCLUDE={ROOT / 'bindings/flowfunc/tests'}",
+        *(f"-DCMAKE_{language}_FLAGS=-Wall -Wextra -Werror" for language in ("C", "CXX")),
+    ]
+    run("cmake", "-S", examples, "-B", tmp_path, *settings)
+    run("cmake", "--build", tmp_path, "--parallel", "2", "--target", *outputs, "podlink_udf")
+    for program, output in outputs.items():
+        assert run(tmp_path / program, PODLINK_FABRIC="auto").startswith(output)
+    assert "NODELETE" in run("readelf", "-d", tmp_path / "libpodlink_udf.so")
+    script = examples / "ctypes/core_calls.py"
+    assert "link gave 0" in run(sys.executable, "-IS", script, LD_LIBRARY_PATH=str(prefix / "lib"))
 
 
 def test_find_package(prefix, tmp_path):
