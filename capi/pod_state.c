@@ -40,6 +40,25 @@ PodlinkCode ResourceMgrDelete(PodlinkResourceMgr manager, const char *container,
   return CALL_GO(goResourceMgrDelete(manager, container, type, name, error));
 }
 
+PodlinkCode PodlinkResourceMgrLookupOrCreate(PodlinkResourceMgr manager, const char *container,
+                                             const char *type, const char *name,
+                                             PodlinkCreateResourceCallback create, void *user_data,
+                                             int64_t timeout_us, PodlinkCancellation cancellation,
+                                             PodlinkResource *resource, PodlinkError *error) {
+  return CALL_GO(goPodlinkResourceMgrLookupOrCreate(manager, container, type, name, create,
+                                                    (uintptr_t)user_data, timeout_us, cancellation,
+                                                    resource, error));
+}
+
+PodlinkCode PodlinkResourceMgrCleanup(PodlinkResourceMgr manager, const char *container,
+                                      PodlinkError *error) {
+  return CALL_GO(goPodlinkResourceMgrCleanup(manager, container, error));
+}
+
+PodlinkCode PodlinkResourceMgrClear(PodlinkResourceMgr manager, PodlinkError *error) {
+  return CALL_GO(goPodlinkResourceMgrClear(manager, error));
+}
+
 PodlinkCode PodlinkPodStateConfigure(const PodlinkNodeOptions *options, PodlinkError *error) {
   return CALL_GO(goPodlinkPodStateConfigure(options, error));
 }

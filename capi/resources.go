@@ -1,6 +1,15 @@
 package main
 
-// #include "podlink/pod_state.h"
+/*
+#include "bridge.h"
+#include "podlink/pod_state.h"
+
+static inline PodlinkCode callCreate(PodlinkCreateResourceCallback callback, uintptr_t user_data, PodlinkResource *made, PodlinkError *error) {
+  PodlinkCode code;
+  CALL_HOST(code = callback((void *)user_data, made, error));
+  return code;
+}
+*/
 import "C"
 
 import "podlink/engine/pod"
@@ -98,4 +107,44 @@ func goResourceMgrLookup(manager C.PodlinkResourceMgr, container, kind, name *C.
 //export goResourceMgrDelete
 func goResourceMgrDelete(manager C.PodlinkResourceMgr, container, kind, name *C.char, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error { return resourceMgrs.get(manager).Delete(resourceName(container, kind, name)) })
+}
+
+//export goPodlinkResourceMgrLookupOrCreate
+func goPodlinkResourceMgrLookupOrCreate(manager C.PodlinkResourceMgr, container, kind, name *C.char,
+	create C.PodlinkCreateResourceCallback, userData C.uintptr_t,
+	timeout C.int64_t, cancel C.PodlinkCancellation, out *C.PodlinkResource, e *C.PodlinkError,
+) C.PodlinkCode {
+	return guard(e, func() error {
+		output(out, "resource")
+		required((*[0]byte)(create), "create")
+		ctx, stop := callContext(timeout, cancel)
+		defer stop()
+		r, err := resourceMgrs.get(manager).LookupOrCreate(ctx, resourceName(container, kind, name), func() (pod.Resource, error) {
+			var made C.PodlinkResource
+			if err := callHost(func(e *C.PodlinkError) C.PodlinkCode { return C.callCreate(create, userData, &made, e) }); err != nil {
+				return nil, err
+			}
+			return resources.take(made), nil
+		})
+		if err == nil {
+			*out = resources.add(r)
+		}
+		return err
+	})
+}
+
+//export goPodlinkResourceMgrCleanup
+func goPodlinkResourceMgrCleanup(manager C.PodlinkResourceMgr, container *C.char, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		resourceMgrs.get(manager).Cleanup(C.GoString(container))
+		return nil
+	})
+}
+
+//export goPodlinkResourceMgrClear
+func goPodlinkResourceMgrClear(manager C.PodlinkResourceMgr, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		resourceMgrs.get(manager).Clear()
+		return nil
+	})
 }

@@ -2,9 +2,11 @@ package pod
 
 import (
 	"cmp"
+	"context"
 	"sync"
 	"sync/atomic"
 
+	"podlink/engine/internal/syncx"
 	"podlink/engine/status"
 )
 
@@ -56,11 +58,17 @@ type ResourceMgr struct {
 
 	mu        sync.Mutex
 	resources map[ResourceName]Resource // nil once closed
+	creating  map[ResourceName]bool     // by LookupOrCreate
+	changed   syncx.Cond
 }
 
 // NewResourceMgr returns an empty manager. defaultContainer may be empty.
 func NewResourceMgr(defaultContainer string) *ResourceMgr {
-	return &ResourceMgr{defaultContainer: cmp.Or(defaultContainer, DefaultContainer), resources: map[ResourceName]Resource{}}
+	return &ResourceMgr{
+		defaultContainer: cmp.Or(defaultContainer, DefaultContainer),
+		resources:        map[ResourceName]Resource{},
+		creating:         map[ResourceName]bool{},
+	}
 }
 
 func (m *ResourceMgr) resolve(name ResourceName) ResourceName {
@@ -86,6 +94,7 @@ func (m *ResourceMgr) put(name ResourceName, r Resource, replace bool) (err erro
 		unwanted, err = r, name.errorf(status.AlreadyExists, "create", "it exists; delete or replace it")
 	default:
 		m.resources[name] = r
+		m.changed.Broadcast()
 	}
 	m.mu.Unlock()
 	if unwanted != nil {
@@ -105,6 +114,70 @@ func (m *ResourceMgr) Lookup(name ResourceName) (Resource, error) {
 	return nil, name.errorf(status.NotFound, "look up", "there is none")
 }
 
+// LookupOrCreate returns a new reference to the resource, which it first makes if
+// there is none. create runs with no lock held, and gives the manager a reference.
+// Other callers of the name wait for it, and if it fails the next one tries.
+func (m *ResourceMgr) LookupOrCreate(ctx context.Context, name ResourceName, create func() (Resource, error)) (Resource, error) {
+	name = m.resolve(name)
+	if found, err := m.awaitTurn(ctx, name); found != nil || err != nil {
+		return found, err
+	}
+	defer m.endTurn(name)
+	made, err := create()
+	if err != nil {
+		return nil, err
+	}
+	m.mu.Lock()
+	if m.resources != nil && m.resources[name] == nil { // or a Create came first
+		m.resources[name], made = made, nil
+	}
+	found, err := m.referenceLocked(name)
+	m.mu.Unlock()
+	if made != nil {
+		made.Unref()
+	}
+	return found, err
+}
+
+// referenceLocked returns a new reference, or nil if the name is free.
+func (m *ResourceMgr) referenceLocked(name ResourceName) (Resource, error) {
+	r := m.resources[name]
+	switch {
+	case m.resources == nil:
+		return nil, name.errorf(status.FailedPrecondition, "create", "the resource manager is closed")
+	case r != nil && !r.Ref():
+		return nil, name.errorf(status.FailedPrecondition, "look up", "its last reference has gone")
+	}
+	return r, nil
+}
+
+// awaitTurn returns neither a resource nor an error if the caller is to create it.
+func (m *ResourceMgr) awaitTurn(ctx context.Context, name ResourceName) (Resource, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for {
+		if found, err := m.referenceLocked(name); found != nil || err != nil {
+			return found, err
+		}
+		if !m.creating[name] {
+			m.creating[name] = true
+			return nil, nil
+		}
+		if ctx.Err() != nil {
+			err := status.FromContext(ctx)
+			return nil, name.errorf(status.CodeOf(err), "wait for", err.Error())
+		}
+		m.changed.Wait(ctx, &m.mu)
+	}
+}
+
+func (m *ResourceMgr) endTurn(name ResourceName) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	delete(m.creating, name)
+	m.changed.Broadcast()
+}
+
 // Delete drops the manager's reference.
 func (m *ResourceMgr) Delete(name ResourceName) error {
 	name = m.resolve(name)
@@ -119,11 +192,36 @@ func (m *ResourceMgr) Delete(name ResourceName) error {
 	return nil
 }
 
+// Cleanup drops the manager's references in one container, which need not exist.
+func (m *ResourceMgr) Cleanup(container string) {
+	container = cmp.Or(container, m.defaultContainer)
+	m.drop(func(name ResourceName) bool { return name.Container == container })
+}
+
+// Clear is Cleanup for every container.
+func (m *ResourceMgr) Clear() { m.drop(func(ResourceName) bool { return true }) }
+
+func (m *ResourceMgr) drop(matches func(ResourceName) bool) {
+	var dropped []Resource
+	m.mu.Lock()
+	for name, r := range m.resources {
+		if matches(name) {
+			dropped = append(dropped, r)
+			delete(m.resources, name)
+		}
+	}
+	m.mu.Unlock()
+	for _, r := range dropped {
+		r.Unref()
+	}
+}
+
 // Close drops all the manager's references, and refuses new ones.
 func (m *ResourceMgr) Close() {
 	m.mu.Lock()
 	resources := m.resources
 	m.resources = nil
+	m.changed.Broadcast()
 	m.mu.Unlock()
 	for _, r := range resources {
 		r.Unref()

@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -83,6 +84,63 @@ func TestAResourceMayUseItsManagerAsItEnds(t *testing.T) {
 	require.NoError(t, m.Create(name, NewResource(func() { seen = testkit.ErrOf(m.Lookup(name)) })))
 	require.NoError(t, m.Delete(name))
 	testkit.RequireCode(t, status.NotFound, seen)
+}
+
+func TestCleanupDropsOneContainerAndClearAll(t *testing.T) {
+	m := newManager(t)
+	var ended []string
+	for _, name := range []ResourceName{{"", "T", "a"}, {DefaultContainer, "U", "b"}, {"away", "T", "c"}} {
+		require.NoError(t, m.Create(name, NewResource(func() { ended = append(ended, name.Name) })))
+	}
+	m.Cleanup("absent")
+	assert.Empty(t, ended)
+	m.Cleanup("")
+	assert.ElementsMatch(t, []string{"a", "b"}, ended)
+	m.Clear()
+	assert.ElementsMatch(t, []string{"a", "b", "c"}, ended)
+	assert.NoError(t, m.Create(ResourceName{"away", "T", "c"}, NewResource(func() {})))
+}
+
+func TestLookupOrCreateHasOneCreatorAtATime(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
+		m, name := newManager(t), ResourceName{Name: "n"}
+		var creators atomic.Int32
+		outcomes := make(chan error)
+		ask := func(ctx context.Context) func() (Resource, error) {
+			defer synctest.Wait()
+			return start(func() (Resource, error) {
+				return m.LookupOrCreate(ctx, name, func() (Resource, error) {
+					creators.Add(1)
+					return NewResource(func() {}), <-outcomes
+				})
+			})
+		}
+		first, second, third := ask(t.Context()), ask(t.Context()), ask(t.Context())
+		brief, stop := context.WithTimeout(t.Context(), time.Second)
+		defer stop()
+		testkit.RequireCode(t, status.DeadlineExceeded, testkit.ErrOf(ask(brief)()))
+
+		outcomes <- status.Errorf(status.DataLoss, "scripted")
+		testkit.RequireCode(t, status.DataLoss, testkit.ErrOf(first()))
+		outcomes <- nil
+		assert.Same(t, testkit.Must(second()), testkit.Must(third()))
+		assert.EqualValues(t, 2, creators.Load())
+	})
+}
+
+func TestLookupOrCreateDropsWhatItCannotKeep(t *testing.T) {
+	m, name, dropped := newManager(t), ResourceName{Name: "n"}, 0
+	after := func(meanwhile func()) (Resource, error) {
+		return m.LookupOrCreate(t.Context(), name, func() (Resource, error) {
+			meanwhile()
+			return NewResource(func() { dropped++ }), nil
+		})
+	}
+	rival := NewResource(func() {})
+	assert.Same(t, rival, testkit.Must(after(func() { require.NoError(t, m.Create(name, rival)) })))
+	m.Clear()
+	testkit.RequireCode(t, status.FailedPrecondition, testkit.ErrOf(after(m.Close)))
+	assert.Equal(t, 2, dropped)
 }
 
 func TestThereIsNoPodStateInANilOrEmptyManager(t *testing.T) {

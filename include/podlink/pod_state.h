@@ -70,6 +70,25 @@ PODLINK_API PodlinkCode ResourceMgrLookup(PodlinkResourceMgr manager, const char
 PODLINK_API PodlinkCode ResourceMgrDelete(PodlinkResourceMgr manager, const char *container,
                                           const char *type, const char *name, PodlinkError *error);
 
+/* Puts a reference in `*resource`, which the manager takes over if it returns PODLINK_OK. */
+typedef PodlinkCode (*PodlinkCreateResourceCallback)(void *user_data, PodlinkResource *resource,
+                                                     PodlinkError *error);
+
+/* Gives a new reference to the resource, which `create` first makes if there is none. That runs on
+ * the caller's thread, and may use the manager for other names. Other callers of the name wait for
+ * it, within their time-outs. Its failure goes to its own caller alone, and the next one tries. */
+PODLINK_API PodlinkCode PodlinkResourceMgrLookupOrCreate(
+    PodlinkResourceMgr manager, const char *container, const char *type, const char *name,
+    PodlinkCreateResourceCallback create, void *user_data, int64_t timeout_us,
+    PodlinkCancellation cancellation, PodlinkResource *resource, PodlinkError *error);
+
+/* Drops the manager's references in one container, which need not exist. */
+PODLINK_API PodlinkCode PodlinkResourceMgrCleanup(PodlinkResourceMgr manager, const char *container,
+                                                  PodlinkError *error);
+
+/* PodlinkResourceMgrCleanup for every container. */
+PODLINK_API PodlinkCode PodlinkResourceMgrClear(PodlinkResourceMgr manager, PodlinkError *error);
+
 /* Sets how the services and clients that this process starts from now on reach other hosts.
  * Services listen on `options->listen`, or else on a free port of loopback, under a node's rules:
  * beyond loopback they need a secret or TLS. NULL restores the defaults. */
