@@ -98,8 +98,26 @@ PODLINK_API PodlinkCode PodlinkRecentRequestIdsCreate(int64_t tracked, int32_t s
 PODLINK_API PodlinkCode TrackUnique(PodlinkRecentRequestIds recent, int64_t request_id,
                                     const char *method_name, PodlinkError *error);
 
+/* TensorFlow has a function with the next one's name and parameters. Where its header is at hand,
+ * C++ sees ours as a template, so that after `using namespace tensorflow` a call takes theirs. */
+#if defined(__cplusplus) && defined(__has_include)
+#if __has_include("tensorflow/core/distributed_runtime/request_id.h")
+#define PODLINK_BESIDE_TENSORFLOW
+namespace podlink_c {
+#endif
+#endif
+
 /* Returns an id that this process has not returned before, or 0 in a forked child. */
 PODLINK_API int64_t GetUniqueRequestId(void);
+
+#ifdef PODLINK_BESIDE_TENSORFLOW
+#undef PODLINK_BESIDE_TENSORFLOW
+}
+extern "C++" template <typename = void>
+int64_t GetUniqueRequestId() {
+  return podlink_c::GetUniqueRequestId();
+}
+#endif
 
 #ifdef __cplusplus
 }
