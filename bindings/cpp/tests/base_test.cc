@@ -18,6 +18,17 @@ TEST(Status, SurvivesTheCInterface) {
   EXPECT_FALSE(StatusOr<int>(OkStatus()).ok());
 }
 
+TEST(StatusOr, StartsUnknownAndConverts) {
+  StatusOr<int> number;
+  EXPECT_TRUE(errors::IsUnknown(number.status()));
+  EXPECT_EQ(StatusOr<double>(number).status(), number.status());
+  EXPECT_EQ(number.value_or(3), 3);
+  number.emplace(4);
+  EXPECT_EQ(StatusOr<double>(number), StatusOr<double>(4.0));
+  EXPECT_NE(number, StatusOr<int>(5));
+  EXPECT_NE(number, StatusOr<int>());
+}
+
 TEST(Within, RoundsUpAndSaturates) {
   EXPECT_EQ(Within().timeout_us(), PODLINK_FOREVER);
   EXPECT_EQ(Within(std::chrono::nanoseconds(1)).timeout_us(), 1);

@@ -5,12 +5,25 @@
 #include <gtest/gtest.h>
 
 #include <chrono>
+#include <stdexcept>
+#include <string>
 #include <thread>
 
 #include "podlink/status.hpp"
 
 #define EXPECT_OK(status) EXPECT_EQ(status, ::podlink::OkStatus())
 #define ASSERT_OK(status) ASSERT_EQ(status, ::podlink::OkStatus())
+
+// The text of the std::invalid_argument that `misuse` throws.
+template <typename Misuse>
+std::string Complaint(Misuse misuse) {
+  try {
+    misuse();
+  } catch (const std::invalid_argument &thrown) {
+    return thrown.what();
+  }
+  return "none";
+}
 
 // Waits up to a minute for something that another thread brings about.
 template <typename Condition>

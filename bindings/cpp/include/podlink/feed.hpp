@@ -43,7 +43,7 @@ class Feed {
     return feed;
   }
   static StatusOr<Feed> Serve(const Node &node, const std::string &name,
-                              std::unique_ptr<TaskIterator> iterator,
+                              std::unique_ptr<AnyTaskIterator> iterator,
                               const ServeOptions &options = {}) {
     StatusOr<Source> source = Source::FromIterator(std::move(iterator));
     PODLINK_RETURN_IF_ERROR(source.status());

@@ -7,6 +7,9 @@
 #include <chrono>
 #include <exception>
 #include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <stdexcept>
 #include <string>
 #include <utility>
 
@@ -65,6 +68,22 @@ StatusOr<std::string> FetchString(Function function, Arguments... arguments) {
 inline Status CheckText(const std::string &text, const char *name) {
   if (text.find('\0') == std::string::npos) return {};
   return errors::InvalidArgument(name, " contains a NUL character");
+}
+
+// For a misuse where no status can be returned. Without exceptions it ends the program.
+[[noreturn]] inline void Raise(const Status &misuse) {
+#ifdef __cpp_exceptions
+  throw std::invalid_argument(misuse.message());
+#else
+  std::fprintf(stderr, "podlink: %s\n", misuse.message().c_str());
+  std::abort();
+#endif
+}
+
+template <typename T>
+T ValueOrRaise(StatusOr<T> result) {
+  if (!result.ok()) Raise(result.status());
+  return *std::move(result);
 }
 
 // The body of a callback that reports a status. An exception becomes UNKNOWN with its text.

@@ -38,7 +38,7 @@ class Cache {
                                   const std::vector<Tensor> &tensors,
                                   CacheAccess access = CacheAccess::kReadWrite) {
     std::vector<PodlinkTensor> room;
-    PodlinkBatch batch = internal::DescribeBatch(tensors, room);
+    PODLINK_ASSIGN_OR_RETURN(PodlinkBatch batch, internal::DescribeBatch(tensors, room));
     return Make(PodlinkCacheRegister, node, name, Options(access), batch.tensors, batch.count);
   }
 

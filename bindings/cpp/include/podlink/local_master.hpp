@@ -12,6 +12,7 @@
 #include <string>
 
 #include "podlink/master_records.hpp"
+#include "podlink/message_wrappers.hpp"
 
 namespace podlink {
 namespace internal {
@@ -83,10 +84,10 @@ class MasterInterface {
   }
   // The caller owns the results.
   virtual MutableRunStepRequestWrapper *CreateRunStepRequest() {
-    return new MutableRunStepRequestWrapper;
+    return new InMemoryRunStepRequest;
   }
   virtual MutableRunStepResponseWrapper *CreateRunStepResponse() {
-    return new MutableRunStepResponseWrapper;
+    return new InMemoryRunStepResponse;
   }
   virtual Status CloseSession(CallOptions *, const CloseSessionRequest *,
                               CloseSessionResponse *) = 0;

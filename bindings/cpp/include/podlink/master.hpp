@@ -60,6 +60,7 @@ PodlinkCode RunFunction(void *function, PodlinkCall call, const PodlinkFunctionR
     RequestRoom room;
     auto result = PODLINK_INIT(PodlinkStepResult);
     result.values = room.Values(outputs);
+    PODLINK_RETURN_IF_ERROR(room.status());
     return Call(PodlinkCallReply, call, &result);
   });
 }
@@ -104,6 +105,7 @@ StatusOr<std::vector<Value>> CallFunction(PodlinkPeer peer, const std::string &n
   PODLINK_RETURN_IF_ERROR(CheckText(name, "name"));
   RequestRoom room;
   PodlinkBatchList in = room.Values(inputs), out{};
+  PODLINK_RETURN_IF_ERROR(room.status());
   PODLINK_RETURN_IF_ERROR(Call(PodlinkPeerCall, peer, name.c_str(), &in, within.timeout_us(),
                                within.cancellation(), &out));
   std::vector<Value> outputs;

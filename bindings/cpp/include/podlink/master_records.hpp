@@ -18,7 +18,7 @@ inline PodlinkSpan SpanOf(const std::string &bytes) { return {bytes.data(), byte
 // Holds what one request points to, besides the strings and tensors that it was made of.
 class RequestRoom {
  public:
-  // Not OK if some text would be cut short.
+  // Not OK if some text would be cut short, or a tensor cannot be described.
   const Status &status() const { return status_; }
 
   const char *Text(const std::string &text) {
@@ -43,16 +43,23 @@ class RequestRoom {
   template <typename Item>
   PodlinkBatchList Values(const std::vector<Item> &items) {
     for (const Item &item : items)
-      batches_.push_back({&TensorOf(item).view(), 1, nullptr, 0, 0, false});
+      batches_.push_back({Keep(TensorOf(item).Describe()), 1, nullptr, 0, 0, false});
     return {batches_.data(), batches_.size(), 0};
   }
   PodlinkBatchList Values(const std::vector<Batch> &values) {
     for (const Batch &value : values)
-      batches_.push_back(DescribeBatch(value.tensors(), views_.emplace_front(), value.structure()));
+      batches_.push_back(
+          Keep(DescribeBatch(value.tensors(), views_.emplace_front(), value.structure())));
     return {batches_.data(), batches_.size(), 0};
   }
 
  private:
+  template <typename T>
+  T Keep(const StatusOr<T> &described) {
+    if (!described.ok()) status_.Update(described.status());
+    return described.value_or(T());
+  }
+
   static const std::string &NameOf(const std::string &name) { return name; }
   static const std::string &NameOf(const NamedTensorProto &named) { return named.name(); }
   static const Tensor &TensorOf(const Tensor &tensor) { return tensor; }

@@ -1,57 +1,24 @@
-// Reference-counted resources, and TensorFlow's manager of them.
+// TensorFlow's manager of reference-counted resources.
 #ifndef PODLINK_RESOURCE_MGR_HPP
 #define PODLINK_RESOURCE_MGR_HPP
 
-#include <atomic>
 #include <string>
 #include <typeinfo>
 
 #include "podlink/handle.hpp"
 #include "podlink/pod_state.h"
+#include "podlink/refcount.hpp"
 
 namespace podlink {
 
-// Made with `new`, which gives the first reference. The last Unref deletes it.
-class ResourceBase {
+class ResourceBase : public core::RefCounted {
  public:
-  ResourceBase() = default;
-  ResourceBase(const ResourceBase &) = delete;
-  ResourceBase &operator=(const ResourceBase &) = delete;
-
-  void Ref() const { references_.fetch_add(1, std::memory_order_relaxed); }
-  // Returns true if that was the last reference.
-  bool Unref() const {
-    if (references_.fetch_sub(1, std::memory_order_acq_rel) != 1) return false;
-    delete this;
-    return true;
-  }
-  bool RefCountIsOne() const { return references_.load(std::memory_order_acquire) == 1; }
   virtual std::string DebugString() const = 0;
+  virtual int64_t MemoryUsed() const { return 0; }
 
  protected:
-  virtual ~ResourceBase() = default;
-
- private:
-  mutable std::atomic<int64_t> references_{1};
+  ~ResourceBase() override = default;
 };
-
-namespace core {
-
-// Drops a reference, which may be null, at the end of a scope.
-class ScopedUnref {
- public:
-  explicit ScopedUnref(const ResourceBase *resource) : resource_(resource) {}
-  ScopedUnref(const ScopedUnref &) = delete;
-  ScopedUnref &operator=(const ScopedUnref &) = delete;
-  ~ScopedUnref() {
-    if (resource_) resource_->Unref();
-  }
-
- private:
-  const ResourceBase *resource_;
-};
-
-}  // namespace core
 
 // Maps a container, a type and a name to a resource, and holds one reference to each until it is
 // deleted or the manager is destroyed. Any thread may call any method.
@@ -79,19 +46,27 @@ class ResourceMgr {
   }
 
   // Gives a reference that the caller must drop.
-  template <typename T>
+  template <typename T, bool use_dynamic_cast = false>
   Status Lookup(const std::string &container, const std::string &name, T **resource) const {
-    if (!resource) return errors::InvalidArgument("look up \"", name, "\": the output is null");
-    Handle found;
-    void *object = nullptr;
-    PODLINK_RETURN_IF_ERROR(At(ResourceMgrLookup, container, typeid(T).name(), name, found.out()));
-    PODLINK_RETURN_IF_ERROR(internal::Call(PodlinkResourceObject, found.get(), &object));
-    // Types that are private to two files can have the same name.
-    T *typed = dynamic_cast<T *>(static_cast<ResourceBase *>(object));
-    if (!typed) return errors::NotFound("resource \"", name, "\" is of another type");
-    typed->Ref();
-    *resource = typed;
-    return {};
+    return Get(ResourceMgrLookup, container, name, resource);
+  }
+
+  // Lookup that first calls `creator(T **)` if there is no such resource. The manager takes over
+  // the reference that this gives. Other callers of the name wait, and try in turn if it fails.
+  template <typename T, bool use_dynamic_cast = false, typename Creator>
+  Status LookupOrCreate(const std::string &container, const std::string &name, T **resource,
+                        Creator creator, const Within &within = {}) {
+    auto create = [](void *context, PodlinkResource *out, PodlinkError *error) noexcept {
+      return internal::Report(error, [&]() -> Status {
+        T *made = nullptr;
+        PODLINK_RETURN_IF_ERROR((*static_cast<Creator *>(context))(&made));
+        if (!made) return errors::Internal("the creator of a resource returned OK, but made none");
+        return Wrap(made, out);
+      });
+    };
+    if (resource) *resource = nullptr;
+    return Get(PodlinkResourceMgrLookupOrCreate, container, name, resource, +create,
+               static_cast<void *>(&creator), within.timeout_us(), within.cancellation());
   }
 
   // Drops the manager's reference.
@@ -99,6 +74,15 @@ class ResourceMgr {
   Status Delete(const std::string &container, const std::string &name) {
     return At(ResourceMgrDelete, container, typeid(T).name(), name);
   }
+
+  // Delete for all that is in a container, which need not exist.
+  Status Cleanup(const std::string &container) {
+    PODLINK_RETURN_IF_ERROR(status_);
+    PODLINK_RETURN_IF_ERROR(internal::CheckText(container, "the container"));
+    return internal::Call(PodlinkResourceMgrCleanup, handle_.get(), container.c_str());
+  }
+  // Cleanup for every container.
+  void Clear() { PodlinkResourceMgrClear(handle_.get(), nullptr); }
 
  private:
   template <typename Function, typename... Rest>
@@ -115,9 +99,30 @@ class ResourceMgr {
              const std::string &name, ResourceBase *resource) {
     if (!resource) return errors::InvalidArgument("create \"", name, "\": the resource is null");
     Handle reference;  // if the manager takes it, releasing it again is refused, and harmless
-    Status status = internal::Call(PodlinkResourceCreate, resource, Drop, reference.out());
-    if (status.ok()) return At(function, container, type, name, reference.get());
-    resource->Unref();
+    PODLINK_RETURN_IF_ERROR(Wrap(resource, reference.out()));
+    return At(function, container, type, name, reference.get());
+  }
+
+  template <typename Function, typename T, typename... Rest>
+  Status Get(Function function, const std::string &container, const std::string &name, T **resource,
+             Rest... rest) const {
+    if (!resource) return errors::InvalidArgument("look up \"", name, "\": the output is null");
+    Handle found;
+    void *object = nullptr;
+    PODLINK_RETURN_IF_ERROR(At(function, container, typeid(T).name(), name, rest..., found.out()));
+    PODLINK_RETURN_IF_ERROR(internal::Call(PodlinkResourceObject, found.get(), &object));
+    // Types that are private to two files can have the same name.
+    T *typed = dynamic_cast<T *>(static_cast<ResourceBase *>(object));
+    if (!typed) return errors::NotFound("resource \"", name, "\" is of another type");
+    typed->Ref();
+    *resource = typed;
+    return {};
+  }
+
+  // Takes over a reference, even if it fails.
+  static Status Wrap(ResourceBase *resource, PodlinkResource *out) {
+    Status status = internal::Call(PodlinkResourceCreate, resource, Drop, out);
+    if (!status.ok()) resource->Unref();
     return status;
   }
 

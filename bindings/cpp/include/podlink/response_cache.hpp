@@ -62,10 +62,11 @@ class RpcResponseCache {
   void RequestFinished(int64_t request_id, const Tensor &tensor, bool is_dead, const Status &status,
                        uint64_t token = 0) {
     const Tensor kept = tensor;  // a callback may destroy the caller's
+    StatusOr<const PodlinkTensor *> view = kept.Describe();
     PodlinkError outcome;
-    status.CopyTo(&outcome);
-    Trigger(PodlinkFinishRequest, request_id, token, kept.IsInitialized() ? &kept.view() : nullptr,
-            is_dead, &outcome);
+    (status.ok() ? view.status() : status).CopyTo(&outcome);
+    Trigger(PodlinkFinishRequest, request_id, token,
+            kept.IsInitialized() ? view.value_or(nullptr) : nullptr, is_dead, &outcome);
   }
   void OnRequestFinished(int64_t request_id, const Tensor &tensor, bool is_dead,
                          const Status &status) {

@@ -9,50 +9,20 @@
 
 #include "podlink/batch.hpp"
 #include "podlink/source.h"
+#include "podlink/task_iterator.hpp"
 
 namespace podlink {
-
-inline constexpr int64_t kInfiniteCardinality = PODLINK_INFINITE_CARDINALITY;
-inline constexpr int64_t kUnknownCardinality = PODLINK_UNKNOWN_CARDINALITY;
-
-namespace model {
-class Model;  // tf.data's autotuning model, of which podlink has none
-}
-
-// What the user implements. The library calls GetNext on threads of its own, one call at a time,
-// and destroys the iterator on one of them. An exception reaches the reader as UNKNOWN.
-class TaskIterator {
- public:
-  virtual ~TaskIterator() = default;
-
-  // `element` starts empty and `end_of_sequence` false. The tensors are shared with the readers,
-  // not copied, so do not write to them afterwards.
-  virtual Status GetNext(std::vector<Tensor> &element, bool &end_of_sequence) = 0;
-  virtual int64_t Cardinality() const = 0;
-  // Names the tensors of every element, as Batch::FromNamed does. It is asked once, before GetNext.
-  virtual std::vector<std::string> TensorNames() const { return {}; }
-  // Asks a GetNext that is blocked, or about to start, to return. It runs on another thread.
-  virtual void OnCancel() noexcept {}
-
-  virtual StatusOr<std::vector<Tensor>> Save() {
-    return errors::Unimplemented("this iterator cannot be saved");
-  }
-  virtual Status Restore(const std::vector<Tensor> & /*saved*/) {
-    return errors::Unimplemented("this iterator cannot be restored");
-  }
-  virtual std::shared_ptr<model::Model> model() const { return nullptr; }
-};
 
 // Serves one runner or feed, and may be destroyed once that has taken it.
 class Source {
  public:
   // A source that the library pulls from.
-  static StatusOr<Source> FromIterator(std::unique_ptr<TaskIterator> iterator) {
+  static StatusOr<Source> FromIterator(std::unique_ptr<AnyTaskIterator> iterator) {
     if (!iterator) return errors::InvalidArgument("the source's iterator is null");
     int64_t cardinality = iterator->Cardinality();
     return FromIterator(std::move(iterator), cardinality);
   }
-  static StatusOr<Source> FromIterator(std::unique_ptr<TaskIterator> iterator,
+  static StatusOr<Source> FromIterator(std::unique_ptr<AnyTaskIterator> iterator,
                                        int64_t cardinality) {
     if (!iterator) return errors::InvalidArgument("the source's iterator is null");
     std::vector<std::string> names = iterator->TensorNames();
@@ -104,7 +74,7 @@ class Source {
 
  private:
   struct Puller {
-    std::unique_ptr<TaskIterator> iterator;
+    std::unique_ptr<AnyTaskIterator> iterator;
     size_t name_count;
     std::string structure;
     std::vector<Tensor> element;
@@ -115,11 +85,13 @@ class Source {
       return internal::Report(error, [&]() -> Status {
         auto &self = *static_cast<Puller *>(context);
         self.element.clear();
-        PODLINK_RETURN_IF_ERROR(self.iterator->GetNext(self.element, *end));
+        PODLINK_RETURN_IF_ERROR(self.iterator->NextForLibrary(self.element, *end));
         if (!*end && self.name_count > 0 && self.element.size() != self.name_count)
           return errors::InvalidArgument("the iterator gave ", self.element.size(),
                                          " tensors, but has ", self.name_count, " TensorNames");
-        *batch = internal::DescribeBatch(self.element, self.room, self.structure);
+        if (*end) self.element.clear();
+        PODLINK_ASSIGN_OR_RETURN(*batch,
+                                 internal::DescribeBatch(self.element, self.room, self.structure));
         return {};
       });
     }
@@ -134,7 +106,7 @@ class Source {
   Status PutWithStructure(const std::vector<Tensor> &tensors, std::string_view structure,
                           Within within) const {
     std::vector<PodlinkTensor> room;
-    PodlinkBatch batch = internal::DescribeBatch(tensors, room, structure);
+    PODLINK_ASSIGN_OR_RETURN(PodlinkBatch batch, internal::DescribeBatch(tensors, room, structure));
     PodlinkBatchList list{&batch, 1, 0};
     return internal::Call(PodlinkSourcePut, handle(), &list, within.timeout_us(),
                           within.cancellation());

@@ -13,6 +13,19 @@
 #include "podlink/core.h"
 
 namespace podlink {
+namespace internal {
+
+// How one of our types converts from another library's (In) and to it (Out). Only the optional
+// headers define bridges, so our classes are the same in files with and without those.
+template <typename Ours, typename Theirs>
+struct Bridge;
+
+template <typename Ours, typename Theirs>
+using IfIn = decltype(Bridge<Ours, std::decay_t<Theirs>>::In(std::declval<Theirs>()));
+template <typename Ours, typename Theirs>
+using IfOut = decltype(Bridge<std::decay_t<Ours>, Theirs>::Out(std::declval<Ours>()));
+
+}  // namespace internal
 
 enum class StatusCode : PodlinkCode {
   kOk = PODLINK_OK,
@@ -43,16 +56,30 @@ class [[nodiscard]] Status {
   explicit Status(const PodlinkError &error)
       : Status(static_cast<StatusCode>(error.code), error.message, error.type) {}
 
+  // With podlink/absl.hpp, these convert absl::StatusCode and absl::Status.
+  template <typename Code, typename = internal::IfIn<StatusCode, Code>>
+  Status(Code code, std::string_view message)
+      : Status(internal::Bridge<StatusCode, Code>::In(code), message) {}
+  template <typename Theirs, typename = internal::IfIn<Status, Theirs>>
+  Status(const Theirs &other) : Status(internal::Bridge<Status, Theirs>::In(other)) {}
+  template <typename Theirs, typename = internal::IfOut<Status, Theirs>>
+  operator Theirs() const {
+    return internal::Bridge<Status, Theirs>::Out(*this);
+  }
+
   bool ok() const { return code_ == StatusCode::kOk; }
   StatusCode code() const { return code_; }
   int raw_code() const { return static_cast<int>(code_); }
   const std::string &message() const { return message_; }
+  const std::string &error_message() const { return message_; }
   // The exception's class, such as "ValueError", if a host's own code failed. Otherwise empty.
   const std::string &type() const { return type_; }
   std::string ToString() const {
     return ok() ? "OK" : PodlinkCodeName(raw_code()) + (": " + message_);
   }
   void IgnoreError() const {}
+  // TensorFlow's macros call this. No location is kept.
+  Status WithSourceLocation() const { return *this; }
   // Keeps the first failure.
   void Update(const Status &other) {
     if (ok()) *this = other;
@@ -72,6 +99,11 @@ class [[nodiscard]] Status {
   friend std::ostream &operator<<(std::ostream &out, const Status &s) {
     return out << s.ToString();
   }
+  // For absl::StrCat.
+  template <typename Sink>
+  friend void AbslStringify(Sink &sink, const Status &status) {
+    sink.Append(status.ToString());
+  }
 
  private:
   StatusCode code_ = StatusCode::kOk;
@@ -79,6 +111,24 @@ class [[nodiscard]] Status {
 };
 
 inline Status OkStatus() { return {}; }
+
+#define PODLINK_EACH_FAILURE(X)              \
+  X(Cancelled, CANCELLED)                    \
+  X(Unknown, UNKNOWN)                        \
+  X(InvalidArgument, INVALID_ARGUMENT)       \
+  X(DeadlineExceeded, DEADLINE_EXCEEDED)     \
+  X(NotFound, NOT_FOUND)                     \
+  X(AlreadyExists, ALREADY_EXISTS)           \
+  X(PermissionDenied, PERMISSION_DENIED)     \
+  X(ResourceExhausted, RESOURCE_EXHAUSTED)   \
+  X(FailedPrecondition, FAILED_PRECONDITION) \
+  X(Aborted, ABORTED)                        \
+  X(OutOfRange, OUT_OF_RANGE)                \
+  X(Unimplemented, UNIMPLEMENTED)            \
+  X(Internal, INTERNAL)                      \
+  X(Unavailable, UNAVAILABLE)                \
+  X(DataLoss, DATA_LOSS)                     \
+  X(Unauthenticated, UNAUTHENTICATED)
 
 // For each code: errors::NotFound("cache ", 7), errors::IsNotFound(status) and error::NOT_FOUND.
 #define PODLINK_DEFINE_CODE(Name, NAME)                                                       \
@@ -94,22 +144,7 @@ inline Status OkStatus() { return {}; }
   }                                                                                           \
   inline bool Is##Name(const Status &status) { return status.code() == StatusCode::k##Name; } \
   }
-PODLINK_DEFINE_CODE(Cancelled, CANCELLED)
-PODLINK_DEFINE_CODE(Unknown, UNKNOWN)
-PODLINK_DEFINE_CODE(InvalidArgument, INVALID_ARGUMENT)
-PODLINK_DEFINE_CODE(DeadlineExceeded, DEADLINE_EXCEEDED)
-PODLINK_DEFINE_CODE(NotFound, NOT_FOUND)
-PODLINK_DEFINE_CODE(AlreadyExists, ALREADY_EXISTS)
-PODLINK_DEFINE_CODE(PermissionDenied, PERMISSION_DENIED)
-PODLINK_DEFINE_CODE(ResourceExhausted, RESOURCE_EXHAUSTED)
-PODLINK_DEFINE_CODE(FailedPrecondition, FAILED_PRECONDITION)
-PODLINK_DEFINE_CODE(Aborted, ABORTED)
-PODLINK_DEFINE_CODE(OutOfRange, OUT_OF_RANGE)
-PODLINK_DEFINE_CODE(Unimplemented, UNIMPLEMENTED)
-PODLINK_DEFINE_CODE(Internal, INTERNAL)
-PODLINK_DEFINE_CODE(Unavailable, UNAVAILABLE)
-PODLINK_DEFINE_CODE(DataLoss, DATA_LOSS)
-PODLINK_DEFINE_CODE(Unauthenticated, UNAUTHENTICATED)
+PODLINK_EACH_FAILURE(PODLINK_DEFINE_CODE)
 #undef PODLINK_DEFINE_CODE
 
 namespace error {
@@ -117,10 +152,22 @@ using Code = StatusCode;
 inline constexpr StatusCode OK = StatusCode::kOk;
 }  // namespace error
 
+namespace errors {
+// Adds a line to a failure's text.
+template <typename AnyStatus, typename... Parts>
+void AppendToMessage(AnyStatus *status, const Parts &...parts) {
+  Status old = *status;
+  *status = Status(old.code(), Unknown(old.message(), "\n\t", parts...).message(), old.type());
+}
+}  // namespace errors
+
 // A value, or the reason why there is none.
 template <typename T>
 class [[nodiscard]] StatusOr {
  public:
+  using value_type = T;
+
+  explicit StatusOr() : status_(StatusCode::kUnknown, "the StatusOr has not been set") {}
   StatusOr(Status failure)
       : status_(failure.ok() ? errors::Internal("a StatusOr was given OK and no value")
                              : std::move(failure)) {}
@@ -128,9 +175,30 @@ class [[nodiscard]] StatusOr {
   template <typename U, typename = std::enable_if_t<std::is_convertible_v<U, T> &&
                                                     !std::is_same_v<std::decay_t<U>, T>>>
   StatusOr(U &&value) : value_(std::forward<U>(value)) {}
+  template <typename U, typename = std::enable_if_t<std::conjunction_v<
+                            std::negation<std::is_same<U, T>>, std::is_convertible<U, T>,
+                            std::negation<std::is_convertible<StatusOr<U>, T>>>>>
+  StatusOr(StatusOr<U> other) : status_(other.status()) {
+    if (ok()) value_.emplace(*std::move(other));
+  }
+
+  // With podlink/absl.hpp, these convert absl::Status and absl::StatusOr.
+  template <typename Theirs, internal::IfIn<StatusOr, Theirs> * = nullptr>
+  StatusOr(Theirs &&other)
+      : StatusOr(
+            internal::Bridge<StatusOr, std::decay_t<Theirs>>::In(std::forward<Theirs>(other))) {}
+  template <typename Theirs, typename = internal::IfOut<const StatusOr &, Theirs>>
+  operator Theirs() const & {
+    return internal::Bridge<StatusOr, Theirs>::Out(*this);
+  }
+  template <typename Theirs, typename = internal::IfOut<StatusOr, Theirs>>
+  operator Theirs() && {
+    return internal::Bridge<StatusOr, Theirs>::Out(std::move(*this));
+  }
 
   bool ok() const { return status_.ok(); }
   const Status &status() const { return status_; }
+  void IgnoreError() const {}
 
   // Without a value, these throw std::bad_optional_access.
   T &value() & { return value_.value(); }
@@ -142,10 +210,34 @@ class [[nodiscard]] StatusOr {
   T *operator->() { return &value(); }
   const T *operator->() const { return &value(); }
 
+  template <typename U>
+  T value_or(U &&other) const & {
+    return value_.value_or(std::forward<U>(other));
+  }
+  template <typename U>
+  T value_or(U &&other) && {
+    return std::move(value_).value_or(std::forward<U>(other));
+  }
+  template <typename... Arguments>
+  T &emplace(Arguments &&...arguments) {
+    value_.emplace(std::forward<Arguments>(arguments)...);
+    status_ = {};
+    return *value_;
+  }
+
  private:
   Status status_;
   std::optional<T> value_;
 };
+
+template <typename T>
+auto operator==(const StatusOr<T> &a, const StatusOr<T> &b) -> decltype(bool(*a == *b)) {
+  return a.ok() && b.ok() ? *a == *b : a.status() == b.status();
+}
+template <typename T>
+auto operator!=(const StatusOr<T> &a, const StatusOr<T> &b) -> decltype(bool(*a == *b)) {
+  return !(a == b);
+}
 
 }  // namespace podlink
 

@@ -8,27 +8,18 @@
 #include <string>
 #include <vector>
 
+#include "podlink/message.hpp"
 #include "podlink/source.hpp"
 #include "podlink/task_runner.h"
 
 namespace podlink {
 
-// So that tensorflow::data::X becomes podlink::data::X.
-namespace data = ::podlink;
+// So that tensorflow::data::X becomes podlink::data::X, and code can be written inside it.
+namespace data {
+using namespace ::podlink;
+}
 
-// A field with the accessors that protobuf would give it.
-#define PODLINK_FIELD(Type, name)                                                   \
- public:                                                                            \
-  const Type &name() const { return name##_; }                                      \
-  void set_##name(Type value) { name##_ = std::move(value), has_##name##_ = true; } \
-  bool has_##name() const { return has_##name##_; }                                 \
-  void clear_##name() { name##_ = {}, has_##name##_ = false; }                      \
-                                                                                    \
- private:                                                                           \
-  Type name##_{};                                                                   \
-  bool has_##name##_ = false
-
-class GetElementRequest {
+class GetElementRequest : public internal::Message<GetElementRequest> {
   PODLINK_FIELD(int64_t, task_id);
   PODLINK_FIELD(int64_t, consumer_index);
   PODLINK_FIELD(int64_t, round_index);
@@ -37,7 +28,7 @@ class GetElementRequest {
   PODLINK_FIELD(std::string, trainer_id);
 };
 
-class TaskDef {
+class TaskDef : public internal::Message<TaskDef> {
   PODLINK_FIELD(int64_t, num_consumers);
   PODLINK_FIELD(std::string, worker_address);
   PODLINK_FIELD(bool, use_cross_trainer_cache);
@@ -50,15 +41,13 @@ class TaskDef {
 };
 
 namespace experimental {
-class WorkerConfig {
+class WorkerConfig : public internal::Message<WorkerConfig> {
   PODLINK_FIELD(int64_t, cross_trainer_cache_size_bytes);
   // podlink's own; see PodlinkWorkerConfig.
   PODLINK_FIELD(int64_t, prefetch_elements);
   PODLINK_FIELD(int64_t, prefetch_bytes);
 };
 }  // namespace experimental
-
-#undef PODLINK_FIELD
 
 struct GetElementResult {
   GetElementResult() = default;
@@ -89,7 +78,7 @@ struct GetElementResult {
 class TaskRunner {
  public:
   static Status Create(const experimental::WorkerConfig &worker_config, const TaskDef &task_def,
-                       std::unique_ptr<TaskIterator> iterator, std::unique_ptr<TaskRunner> &out);
+                       std::unique_ptr<AnyTaskIterator> iterator, std::unique_ptr<TaskRunner> &out);
 
   virtual ~TaskRunner() = default;
   virtual Status GetNext(const GetElementRequest &request, GetElementResult &result) = 0;
@@ -144,7 +133,7 @@ class BasicTaskRunner : public TaskRunner {
     int64_t cardinality = kUnknownCardinality;
   };
 
-  BasicTaskRunner(std::unique_ptr<TaskIterator> iterator, const Plan &plan)
+  BasicTaskRunner(std::unique_ptr<AnyTaskIterator> iterator, const Plan &plan)
       : model_(iterator ? iterator->model() : nullptr) {
     StatusOr<Source> source = Source::FromIterator(std::move(iterator), plan.cardinality);
     status_ = source.ok() ? Start(plan.config, plan.task, *source) : source.status();
@@ -170,7 +159,7 @@ class BasicTaskRunner : public TaskRunner {
 // Gives each outcome of the iterator to exactly one call, in order.
 class FirstComeFirstServedTaskRunner : public BasicTaskRunner {
  public:
-  explicit FirstComeFirstServedTaskRunner(std::unique_ptr<TaskIterator> iterator)
+  explicit FirstComeFirstServedTaskRunner(std::unique_ptr<AnyTaskIterator> iterator)
       : BasicTaskRunner(std::move(iterator), {}) {}
 
   using BasicTaskRunner::GetNext;
@@ -178,19 +167,19 @@ class FirstComeFirstServedTaskRunner : public BasicTaskRunner {
 
  private:
   friend class TaskRunner;
-  FirstComeFirstServedTaskRunner(const Plan &plan, std::unique_ptr<TaskIterator> iterator)
+  FirstComeFirstServedTaskRunner(const Plan &plan, std::unique_ptr<AnyTaskIterator> iterator)
       : BasicTaskRunner(std::move(iterator), plan) {}
 };
 
 // Lets each trainer read a sliding window of one endless stream at its own pace.
 class CachingTaskRunner : public BasicTaskRunner {
  public:
-  explicit CachingTaskRunner(std::unique_ptr<TaskIterator> iterator, size_t max_cache_size_bytes)
+  explicit CachingTaskRunner(std::unique_ptr<AnyTaskIterator> iterator, size_t max_cache_size_bytes)
       : BasicTaskRunner(std::move(iterator), PlanFor(max_cache_size_bytes)) {}
 
  private:
   friend class TaskRunner;
-  CachingTaskRunner(const Plan &plan, std::unique_ptr<TaskIterator> iterator)
+  CachingTaskRunner(const Plan &plan, std::unique_ptr<AnyTaskIterator> iterator)
       : BasicTaskRunner(std::move(iterator), plan) {}
 
   static Plan PlanFor(size_t bytes) {
@@ -206,13 +195,13 @@ class CachingTaskRunner : public BasicTaskRunner {
 // Serves consumers in lockstep: each round gives the next element to each of them.
 class RoundRobinTaskRunner : public BasicTaskRunner {
  public:
-  RoundRobinTaskRunner(std::unique_ptr<TaskIterator> iterator, int64_t num_consumers,
+  RoundRobinTaskRunner(std::unique_ptr<AnyTaskIterator> iterator, int64_t num_consumers,
                        std::string /*worker_address*/)
       : BasicTaskRunner(std::move(iterator), PlanFor(num_consumers)) {}
 
  private:
   friend class TaskRunner;
-  RoundRobinTaskRunner(const Plan &plan, std::unique_ptr<TaskIterator> iterator)
+  RoundRobinTaskRunner(const Plan &plan, std::unique_ptr<AnyTaskIterator> iterator)
       : BasicTaskRunner(std::move(iterator), plan) {}
 
   static Plan PlanFor(int64_t num_consumers) {
@@ -223,7 +212,7 @@ class RoundRobinTaskRunner : public BasicTaskRunner {
 };
 
 inline Status TaskRunner::Create(const experimental::WorkerConfig &worker_config,
-                                 const TaskDef &task_def, std::unique_ptr<TaskIterator> iterator,
+                                 const TaskDef &task_def, std::unique_ptr<AnyTaskIterator> iterator,
                                  std::unique_ptr<TaskRunner> &out) {
   BasicTaskRunner::Plan plan{worker_config, task_def};
   std::unique_ptr<BasicTaskRunner> runner;

@@ -3,132 +3,79 @@
 #define PODLINK_TENSOR_HPP
 
 #include <algorithm>
-#include <complex>
 #include <cstdint>
-#include <initializer_list>
+#include <cstring>
 #include <memory>
+#include <ostream>
 #include <string_view>
 #include <type_traits>
 #include <vector>
 
-#include "podlink/handle.hpp"
-#include "podlink/tensor.h"
+#include "podlink/tensor_items.hpp"
+#include "podlink/tensor_shape.hpp"
+#include "podlink/tensor_strings.hpp"
+#include "podlink/tensor_text.hpp"
 
 namespace podlink {
 
-// A PodlinkDType as one number, so every type has a value whether or not it has a name.
-enum DataType : uint16_t {
-  DT_INVALID = 0,
-  DT_BOOL = PODLINK_BOOL << 8 | 8,
-  DT_INT8 = PODLINK_INT << 8 | 8,
-  DT_INT16 = PODLINK_INT << 8 | 16,
-  DT_INT32 = PODLINK_INT << 8 | 32,
-  DT_INT64 = PODLINK_INT << 8 | 64,
-  DT_UINT8 = PODLINK_UINT << 8 | 8,
-  DT_UINT16 = PODLINK_UINT << 8 | 16,
-  DT_UINT32 = PODLINK_UINT << 8 | 32,
-  DT_UINT64 = PODLINK_UINT << 8 | 64,
-  DT_HALF = PODLINK_FLOAT << 8 | 16,
-  DT_FLOAT = PODLINK_FLOAT << 8 | 32,
-  DT_DOUBLE = PODLINK_FLOAT << 8 | 64,
-  DT_BFLOAT16 = PODLINK_BFLOAT << 8 | 16,
-  DT_COMPLEX64 = PODLINK_COMPLEX << 8 | 64,
-  DT_COMPLEX128 = PODLINK_COMPLEX << 8 | 128,
-  DT_FLOAT8_E4M3FN = PODLINK_FLOAT8_E4M3FN << 8 | 8,
-  DT_FLOAT8_E5M2 = PODLINK_FLOAT8_E5M2 << 8 | 8,
-};
-
-constexpr DataType ToDataType(PodlinkDType dtype) {
-  return static_cast<DataType>(dtype.kind << 8 | dtype.bits);
-}
-
-constexpr PodlinkDType ToDType(DataType type) {
-  return {static_cast<uint8_t>(type >> 8), static_cast<uint8_t>(type)};
-}
-
-// The DataType of a C++ type, or DT_INVALID.
-template <typename T>
-constexpr DataType DataTypeOf() {
-  if constexpr (std::is_same_v<T, bool>) return DT_BOOL;
-  if constexpr (std::is_same_v<T, float>) return DT_FLOAT;
-  if constexpr (std::is_same_v<T, double>) return DT_DOUBLE;
-  if constexpr (std::is_same_v<T, std::complex<float>>) return DT_COMPLEX64;
-  if constexpr (std::is_same_v<T, std::complex<double>>) return DT_COMPLEX128;
-  if constexpr (std::is_integral_v<T>)
-    return ToDataType({std::is_signed_v<T> ? PODLINK_INT : PODLINK_UINT, 8 * sizeof(T)});
-  return DT_INVALID;
-}
-
-class TensorShape {
- public:
-  TensorShape() = default;
-  TensorShape(std::initializer_list<int64_t> sizes) : sizes_(sizes) {}
-  explicit TensorShape(std::vector<int64_t> sizes) : sizes_(std::move(sizes)) {}
-
-  int dims() const { return static_cast<int>(sizes_.size()); }
-  int64_t dim_size(int axis) const { return sizes_.at(static_cast<size_t>(axis)); }
-  const std::vector<int64_t> &dim_sizes() const { return sizes_; }
-  int64_t num_elements() const {
-    uint64_t count = 1;
-    for (int64_t size : sizes_) count *= static_cast<uint64_t>(size);
-    return static_cast<int64_t>(count);
-  }
-
-  friend bool operator==(const TensorShape &a, const TensorShape &b) {
-    return a.sizes_ == b.sizes_;
-  }
-  friend bool operator!=(const TensorShape &a, const TensorShape &b) { return !(a == b); }
-
- private:
-  std::vector<int64_t> sizes_;
-};
-
-// A tensor's items in a row. It owns nothing.
-template <typename T>
-class Items {
- public:
-  Items(T *data, size_t size) : data_(data), size_(size) {}
-  T *data() const { return data_; }
-  size_t size() const { return size_; }
-  T *begin() const { return data_; }
-  T *end() const { return data_ + size_; }
-  T &operator()(size_t i = 0) const { return data_[i]; }
-  T &operator[](size_t i) const { return data_[i]; }
-
- private:
-  T *data_;
-  size_t size_;
-};
+class Tensor;
+// The master's messages hold tensors as they are.
+using TensorProto = Tensor;
 
 // Copies share the memory, which lives until the last of them and the library are done with it.
+// Strings are the exception: the library takes and gives copies of them.
+//
+// A misuse that TensorFlow would abort on throws std::invalid_argument. Without exceptions it
+// prints that message and aborts.
 class Tensor {
  public:
   // No tensor at all.
   Tensor() = default;
-  // Arbitrary contents. Where Allocate would fail, the tensor is not IsInitialized().
+  // Arbitrary numbers, or empty strings. Where Allocate would fail, it is not IsInitialized().
   Tensor(DataType type, const TensorShape &shape) {
     if (StatusOr<Tensor> made = Allocate(type, shape); made.ok()) *this = *std::move(made);
   }
+  explicit Tensor(DataType type) : Tensor(type, {0}) {}
   template <typename T, typename = std::enable_if_t<DataTypeOf<T>() != DT_INVALID>>
   explicit Tensor(T value) : Tensor(DataTypeOf<T>(), {}) {
-    if (IsInitialized()) scalar<T>()() = value;
+    if (IsInitialized()) scalar<T>()() = std::move(value);
   }
+  explicit Tensor(const char *text) : Tensor(tstring(text)) {}
   // A view from the library, whose memory and shape `owner` keeps alive.
   Tensor(const PodlinkTensor &view, std::shared_ptr<const Handle> owner)
-      : view_(view), owner_(std::move(owner)) {}
+      : view_(view), owner_(std::move(owner)) {
+    if (dtype() == DT_STRING) *this = OrFailed(Of(internal::Strings::Unpack(view)));
+  }
+
+  // With podlink/tensorflow.hpp or podlink/torch.hpp, these convert that framework's tensors. One
+  // that podlink cannot take has a status(). The other way, a failure is a misuse; see Convert.
+  template <typename Theirs, internal::IfIn<Tensor, Theirs> * = nullptr>
+  Tensor(const Theirs &other) : Tensor(OrFailed(internal::Bridge<Tensor, Theirs>::In(other))) {}
+  template <typename Theirs, typename = internal::IfOut<Tensor, Theirs>>
+  operator Theirs() const {
+    return internal::ValueOrRaise(internal::Bridge<Tensor, Theirs>::Out(*this));
+  }
 
   Tensor(const Tensor &) = default;
   Tensor &operator=(const Tensor &) = default;
   Tensor(Tensor &&other) noexcept
-      : view_(std::exchange(other.view_, {})), owner_(std::move(other.owner_)) {}
+      : view_(std::exchange(other.view_, {})),
+        owner_(std::move(other.owner_)),
+        failure_(std::exchange(other.failure_, nullptr)) {}
   Tensor &operator=(Tensor &&other) noexcept {
     view_ = std::exchange(other.view_, {});
+    failure_ = std::exchange(other.failure_, nullptr);
     owner_ = std::exchange(other.owner_, nullptr);
     return *this;
   }
 
   static StatusOr<Tensor> Allocate(DataType type, const TensorShape &shape) {
+    if (type == DT_STRING) return Of(internal::Strings::Allocate(shape));
     return Receive(PodlinkTensorAllocate, ToDType(type), shape.dim_sizes().data(), shape.dims());
+  }
+  static Status BuildTensor(DataType type, const TensorShape &shape, Tensor *out) {
+    PODLINK_ASSIGN_OR_RETURN(*out, Allocate(type, shape));
+    return {};
   }
   // Shares, borrows or copies any memory, by the rules of podlink/tensor.h.
   static StatusOr<Tensor> Hold(const PodlinkTensor &view) {
@@ -139,17 +86,23 @@ class Tensor {
   }
   StatusOr<DLManagedTensorVersioned *> ToDLPack() const {
     DLManagedTensorVersioned *managed = nullptr;
-    PODLINK_RETURN_IF_ERROR(internal::Call(PodlinkTensorToDLPack, &view_, &managed));
+    PODLINK_ASSIGN_OR_RETURN(const PodlinkTensor *view, Describe());
+    PODLINK_RETURN_IF_ERROR(internal::Call(PodlinkTensorToDLPack, view, &managed));
     return managed;
   }
 
-  bool IsInitialized() const { return owner_ != nullptr; }
+  bool IsInitialized() const { return owner_ && !failure_; }
+  // Why a conversion or a copy left it uninitialized. Calls that are given the tensor report that.
+  Status status() const { return failure_ ? *failure_ : Status(); }
   // True for one from DLPack with the read-only flag. Read it, but do not write to it.
   bool IsReadOnly() const {
     bool read_only = false;
     PodlinkTensorIsReadOnly(&view_, &read_only, nullptr);
     return read_only;
   }
+  // To 64 bytes, as Eigen wants. podlink's own accessors do not need that.
+  bool IsAligned() const { return strings() || reinterpret_cast<uintptr_t>(view_.data) % 64 == 0; }
+
   DataType dtype() const { return ToDataType(view_.dtype); }
   TensorShape shape() const {
     return TensorShape(std::vector<int64_t>(view_.shape, view_.shape + view_.rank));
@@ -157,23 +110,103 @@ class Tensor {
   int dims() const { return view_.rank; }
   int64_t dim_size(int axis) const { return shape().dim_size(axis); }
   int64_t NumElements() const {
-    return IsInitialized() ? static_cast<int64_t>(TotalBytes() / (view_.dtype.bits / 8U)) : 0;
+    return IsInitialized() ? static_cast<int64_t>(view_.data_bytes / ItemBytes()) : 0;
   }
-  size_t TotalBytes() const { return view_.data_bytes; }
-  void *data() const { return view_.data; }
-  std::string_view tensor_data() const { return {static_cast<const char *>(data()), TotalBytes()}; }
-  bool SharesBufferWith(const Tensor &other) const { return data() && data() == other.data(); }
-  // For the C interface. It is valid as long as the tensor is.
-  const PodlinkTensor &view() const { return view_; }
+  bool IsSameSize(const Tensor &other) const { return shape() == other.shape(); }
+  // A string counts as its length and 8.
+  size_t TotalBytes() const { return strings() ? strings()->PackedBytes() : view_.data_bytes; }
+  size_t AllocatedBytes() const { return TotalBytes(); }
+  // Whether the two have any item in common.
+  bool SharesBufferWith(const Tensor &other) const {
+    auto start = reinterpret_cast<uintptr_t>(view_.data);
+    auto other_start = reinterpret_cast<uintptr_t>(other.view_.data);
+    return std::max(start, other_start) <
+           std::min(start + view_.data_bytes, other_start + other.view_.data_bytes);
+  }
 
-  // These are empty unless T is the tensor's type.
+  void *data() const {
+    if (strings())
+      internal::Raise(
+          errors::InvalidArgument("a string tensor has no data(); use flat<tstring>()"));
+    return view_.data;
+  }
+  std::string_view tensor_data() const {
+    const PodlinkTensor &bytes = view();
+    return {static_cast<const char *>(bytes.data), bytes.data_bytes};
+  }
+  // For the C interface. It is valid as long as the tensor is, or until one of its strings changes.
+  const PodlinkTensor &view() const {
+    return strings() ? *internal::ValueOrRaise(strings()->Pack()) : view_;
+  }
+  // view() that reports a failure to pack strings, and the tensor's own status().
+  StatusOr<const PodlinkTensor *> Describe() const {
+    if (failure_) return *failure_;
+    if (strings()) return strings()->Pack();
+    return &view_;
+  }
+
+  // These three share the memory. Slice and SubSlice cut along the first axis.
+  Tensor Slice(int64_t start, int64_t limit) const {
+    TensorShape rows = CheckRows(start, limit);
+    rows.set_dim(0, limit - start);
+    return Part(start * RowItems(), rows);
+  }
+  Tensor SubSlice(int64_t index) const {
+    TensorShape row = CheckRows(index, std::min(index, INT64_MAX - 1) + 1);
+    row.RemoveDim(0);
+    return Part(index * RowItems(), row);
+  }
+  // Returns false, and changes nothing, unless `shape` has as many items as `other`.
+  [[nodiscard]] bool CopyFrom(const Tensor &other, const TensorShape &shape) {
+    if (!other.Fits(shape)) return false;
+    *this = other.Part(0, shape);
+    return true;
+  }
+
+  // These copy the items, as encoding and decoding would.
+  void AsProtoField(TensorProto *proto) const { *proto = Clone(); }
+  void AsProtoTensorContent(TensorProto *proto) const { *proto = Clone(); }
+  [[nodiscard]] bool FromProto(const TensorProto &proto) {
+    Tensor copy = proto.Clone();
+    if (!copy.IsInitialized()) return false;
+    *this = std::move(copy);
+    return true;
+  }
+  // A copy with memory of its own.
+  Tensor Clone() const {
+    if (!IsInitialized()) return *this;
+    Tensor copy = OrFailed(Allocate(dtype(), shape()));
+    if (copy.strings()) {
+      std::copy_n(strings()->items(), strings()->count(), copy.strings()->items());
+    } else if (copy.view_.data) {
+      std::memcpy(copy.view_.data, view_.data, view_.data_bytes);
+    }
+    return copy;
+  }
+
+  // All the items, or with a `max_entries` that is not negative the first ones.
+  std::string SummarizeValue(int64_t max_entries) const {
+    if (!IsInitialized()) return failure_ ? failure_->ToString() : "";
+    int64_t shown = max_entries < 0 ? NumElements() : std::min(max_entries, NumElements());
+    return internal::Summary(dtype(), view_.data, shape(), shown);
+  }
+  std::string DebugString(int num_values = 3) const {
+    return "Tensor<type: " + DataTypeString(dtype()) + " shape: " + shape().DebugString() +
+           " values: " + SummarizeValue(num_values) + ">";
+  }
+  friend std::ostream &operator<<(std::ostream &out, const Tensor &tensor) {
+    return out << tensor.DebugString();
+  }
+
+  // Whatever the rank, these give all the items. They are empty unless T is the tensor's type, and
+  // to reach for an item then is a misuse.
   template <typename T>
   Items<T> flat() {
-    return items<T>();
+    return Flat<T>();
   }
   template <typename T>
   Items<const T> flat() const {
-    return items<const T>();
+    return Flat<const T>();
   }
   template <typename T>
   Items<T> vec() {
@@ -192,33 +225,184 @@ class Tensor {
     return flat<T>();
   }
 
+  // With these, another type, rank or number of items is a misuse.
+  template <typename T>
+  Items<T> unaligned_flat() {
+    return Folded<T, 1>(0);
+  }
+  template <typename T>
+  Items<const T> unaligned_flat() const {
+    return Folded<const T, 1>(0);
+  }
+  template <typename T>
+  Items<T, 2> matrix() {
+    return tensor<T, 2>();
+  }
+  template <typename T>
+  Items<const T, 2> matrix() const {
+    return tensor<T, 2>();
+  }
+  template <typename T, size_t Rank>
+  Items<T, Rank> tensor() {
+    return Shaped<T, Rank>(shape());
+  }
+  template <typename T, size_t Rank>
+  Items<const T, Rank> tensor() const {
+    return Shaped<const T, Rank>(shape());
+  }
+  template <typename T, size_t Rank>
+  Items<T, Rank> shaped(const std::vector<int64_t> &sizes) {
+    return Shaped<T, Rank>(TensorShape(sizes));
+  }
+  template <typename T, size_t Rank>
+  Items<const T, Rank> shaped(const std::vector<int64_t> &sizes) const {
+    return Shaped<const T, Rank>(TensorShape(sizes));
+  }
+  // Keeps the last axes, and joins the others.
+  template <typename T, size_t Rank = 2>
+  Items<T, Rank> flat_inner_dims() {
+    return Folded<T, Rank>(dims() - int{Rank});
+  }
+  template <typename T, size_t Rank = 2>
+  Items<const T, Rank> flat_inner_dims() const {
+    return Folded<const T, Rank>(dims() - int{Rank});
+  }
+  // Keeps the first axes, and joins the others.
+  template <typename T, size_t Rank = 2>
+  Items<T, Rank> flat_outer_dims() {
+    return Folded<T, Rank>(0);
+  }
+  template <typename T, size_t Rank = 2>
+  Items<const T, Rank> flat_outer_dims() const {
+    return Folded<const T, Rank>(0);
+  }
+
  private:
   template <typename Function, typename... Arguments>
   static StatusOr<Tensor> Receive(Function function, Arguments... arguments) {
     PodlinkTensor view{};
     PODLINK_RETURN_IF_ERROR(internal::Call(function, arguments..., &view));
-    return Tensor(view, std::make_shared<const Handle>(Handle(view.owner)));
+    Tensor tensor(view, std::make_shared<const Handle>(Handle(view.owner)));
+    if (tensor.failure_) return *tensor.failure_;
+    return tensor;
+  }
+
+  static StatusOr<Tensor> Of(StatusOr<std::shared_ptr<internal::Strings>> made) {
+    PODLINK_ASSIGN_OR_RETURN(auto strings, std::move(made));
+    Tensor tensor;
+    tensor.view_.data = strings->items();
+    tensor.view_.data_bytes = strings->count() * sizeof(tstring);
+    tensor.view_.shape = strings->shape().dim_sizes().data();
+    tensor.view_.rank = strings->shape().dims();
+    tensor.view_.dtype = ToDType(DT_STRING);
+    tensor.owner_ = std::move(strings);
+    return tensor;
+  }
+
+  static Tensor OrFailed(StatusOr<Tensor> made) {
+    if (made.ok()) return *std::move(made);
+    Tensor failed;
+    failed.owner_ = std::make_shared<const Status>(made.status());
+    failed.failure_ = static_cast<const Status *>(failed.owner_.get());
+    return failed;
+  }
+
+  const internal::Strings *strings() const {
+    return dtype() == DT_STRING ? static_cast<const internal::Strings *>(owner_.get()) : nullptr;
+  }
+  size_t ItemBytes() const { return strings() ? sizeof(tstring) : view_.dtype.bits / 8U; }
+  int64_t RowItems() const { return NumElements() / std::max<int64_t>(view_.shape[0], 1); }
+
+  bool Fits(const TensorShape &shape) const {
+    int64_t count = 1;
+    for (int64_t size : shape.dim_sizes())
+      if (size < 0 || __builtin_mul_overflow(count, size, &count)) return false;
+    return IsInitialized() && count == NumElements();
+  }
+
+  TensorShape CheckRows(int64_t start, int64_t limit) const {
+    if (failure_) internal::Raise(*failure_);
+    if (dims() == 0 || start < 0 || start > limit || limit > view_.shape[0])
+      internal::Raise(errors::InvalidArgument("a tensor of shape ", shape(), " has no rows from ",
+                                              start, " up to ", limit));
+    return shape();
+  }
+
+  Tensor Part(int64_t first_item, const TensorShape &shape) const {
+    auto first = static_cast<size_t>(first_item);
+    if (strings()) return OrFailed(Of(strings()->Part(first, shape)));
+    PodlinkTensor part = view_;
+    part.data = static_cast<char *>(view_.data) + first * ItemBytes();
+    part.data_bytes = static_cast<size_t>(shape.num_elements()) * ItemBytes();
+    part.shape = shape.dim_sizes().data();
+    part.rank = shape.dims();
+    return OrFailed(Hold(part));
   }
 
   template <typename T>
-  Items<T> items() const {
-    if (DataTypeOf<std::remove_const_t<T>>() != dtype()) return {nullptr, 0};
-    return {static_cast<T *>(data()), TotalBytes() / sizeof(T)};
+  Items<T> Flat() const {
+    if (DataTypeOf<std::remove_const_t<T>>() == dtype() && dtype() != DT_INVALID)
+      return {static_cast<T *>(view_.data), view_.data_bytes / sizeof(T)};
+    if (failure_) internal::Raise(*failure_);
+    return Items<T>(dtype());
   }
 
-  PodlinkTensor view_{};
-  std::shared_ptr<const Handle> owner_;
+  template <typename T, size_t Rank>
+  Items<T, Rank> Shaped(const TensorShape &wanted) const {
+    Items<T> all = Flat<T>();
+    all.CheckType();
+    if (wanted.dims() != int{Rank} || !Fits(wanted))
+      internal::Raise(errors::InvalidArgument("view a tensor of shape ", shape(), " as ", wanted,
+                                              " with ", Rank, " axes: the two do not agree"));
+    typename Items<T, Rank>::Dimensions sizes{};
+    std::copy_n(wanted.dim_sizes().begin(), Rank, sizes.begin());
+    return {all.begin(), all.size(), sizes};
+  }
+
+  // Axis `first` becomes axis 0. Those that fall outside the result join its outermost ones.
+  template <typename T, size_t Rank>
+  Items<T, Rank> Folded(int first) const {
+    static_assert(Rank > 0);
+    std::vector<int64_t> sizes(Rank, 1);
+    for (int axis = 0; axis < dims(); axis++)
+      sizes[static_cast<size_t>(std::clamp(axis - first, 0, int{Rank} - 1))] *= view_.shape[axis];
+    return Shaped<T, Rank>(TensorShape(std::move(sizes)));
+  }
+
+  PodlinkTensor view_{};               // for strings, its data is their array
+  std::shared_ptr<const void> owner_;  // a Handle, the Strings, or *failure_
+  const Status *failure_ = nullptr;
 };
+
+namespace tensor {
+
+inline Tensor DeepCopy(const Tensor &other) { return other.Clone(); }
+
+// Copies into `output`, which has the same type and number of items.
+inline void DeepCopy(const Tensor &input, Tensor *output) {
+  if (input.dtype() != output->dtype() || input.NumElements() != output->NumElements())
+    internal::Raise(errors::InvalidArgument("copy ", input.DebugString(0), " into ",
+                                            output->DebugString(0), ": the two do not agree"));
+  if (input.dtype() == DT_STRING) {
+    output->flat<tstring>() = input.flat<tstring>();
+  } else if (input.NumElements() > 0) {
+    std::memmove(output->data(), input.data(), input.TotalBytes());
+  }
+}
+
+}  // namespace tensor
 
 namespace internal {
 
 // Gives tensors with a common owner one each, so that keeping one does not keep the others.
 inline void SplitOwner(std::vector<Tensor> &tensors) {
   constexpr size_t kTogetherBytes = 4 << 10;  // not worth an owner each
+  if (tensors.size() < 2) return;
   size_t bytes = 0;
   for (const Tensor &tensor : tensors) bytes += tensor.TotalBytes();
-  if (tensors.size() < 2 || bytes <= kTogetherBytes) return;
+  if (bytes <= kTogetherBytes) return;
   for (Tensor &tensor : tensors) {
+    if (tensor.dtype() == DT_STRING) continue;  // a copy already
     if (StatusOr<Tensor> held = Tensor::Hold(tensor.view()); held.ok()) tensor = *std::move(held);
   }
 }
@@ -234,11 +418,18 @@ inline std::vector<Tensor> TakeBatch(const PodlinkBatch &batch) {
 }
 
 // Describes tensors as a batch, which is valid as long as the arguments are.
-inline PodlinkBatch DescribeBatch(const std::vector<Tensor> &tensors,
-                                  std::vector<PodlinkTensor> &room,
-                                  std::string_view structure = {}) {
+inline StatusOr<PodlinkBatch> DescribeBatch(const std::vector<Tensor> &tensors,
+                                            std::vector<PodlinkTensor> &room,
+                                            std::string_view structure = {}) {
   room.clear();
-  for (const Tensor &tensor : tensors) room.push_back(tensor.view());
+  for (const Tensor &tensor : tensors) {
+    if (tensor.IsInitialized() && tensor.dtype() != DT_STRING) {  // spares a Status for each
+      room.push_back(tensor.view());
+      continue;
+    }
+    PODLINK_ASSIGN_OR_RETURN(const PodlinkTensor *view, tensor.Describe());
+    room.push_back(*view);
+  }
   PodlinkBatch batch{};
   batch.tensors = room.data();
   batch.count = room.size();

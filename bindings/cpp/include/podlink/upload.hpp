@@ -25,7 +25,7 @@ class Upload {
                         " destinations");
     }
     std::vector<PodlinkTensor> room;
-    PodlinkBatch batch = internal::DescribeBatch(tensors, room);
+    PODLINK_ASSIGN_OR_RETURN(PodlinkBatch batch, internal::DescribeBatch(tensors, room));
     Upload upload;
     PODLINK_RETURN_IF_ERROR(internal::Call(PodlinkUploadStart, &batch, device, destinations.data(),
                                            stream.handle(), upload.handle_.out()));
