@@ -1,6 +1,7 @@
-"""Sources that run PyTorch: a DataLoader that forks, and one that is computing at exit."""
+"""Programs that run PyTorch: a DataLoader that forks, a source that computes at exit, and C++."""
 
 import pytest
+from cpp_host import build_and_run, wheel
 from helpers import run_script
 
 FORKING = """
@@ -46,3 +47,12 @@ def test_a_forking_loader_serves_and_exit_is_clean(when):
 
 def test_exit_is_clean_while_the_source_is_inside_pytorch():
     run_script(COMPUTING, flags=["-Wignore"])
+
+
+@pytest.mark.timeout(900)
+def test_cpp_tensors_convert(tmp_path):
+    torch = wheel("torch")
+    libraries = [torch / "lib/libtorch_cpu.so", torch / "lib/libc10.so"]
+    build_and_run(
+        tmp_path, ["torch_host.cc"], ["-std=c++20", "-isystem", torch / "include"], libraries
+    )
