@@ -6,7 +6,9 @@ from pathlib import Path
 
 from helpers import ROOT, link_flags, run
 
-HEADERS = ROOT / "bindings/cpp/include"
+HEADERS = ROOT / "bindings/cpp/include/podlink"
+COMPILER = [os.environ.get("CXX", "c++"), "-std=c++17", "-Wall", "-Wextra", "-Werror", "-pthread"]
+COMPILER += [f"-I{ROOT}/include", f"-I{HEADERS.parent}"]
 
 
 def wheel(name):
@@ -16,11 +18,9 @@ def wheel(name):
 def build_and_run(folder, sources, flags, libraries):
     """Adds a file that is compiled without the framework's flags, and so without its headers."""
     tests = ROOT / "bindings/cpp/tests"
-    compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-Wall", "-Wextra", "-Werror"]
-    compiler += ["-pthread", f"-I{ROOT}/include", f"-I{HEADERS}"]
-    run(*compiler, "-c", tests / "plain_file.cc", cwd=folder)
+    run(*COMPILER, "-c", tests / "plain_file.cc", cwd=folder)
     linked = [*link_flags(), "-lgtest_main", "-lgtest"]
     for library in libraries:
         linked += [library, f"-Wl,-rpath,{library.parent}"]
-    run(*compiler, *flags, "plain_file.o", *(tests / s for s in sources), *linked, cwd=folder)
+    run(*COMPILER, *flags, "plain_file.o", *(tests / s for s in sources), *linked, cwd=folder)
     run(folder / "a.out", "--gtest_brief=1", timeout=240)

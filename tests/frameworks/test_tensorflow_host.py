@@ -1,5 +1,17 @@
 import pytest
-from cpp_host import build_and_run, wheel
+from cpp_host import COMPILER, HEADERS, build_and_run, wheel
+from helpers import run
+
+
+def test_podlink_hpp_includes_all_but_the_optional_headers():
+    used = run(*COMPILER, "-MM", "-xc++", HEADERS / "podlink.hpp").split()
+    left_out = sorted(header.name for header in HEADERS.iterdir() if str(header) not in used)
+    assert left_out == ["absl.hpp", "tensorflow.hpp", "torch.hpp"]
+
+
+def test_the_abseil_header_stands_alone_and_needs_no_exceptions():
+    flags = ["-isystem", wheel("tensorflow") / "include", "-fno-exceptions", "-fsyntax-only"]
+    run(*COMPILER, *flags, "-xc++", HEADERS / "absl.hpp")
 
 
 @pytest.mark.timeout(900)

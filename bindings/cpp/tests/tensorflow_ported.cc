@@ -48,7 +48,11 @@ absl::StatusOr<tstring> TakeTwo(TaskRunner &runner) {
 
 Status Skip(TaskRunner &runner) {
   GetElementResult result;
-  ABSL_RETURN_IF_ERROR(runner.GetNext(GetElementRequest(), result)) << "skipping";
+#ifdef ABSL_RETURN_IF_ERROR  // not in TensorFlow 2.19
+  ABSL_RETURN_IF_ERROR(runner.GetNext(GetElementRequest(), result));
+#else
+  TF_RETURN_IF_ERROR(runner.GetNext(GetElementRequest(), result));
+#endif
   return OkStatus();
 }
 
@@ -59,7 +63,7 @@ TEST(RenamedToPodlink, TensorFlowsMacrosTakePodlinksResults) {
   TF_ASSERT_OK_AND_ASSIGN(tstring text, both);
   EXPECT_EQ(text, "ab");
   EXPECT_EQ(TakeTwo(runner).status(), absl::OutOfRangeError("no letter after b"));
-  EXPECT_EQ(Skip(runner).message(), "no letter after b; skipping");
+  EXPECT_EQ(Skip(runner).message(), "no letter after b");
   EXPECT_TRUE(absl::IsOutOfRange(Skip(runner)));
   EXPECT_EQ(absl::StrCat("got ", errors::Aborted("stop")), "got ABORTED: stop");
   EXPECT_EQ(Skip(runner).code(), absl::StatusCode::kOutOfRange);

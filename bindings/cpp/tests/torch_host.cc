@@ -9,6 +9,7 @@
 
 #include "expect.hpp"
 #include "plain_file.hpp"
+#include "podlink/kv.hpp"
 #include "podlink/response_cache.hpp"
 
 namespace podlink {
@@ -111,6 +112,14 @@ TEST(Tensors, WhatHasNoCounterpartIsAnError) {
                          [&](const at::Tensor &, bool, const Status &status) { answer = status; }));
   cache.RequestFinished(1, Tensor("text"), false, OkStatus());
   EXPECT_EQ(answer, errors::InvalidArgument("PyTorch has no type for string"));
+}
+
+TEST(Parts, ACacheRefusesATensorThatHadToBeCopied) {
+  Node node = *Node::Create();
+  at::Tensor grid = at::arange(4).view({2, 2});
+  EXPECT_EQ(Cache::Register(node, "plain", {grid})->tensor(0).data(), grid.data_ptr());
+  for (const Tensor &copy : {Tensor(grid.t()), Tensor(grid.t()).Slice(0, 1)})
+    EXPECT_TRUE(errors::IsInvalidArgument(Cache::Register(node, "copied", {copy}).status()));
 }
 
 TEST(Parts, AnIteratorGivesPyTorchsTensors) {

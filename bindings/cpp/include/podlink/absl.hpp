@@ -42,13 +42,13 @@ struct Bridge<StatusOr<T>, absl::StatusOr<U>> {
                                  std::is_convertible_v<decltype(*std::declval<Theirs>()), T>>>
   static StatusOr<T> In(Theirs &&result) {
     if (!result.ok()) return Status(result.status());
-    return T(*std::forward<Theirs>(result));
+    return static_cast<T>(*std::forward<Theirs>(result));
   }
   template <typename Ours,
             typename = std::enable_if_t<std::is_convertible_v<decltype(*std::declval<Ours>()), U>>>
   static absl::StatusOr<U> Out(Ours &&result) {
     if (!result.ok()) return Bridge<Status, absl::Status>::Out(result.status());
-    return absl::StatusOr<U>(std::in_place, *std::forward<Ours>(result));
+    return static_cast<U>(*std::forward<Ours>(result));
   }
 };
 

@@ -37,6 +37,12 @@ class Cache {
   static StatusOr<Cache> Register(const Node &node, const std::string &name,
                                   const std::vector<Tensor> &tensors,
                                   CacheAccess access = CacheAccess::kReadWrite) {
+    for (size_t i = 0; i < tensors.size(); i++) {
+      if (tensors[i].IsConvertedCopy())
+        return errors::InvalidArgument("register cache \"", name, "\": tensor ", i,
+                                       " is a copy of the framework's, which transfers would miss; "
+                                       "pass a plain, contiguous one");
+    }
     std::vector<PodlinkTensor> room;
     PODLINK_ASSIGN_OR_RETURN(PodlinkBatch batch, internal::DescribeBatch(tensors, room));
     return Make(PodlinkCacheRegister, node, name, Options(access), batch.tensors, batch.count);

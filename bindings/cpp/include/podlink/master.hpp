@@ -42,7 +42,7 @@ namespace internal {
 
 // Function or BatchFunction.
 template <typename Value>
-using FunctionOf =
+using FunctionOver =
     std::function<Status(const CallContext &, const std::vector<Value> &, std::vector<Value> *)>;
 
 template <typename Value>
@@ -54,8 +54,8 @@ PodlinkCode RunFunction(void *function, PodlinkCall call, const PodlinkFunctionR
       PODLINK_RETURN_IF_ERROR(Call(PodlinkBatchListHold, &request->inputs, &held));
     std::vector<Value> inputs, outputs;
     PODLINK_RETURN_IF_ERROR(TakeValues(held, held.owner, &inputs));
-    PODLINK_RETURN_IF_ERROR(
-        (*static_cast<FunctionOf<Value> *>(function))({call, request->step_id}, inputs, &outputs));
+    PODLINK_RETURN_IF_ERROR((*static_cast<FunctionOver<Value> *>(function))(
+        {call, request->step_id}, inputs, &outputs));
     if (outputs.empty()) return {};
     RequestRoom room;
     auto result = PODLINK_INIT(PodlinkStepResult);
@@ -69,9 +69,9 @@ PodlinkCode RunFunction(void *function, PodlinkCall call, const PodlinkFunctionR
 template <typename Value>
 class FunctionTables {
  public:
-  void Add(const char *name, FunctionOf<Value> function) {
-    copies_.push_back(std::make_unique<FunctionOf<Value>>(std::move(function)));
-    auto destroy = [](void *copy) { delete static_cast<FunctionOf<Value> *>(copy); };
+  void Add(const char *name, FunctionOver<Value> function) {
+    copies_.push_back(std::make_unique<FunctionOver<Value>>(std::move(function)));
+    auto destroy = [](void *copy) { delete static_cast<FunctionOver<Value> *>(copy); };
     tables_.push_back(
         {name, *copies_.back() ? RunFunction<Value> : nullptr, {copies_.back().get(), destroy, 0}});
   }
@@ -83,13 +83,13 @@ class FunctionTables {
   }
 
  private:
-  std::vector<std::unique_ptr<FunctionOf<Value>>> copies_;
+  std::vector<std::unique_ptr<FunctionOver<Value>>> copies_;
   std::vector<PodlinkFunction> tables_;
 };
 
 template <typename Value>
 StatusOr<Handle> ExposeFunction(PodlinkNode node, const std::string &name,
-                                FunctionOf<Value> function) {
+                                FunctionOver<Value> function) {
   PODLINK_RETURN_IF_ERROR(CheckText(name, "name"));
   FunctionTables<Value> functions;
   functions.Add(name.c_str(), std::move(function));

@@ -61,10 +61,12 @@ class Tensor {
   Tensor(Tensor &&other) noexcept
       : view_(std::exchange(other.view_, {})),
         owner_(std::move(other.owner_)),
-        failure_(std::exchange(other.failure_, nullptr)) {}
+        failure_(std::exchange(other.failure_, nullptr)),
+        is_converted_copy_(std::exchange(other.is_converted_copy_, false)) {}
   Tensor &operator=(Tensor &&other) noexcept {
     view_ = std::exchange(other.view_, {});
     failure_ = std::exchange(other.failure_, nullptr);
+    is_converted_copy_ = std::exchange(other.is_converted_copy_, false);
     owner_ = std::exchange(other.owner_, nullptr);
     return *this;
   }
@@ -100,6 +102,8 @@ class Tensor {
     PodlinkTensorIsReadOnly(&view_, &read_only, nullptr);
     return read_only;
   }
+  // True if it comes from a framework's tensor whose numbers it could not share.
+  bool IsConvertedCopy() const { return is_converted_copy_; }
   // To 64 bytes, as Eigen wants. podlink's own accessors do not need that.
   bool IsAligned() const { return strings() || reinterpret_cast<uintptr_t>(view_.data) % 64 == 0; }
 
@@ -278,6 +282,9 @@ class Tensor {
   }
 
  private:
+  template <typename, typename>
+  friend struct internal::Bridge;
+
   template <typename Function, typename... Arguments>
   static StatusOr<Tensor> Receive(Function function, Arguments... arguments) {
     PodlinkTensor view{};
@@ -336,7 +343,9 @@ class Tensor {
     part.data_bytes = static_cast<size_t>(shape.num_elements()) * ItemBytes();
     part.shape = shape.dim_sizes().data();
     part.rank = shape.dims();
-    return OrFailed(Hold(part));
+    Tensor held = OrFailed(Hold(part));
+    held.is_converted_copy_ = is_converted_copy_;
+    return held;
   }
 
   template <typename T>
@@ -372,6 +381,7 @@ class Tensor {
   PodlinkTensor view_{};               // for strings, its data is their array
   std::shared_ptr<const void> owner_;  // a Handle, the Strings, or *failure_
   const Status *failure_ = nullptr;
+  bool is_converted_copy_ = false;
 };
 
 namespace tensor {

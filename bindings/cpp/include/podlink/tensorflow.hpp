@@ -92,6 +92,13 @@ class TensorFlowBuffer final : public tensorflow::TensorBuffer {
   Tensor tensor_;
 };
 
+// Whether a buffer holds a device's handle in place of data. TensorFlow 2.19 has no way to say so.
+template <typename Buffer>
+auto IsOpaque(const Buffer *buffer) -> decltype(buffer->AllocatesOpaqueHandle()) {
+  return buffer->AllocatesOpaqueHandle();
+}
+inline bool IsOpaque(const void *) { return false; }
+
 template <>
 struct Bridge<Tensor, tensorflow::Tensor> {
   static StatusOr<Tensor> In(const tensorflow::Tensor &tensor) {
@@ -103,8 +110,7 @@ struct Bridge<Tensor, tensorflow::Tensor> {
     auto kept = std::make_unique<tensorflow::Tensor>(tensor);
     // A slice does not know where it lies.
     const auto *root = tensorflow::DMAHelper::buffer(kept.get())->root_buffer();
-    if (root->GetMemoryType() == tensorflow::AllocatorMemoryType::kDevice ||
-        root->AllocatesOpaqueHandle())
+    if (root->GetMemoryType() == tensorflow::AllocatorMemoryType::kDevice || IsOpaque(root))
       return errors::InvalidArgument(
           "TensorFlow's tensor is on a device; copy it to host memory first");
     if (type == DT_STRING) {

@@ -106,6 +106,7 @@ struct Bridge<Tensor, at::Tensor> {
                                    ToDType(type), 0, release, new c10::Storage(dense.storage())}));
     if (!IsAligned(lent)) lent = lent.Clone();
     PODLINK_RETURN_IF_ERROR(lent.status());
+    lent.is_converted_copy_ = tensor._is_zerotensor() || lent.data() != tensor.const_data_ptr();
     return lent;
   }
 
