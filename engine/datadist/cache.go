@@ -18,6 +18,8 @@ type cache struct {
 
 	// The table's lock guards the rest.
 	deallocated bool
+	// paged says that the rows are blocks.
+	paged bool
 	// keys holds the request and prefix keys by row.
 	keys      map[uint64]*keyEntry
 	blocksKey *keyEntry

@@ -134,7 +134,7 @@ func (t *table) add(c *cache, keys []*keyEntry) error {
 	for _, entry := range keys {
 		entry.cache, t.keys[entry.key] = c, entry
 		if entry.kind == blocksKey {
-			c.blocksKey = entry
+			c.blocksKey, c.paged = entry, true
 		} else {
 			c.keys[entry.row] = entry
 		}
@@ -232,6 +232,9 @@ func (t *table) useSource(p pullSource) (found source, err error) {
 	defer t.mu.Unlock()
 	if found, err = t.findSource(p); err != nil {
 		return found, err
+	}
+	if found.cache.paged && !p.paged {
+		return source{}, invalid("cache %d is paged, so it is pulled by blocks and not by row", found.cache.id)
 	}
 	found.cache.users++
 	entry := found.cache.keys[found.row]
