@@ -18,6 +18,11 @@ PodlinkCode PodlinkCacheTensors(PodlinkCache cache, PodlinkBatch *tensors, Podli
   return CALL_GO(goPodlinkCacheTensors(cache, tensors, error));
 }
 
+PodlinkCode PodlinkNodeAcceptedPeer(PodlinkNode node, uint64_t cluster_id, PodlinkPeer *peer,
+                                    PodlinkError *error) {
+  return CALL_GO(goPodlinkNodeAcceptedPeer(node, cluster_id, peer, error));
+}
+
 PodlinkCode PodlinkRemoteCacheCreate(PodlinkNode node, PodlinkPeer peer, const char *name,
                                      PodlinkRemoteCache *remote, PodlinkError *error) {
   return CALL_GO(goPodlinkRemoteCacheCreate(node, peer, name, remote, error));
@@ -43,6 +48,20 @@ PodlinkCode PodlinkPush(PodlinkCache source, const int64_t *source_blocks,
                         PodlinkTransfer *transfer, PodlinkError *error) {
   return CALL_GO(goPodlinkPush(source, source_blocks, destination, destination_blocks, count,
                                options, transfer, error));
+}
+
+PodlinkCode PodlinkPullRanges(PodlinkRemoteCache source, PodlinkCache destination,
+                              const PodlinkByteRange *ranges, size_t count,
+                              const PodlinkTransferOptions *options, PodlinkTransfer *transfer,
+                              PodlinkError *error) {
+  return CALL_GO(goPodlinkPullRanges(source, destination, ranges, count, options, transfer, error));
+}
+
+PodlinkCode PodlinkPushRanges(PodlinkCache source, PodlinkRemoteCache destination,
+                              const PodlinkByteRange *ranges, size_t count,
+                              const PodlinkTransferOptions *options, PodlinkTransfer *transfer,
+                              PodlinkError *error) {
+  return CALL_GO(goPodlinkPushRanges(source, destination, ranges, count, options, transfer, error));
 }
 
 PodlinkCode PodlinkTransferWait(PodlinkTransfer transfer, PodlinkError *error) {

@@ -102,6 +102,18 @@ func goPodlinkCacheTensors(cache C.PodlinkCache, out *C.PodlinkBatch, e *C.Podli
 	})
 }
 
+//export goPodlinkNodeAcceptedPeer
+func goPodlinkNodeAcceptedPeer(node C.PodlinkNode, clusterID C.uint64_t, out *C.PodlinkPeer, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		output(out, "peer")
+		peer, err := nodes.get(node).Caches().AcceptedPeer(uint64(clusterID))
+		if err == nil {
+			*out = peers.add(peer)
+		}
+		return err
+	})
+}
+
 //export goPodlinkRemoteCacheCreate
 func goPodlinkRemoteCacheCreate(node C.PodlinkNode, peer C.PodlinkPeer, name *C.char, out *C.PodlinkRemoteCache, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {

@@ -57,6 +57,28 @@ func goPodlinkPush(source C.PodlinkCache, from *C.int64_t, destination C.Podlink
 	})
 }
 
+func rangeRequest(local C.PodlinkCache, ranges *C.PodlinkByteRange, count C.size_t) kvcache.Request {
+	request := kvcache.NewRequest(caches.get(local), nil, nil)
+	if request.Ranges = array((*kvcache.Range)(unsafe.Pointer(ranges)), count, "ranges"); count == 0 {
+		request.Ranges = []kvcache.Range{}
+	}
+	return request
+}
+
+//export goPodlinkPullRanges
+func goPodlinkPullRanges(source C.PodlinkRemoteCache, destination C.PodlinkCache, ranges *C.PodlinkByteRange, count C.size_t, options *C.PodlinkTransferOptions, out *C.PodlinkTransfer, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		return startTransfer(rangeRequest(destination, ranges, count), options, out, remoteCaches.get(source).Pull)
+	})
+}
+
+//export goPodlinkPushRanges
+func goPodlinkPushRanges(source C.PodlinkCache, destination C.PodlinkRemoteCache, ranges *C.PodlinkByteRange, count C.size_t, options *C.PodlinkTransferOptions, out *C.PodlinkTransfer, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		return startTransfer(rangeRequest(source, ranges, count), options, out, remoteCaches.get(destination).Push)
+	})
+}
+
 func stateOf(t *kvcache.Transfer) C.int32_t {
 	switch {
 	case !t.IsDone():

@@ -60,6 +60,9 @@ func (s *Service) PullHeld(peer *rpc.Peer, key string, request Request, keep boo
 	if len(request.RemoteBlocks) > 0 {
 		return nil, explain(status.Errorf(status.InvalidArgument, "the request lists %d remote blocks, but the hold says which they are", len(request.RemoteBlocks)))
 	}
+	if request.Ranges != nil {
+		return nil, explain(status.Errorf(status.InvalidArgument, "the request has byte ranges, but a hold is pulled by blocks"))
+	}
 	t, err := s.newTransfer(pulling, request, explain)
 	if err == nil {
 		err = t.admit()

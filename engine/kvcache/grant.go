@@ -21,9 +21,12 @@ type grant struct {
 	// A grant of some blocks is only for some peers. The service's lock guards the list.
 	part     side
 	sessions []*rpc.Session
+	// ranges, unless it is nil, takes the place of part's blocks.
+	ranges *rangeList
 
 	sorting sync.Once
 	sorted  []int32
+	spans   spans
 }
 
 func (g *grant) whole() bool { return g == g.entry.grant }
@@ -39,6 +42,10 @@ func (g *grant) Gate() *memory.Gate { return &g.gate }
 func (g *grant) Covers(tensor, offset, size int) bool {
 	if g.entry.name != "" {
 		return true // the peer could ask for it by name
+	}
+	if g.ranges != nil {
+		g.sorting.Do(func() { g.spans = g.ranges.sourceSpans() })
+		return g.spans.cover(offset, size) && g.part.layers.contains(tensor)
 	}
 	g.sorting.Do(func() { g.sorted = slices.Compact(slices.Sorted(slices.Values(g.part.blocks))) })
 	blockBytes := g.entry.cache.layout.BlockBytes()

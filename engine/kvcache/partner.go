@@ -87,6 +87,17 @@ func (s *Service) withPartner(ctx context.Context, peer *rpc.Peer, begun *bool, 
 	}
 }
 
+// AcceptedPeer returns the peer that has linked to this node under a cluster id, so that this
+// side can start transfers too. Unlike one that was dialed, it is gone for good once it is lost.
+func (s *Service) AcceptedPeer(clusterID uint64) (*rpc.Peer, error) {
+	if l := s.hub.Links().Find(clusterID, false); l != nil && !l.Dialed() {
+		if peer := rpc.PeerOf(l); peer != nil {
+			return peer, nil
+		}
+	}
+	return nil, status.Errorf(status.NotFound, "no podlink node with cluster id %d has linked to this one", clusterID)
+}
+
 // checkOwn refuses a session of another node's link.
 func (s *Service) checkOwn(session *rpc.Session) error {
 	s.mu.Lock()

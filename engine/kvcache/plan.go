@@ -1,6 +1,8 @@
 package kvcache
 
 import (
+	"cmp"
+
 	"podlink/engine/internal/mover"
 	"podlink/engine/status"
 )
@@ -9,6 +11,8 @@ import (
 // tensor, and in each tensor in the order of the lists.
 type plan struct {
 	from, to side
+	// ranges, unless it is nil, is copied in place of blocks.
+	ranges *rangeList
 	// anyDepth lets the caches differ in their number of tensors.
 	anyDepth bool
 	// fit sets these.
@@ -24,7 +28,7 @@ func (p *plan) checkLengths() error {
 
 // fit checks the plan against both caches.
 func (p *plan) fit(source, destination Layout) error {
-	if err := checkSameBlocks(source, destination); err != nil {
+	if err := p.checkContents(source, destination); err != nil {
 		return err
 	}
 	if !p.anyDepth && source.Tensors != destination.Tensors {
@@ -46,11 +50,27 @@ func (p *plan) fit(source, destination Layout) error {
 	return nil
 }
 
-// Bytes cannot overflow, since no block of the destination is written twice.
-func (p *plan) Bytes() int { return p.tensors * len(p.to.blocks) * p.blockBytes }
+// checkContents takes the tensors as plain bytes if the plan has ranges.
+func (p *plan) checkContents(source, destination Layout) error {
+	if p.ranges == nil {
+		return checkSameBlocks(source, destination)
+	}
+	return cmp.Or(checkRangesFit("source", p.ranges.sourceBytes, source), checkRangesFit("destination", p.ranges.destinationBytes, destination))
+}
+
+// Bytes cannot overflow, since no byte of the destination is written twice.
+func (p *plan) Bytes() int {
+	if p.ranges != nil {
+		return p.tensors * p.ranges.bytes()
+	}
+	return p.tensors * len(p.to.blocks) * p.blockBytes
+}
 
 // Next merges the blocks that are adjacent in both caches.
 func (p *plan) Next(list []mover.Extent, start, maxBytes, maxRuns int) (_ []mover.Extent, end int) {
+	if p.ranges != nil {
+		return p.nextRanges(list, start, maxBytes, maxRuns)
+	}
 	index, skip := start/p.blockBytes, start%p.blockBytes
 	layer, at := index/len(p.to.blocks), index%len(p.to.blocks)
 	limit := start + min(maxBytes, p.Bytes()-start)

@@ -21,6 +21,8 @@ var (
 	closedMethod = call.Method[uint64, call.None]{Name: "kv.closed", Request: call.U64[uint64], Repeatable: true}
 	pushMethod   = call.Method[offer, call.None]{Name: "kv.push", Request: codeOffer}
 	notifyMethod = call.Method[notice, call.None]{Name: "kv.notify", Request: codeNotice}
+	// pushRangesMethod is a method of its own, so that an older peer refuses it by name.
+	pushRangesMethod = call.Method[offer, call.None]{Name: "kv.push_ranges", Request: codeRangeOffer}
 
 	claimMethod   = call.Method[string, claim]{Name: "kv.claim", Request: call.Rest[string], Reply: codeClaim, Repeatable: true}
 	settleMethod  = call.Method[settlement, call.None]{Name: "kv.settle", Request: codeSettlement}
@@ -69,6 +71,27 @@ func codeOffer(c *call.Coder, o *offer) {
 	call.Bool(c, &o.plan.anyDepth)
 	codeSide(c, &o.plan.from)
 	codeSide(c, &o.plan.to)
+}
+
+func codeRangeOffer(c *call.Coder, o *offer) {
+	codeOffer(c, o)
+	var ranges []Range
+	if !c.Reading() {
+		ranges = o.plan.ranges.ranges
+	}
+	call.List(c, &ranges, MaxRanges, 3*8, codeRange)
+	if c.Reading() {
+		var err error
+		if o.plan.ranges, err = newRangeList(ranges); err != nil {
+			c.Failf("%v", err)
+		}
+	}
+}
+
+func codeRange(c *call.Coder, r *Range) {
+	call.U64(c, &r.Source)
+	call.U64(c, &r.Destination)
+	call.U64(c, &r.Bytes)
 }
 
 // notice tells the owner of a cache that a transfer with a tag is complete.

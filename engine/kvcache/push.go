@@ -49,7 +49,7 @@ func (t *Transfer) push(ctx context.Context, destination *source) error {
 	if err := destination.partner.movers.CheckAlive(); err != nil {
 		return err
 	}
-	g := &grant{entry: t.entry, part: t.plan.from, sessions: []*rpc.Session{session}}
+	g := &grant{entry: t.entry, part: t.plan.from, ranges: t.plan.ranges, sessions: []*rpc.Session{session}}
 	g.part.blocks = slices.Clone(g.part.blocks) // a late read may look at them after the transfer
 	s.mu.Lock()
 	err := s.issue(g)
@@ -67,7 +67,11 @@ func (t *Transfer) push(ctx context.Context, destination *source) error {
 
 	o := offer{destination: destination.grant.ID, source: t.entry.grant.ID, grant: g.Grant, plan: t.plan}
 	answer := make(chan error, 1)
-	pending := pushMethod.Start(session, o, call.Options{}, func(_ call.None, err error) { answer <- err })
+	method := &pushMethod
+	if o.plan.ranges != nil {
+		method = &pushRangesMethod
+	}
+	pending := method.Start(session, o, call.Options{}, func(_ call.None, err error) { answer <- err })
 	select {
 	case err = <-answer:
 	case <-ctx.Done():

@@ -30,6 +30,9 @@ type Request struct {
 	// Stream is for a local cache on a device. The transfer touches its blocks only after the
 	// work that is on that stream now.
 	Stream memory.DeviceStream
+	// Ranges, unless it is nil, takes the place of the block lists. The caches may then differ
+	// in dtype and shape. No two ranges may write to the same byte.
+	Ranges []Range
 }
 
 // NewRequest returns a request with the defaults that it has in every language.
@@ -71,11 +74,30 @@ func (s *Service) newTransfer(d direction, request Request, explain func(error) 
 	if err := t.plan.to.checkNoRepeats(); err != nil {
 		return nil, err
 	}
+	if err := t.takeRanges(request); err != nil {
+		return nil, err
+	}
 	if err := checkText("tag", request.Tag); err != nil {
 		return nil, err
 	}
 	t.ready, err = memory.MarkStream(e.cache.Device(), request.Stream)
 	return t, err
+}
+
+func (t *Transfer) takeRanges(request Request) (err error) {
+	if request.Ranges == nil {
+		return nil
+	}
+	if len(request.LocalBlocks)+len(request.RemoteBlocks) > 0 {
+		return status.Errorf(status.InvalidArgument, "the request has both blocks and byte ranges")
+	}
+	if t.plan.ranges, err = newRangeList(request.Ranges); err != nil {
+		return err
+	}
+	if t.direction == pushing {
+		return checkRangesFit("source", t.plan.ranges.sourceBytes, t.entry.cache.layout)
+	}
+	return checkRangesFit("destination", t.plan.ranges.destinationBytes, t.entry.cache.layout)
 }
 
 // longLists reuses the memory of long block lists. The page faults of fresh memory
@@ -98,7 +120,7 @@ func (t *Transfer) roomForLists(blocks int) []int32 {
 
 // dropLists frees the block lists, once nothing reads the plan any more.
 func (t *Transfer) dropLists() {
-	t.plan.from.blocks, t.plan.to.blocks = nil, nil
+	t.plan.from.blocks, t.plan.to.blocks, t.plan.ranges = nil, nil, nil
 	if t.lists != nil {
 		longLists.Put(t.lists)
 		t.lists = nil

@@ -91,6 +91,7 @@ func NewService(hub *rpc.Hub) *Service {
 	openMethod.ServeInline(hub, s.serveOpen)
 	closedMethod.Serve(hub, s.serveClosed)
 	pushMethod.ServeBlocking(hub, s.servePush)
+	pushRangesMethod.ServeBlocking(hub, s.servePush)
 	notifyMethod.ServeInline(hub, s.serveNotify)
 	claimMethod.Serve(hub, s.serveClaim)
 	settleMethod.Serve(hub, s.serveSettle)

@@ -66,6 +66,11 @@ PODLINK_API PodlinkCode PodlinkCacheRegister(PodlinkNode node, const char *name,
 PODLINK_API PodlinkCode PodlinkCacheTensors(PodlinkCache cache, PodlinkBatch *tensors,
                                             PodlinkError *error);
 
+/* Finds the peer that has linked to `node` under a cluster id, so that this side can start
+ * transfers too. That link does not come back once the peer is lost. Release the peer. */
+PODLINK_API PodlinkCode PodlinkNodeAcceptedPeer(PodlinkNode node, uint64_t cluster_id,
+                                                PodlinkPeer *peer, PodlinkError *error);
+
 /* Names a cache of `peer`, which came from `node`. Does not block. */
 PODLINK_API PodlinkCode PodlinkRemoteCacheCreate(PodlinkNode node, PodlinkPeer peer,
                                                  const char *name, PodlinkRemoteCache *remote,
@@ -120,6 +125,27 @@ PODLINK_API PodlinkCode PodlinkPush(PodlinkCache source, const int64_t *source_b
                                     const int64_t *destination_blocks, size_t count,
                                     const PodlinkTransferOptions *options,
                                     PodlinkTransfer *transfer, PodlinkError *error);
+
+/* A run of bytes to copy in each tensor. Its offsets count from the tensor's start. */
+typedef struct PodlinkByteRange {
+  int64_t source_offset;
+  int64_t destination_offset;
+  int64_t bytes;
+} PodlinkByteRange;
+
+/* PodlinkPull for `count` byte ranges in place of blocks. The caches may differ in type and shape.
+ * A range that leaves its tensor is refused, and so are two that write to the same byte. */
+PODLINK_API PodlinkCode PodlinkPullRanges(PodlinkRemoteCache source, PodlinkCache destination,
+                                          const PodlinkByteRange *ranges, size_t count,
+                                          const PodlinkTransferOptions *options,
+                                          PodlinkTransfer *transfer, PodlinkError *error);
+
+/* PodlinkPullRanges the other way. With a peer of an older release it gives PODLINK_UNIMPLEMENTED.
+ */
+PODLINK_API PodlinkCode PodlinkPushRanges(PodlinkCache source, PodlinkRemoteCache destination,
+                                          const PodlinkByteRange *ranges, size_t count,
+                                          const PodlinkTransferOptions *options,
+                                          PodlinkTransfer *transfer, PodlinkError *error);
 
 /* The states of a transfer. */
 enum {

@@ -16,10 +16,12 @@ from podlink._ffi.native import HANDLE, Sized, function, integer, invalid, text
 from podlink._kv.arguments import (
     Blocks,
     CTransferOptions,
+    Ranges,
     block_list,
     block_lists,
     cached_options,
     nonempty,
+    range_list,
     transfer_options,
 )
 from podlink._kv.registered import RegisteredTensors
@@ -64,6 +66,8 @@ _remote = function("PodlinkRemoteCacheCreate", HANDLE, *_NAMED, POINTER(HANDLE))
 _describe = function("PodlinkRemoteCacheDescribe", HANDLE, *_BLOCKING, POINTER(_CacheInfo))
 _pull = function("PodlinkPull", HANDLE, c_void_p, HANDLE, c_void_p, *_NEW_TRANSFER)
 _push = function("PodlinkPush", HANDLE, c_void_p, HANDLE, c_void_p, *_NEW_TRANSFER)
+_pull_ranges = function("PodlinkPullRanges", HANDLE, HANDLE, c_void_p, *_NEW_TRANSFER)
+_push_ranges = function("PodlinkPushRanges", HANDLE, HANDLE, c_void_p, *_NEW_TRANSFER)
 _pull_held = function("PodlinkPullHeld", HANDLE, *_NAMED, HANDLE, c_void_p, *_NEW_TRANSFER)
 _publish = function(
     "PodlinkHoldPublish", *_NAMED, HANDLE, c_void_p, c_size_t, c_int64, POINTER(_HoldOptions)
@@ -345,6 +349,44 @@ class PeerCaches(Resource):
         options = cached_options(timeout, after, layers, remote_layers, tag)
         remote, local, count = block_lists(remote_blocks, local_blocks)
         return start(_push, source, local, self._remote(name).value, remote, count, options)
+
+    def pull_ranges(
+        self,
+        name: str,
+        cache: Cache,
+        ranges: Ranges,
+        timeout: float | None = 10.0,
+        *,
+        layers: range | None = None,
+        remote_layers: range | None = None,
+        tag: str | None = None,
+        stream: object = None,
+    ) -> Transfer:
+        """pull() for bytes in place of blocks. The caches may differ in dtype and shape.
+
+        Each row of `ranges` is (source offset, destination offset, bytes), and applies to each
+        tensor. No two may write to the same byte.
+        """
+        destination, after = _handle_of(cache, layers), _stream_for(cache._registered, stream)
+        options = cached_options(timeout, after, layers, remote_layers, tag)
+        return start(_pull_ranges, self._remote(name), destination, *range_list(ranges), options)
+
+    def push_ranges(
+        self,
+        cache: Cache,
+        name: str,
+        ranges: Ranges,
+        timeout: float | None = 10.0,
+        *,
+        layers: range | None = None,
+        remote_layers: range | None = None,
+        tag: str | None = None,
+        stream: object = None,
+    ) -> Transfer:
+        """pull_ranges() the other way. The local bytes must not change until it has ended."""
+        source, after = _handle_of(cache, layers), _stream_for(cache._registered, stream)
+        options = cached_options(timeout, after, layers, remote_layers, tag)
+        return start(_push_ranges, source, self._remote(name), *range_list(ranges), options)
 
     def pull_held(
         self,

@@ -15,6 +15,7 @@ from podlink._ffi.native import Sized, invalid, text
 from podlink.errors import Code, Error
 
 Blocks = Any  # integers: a list, a range, a NumPy array or a tensor in host memory
+Ranges = Any  # rows of three integers: a list of them, or a NumPy array
 
 _MAX_LIST_BLOCKS = 1 << 20
 _INT64 = np.dtype(np.int64)
@@ -71,6 +72,24 @@ def _as_int64(blocks: Blocks, name: str) -> Any:
     if found.dtype == np.uint64 and found.size and found.max() >= 2**63:
         raise Error(Code.OUT_OF_RANGE, f"{name} has block {found.max()}, which no cache has")
     return found.astype(_INT64)
+
+
+def range_list(ranges: Ranges) -> tuple[Any, int]:
+    """Returns byte ranges as an argument for C, and their number."""
+    try:
+        found = np.asarray(ranges)
+        if not len(found):
+            return None, 0
+    except (TypeError, ValueError) as error:
+        if is_interrupt(error):
+            raise
+        raise invalid(f"ranges must be a list of rows of three integers: {error}") from None
+    if found.shape[1:] != (3,) or found.dtype.kind not in "iu":
+        raise invalid(
+            "ranges must have rows of three integers: source offset, destination offset and bytes;"
+            f" it has dtype {found.dtype} and shape {found.shape}"
+        )
+    return np.ascontiguousarray(found, _INT64).ctypes.data_as(c_void_p), len(found)
 
 
 def nonempty(value: str, name: str) -> bytes:
