@@ -1,6 +1,7 @@
 """podlink.llm_datadist, used as scripts for the original use it."""
 
 import ctypes
+import json
 import multiprocessing
 import os
 import pickle
@@ -13,6 +14,8 @@ from ipaddress import IPv4Address
 
 import numpy as np
 import pytest
+from datadist import AMPLE, OK, Layers, cluster, fails
+from datadist import plain_environment as plain_environment
 from helpers import EXAMPLES, eventually, free_port, hccl_standin, own_network
 
 import podlink
@@ -23,7 +26,6 @@ from podlink.llm_datadist import (
     CacheKeyByIdAndIndex,
     DataType,
     KvCache,
-    LayerSynchronizer,
     LLMClusterInfo,
     LLMConfig,
     LLMDataDist,
@@ -35,8 +37,6 @@ from podlink.llm_datadist import (
 )
 from podlink.llm_datadist import LLMStatusCode as Status
 
-AMPLE = 60_000
-OK = Status.LLM_SUCCESS
 # Device IPs that no host has. They become 127.0.113.x, or go to the stand-in library.
 PROMPT_IP, DECODER_IP = "203.0.113.1", "203.0.113.2"
 PROMPT_HOST = "127.0.113.1"  # where PROMPT_IP is put on loopback
@@ -50,30 +50,11 @@ def open_node(role, cluster_id, listen=None, **options):
     return node
 
 
-def cluster(remote_id, *ends):
-    info = LLMClusterInfo()
-    info.remote_cluster_id = remote_id
-    for local, remote, port in ends:
-        info.append_local_ip_info(local, 0)
-        info.append_remote_ip_info(remote, port)
-    return info
-
-
 def fill(cache, seed=0, device=0):
     arrays = cache.arrays(device)
     for array in arrays:
         array[...] = np.random.default_rng([seed, array.ctypes.data]).integers(1, 99, array.shape)
     return np.array(arrays)
-
-
-def fails(status, text=None):
-    return pytest.raises(LLMException, match=text, check=lambda e: e.status_code == status)
-
-
-@pytest.fixture(autouse=True)
-def plain_environment(monkeypatch):
-    for name in ("SECRET", "INSECURE", "FABRIC", "HCCL_LIBRARY", "DEVICE_HOSTS"):
-        monkeypatch.delenv(f"PODLINK_{name}", raising=False)
 
 
 @pytest.fixture
@@ -262,15 +243,6 @@ def test_keys(pair, managers):
         decoder.pull_cache(CacheKey(9, 1), cache)
 
 
-class Layers(LayerSynchronizer):
-    def __init__(self, ready=lambda layer: True):
-        self.ready, self.asked = ready, []
-
-    def synchronize_layer(self, layer_index, timeout_in_millis):
-        self.asked.append(layer_index)
-        return self.ready(layer_index)
-
-
 def test_push_by_layer(managers):
     prompt, decoder = managers
     source, cache = prompt.allocate_blocks_cache(PAGED), decoder.allocate_blocks_cache(PAGED)
@@ -292,9 +264,12 @@ def test_push_by_layer(managers):
     want[:, [199, 0]] = sent[[2, 3, 0, 1]][:, [5, 6]]
     np.testing.assert_array_equal(cache.arrays(), want)
 
-    for ready in (lambda layer: layer == 0, lambda layer: 1 / (1 - layer)):
+    for ready, status in [
+        (lambda layer: layer == 0, Status.LLM_PARAM_INVALID),
+        (lambda layer: 1 / (1 - layer), Status.LLM_FAILED),
+    ]:
         task = prompt.transfer_cache_async(source, Layers(ready), configs[::3])
-        assert task.get_results(AMPLE) == [OK, Status.LLM_FAILED]
+        assert task.get_results(AMPLE) == [OK, status]
     for arguments in (
         [[TransferConfig(2, addresses[:3])]],
         [[TransferConfig(2, addresses, src_batch_index=200)]],
@@ -333,7 +308,7 @@ def test_copy_and_swap(start):
 def test_every_data_type_has_arrays_that_outlive_the_node(start):
     node = start(LLMRole.MIX, 1)
     arrays = {}
-    for data_type in DataType:
+    for data_type in set(DataType) - {DataType.DT_STRING}:
         desc = CacheDesc(1, (3, 3), data_type)
         (arrays[data_type],) = node.kv_cache_manager.allocate_cache(desc).arrays()
         assert arrays[data_type].nbytes == desc.size
@@ -378,6 +353,9 @@ def test_switch_role(pair, start):
     decoder.unlink_clusters([info], AMPLE)
     with fails(Status.LLM_PARAM_INVALID, "llm.listenIpInfo"):
         decoder.switch_role(LLMRole.PROMPT)
+
+    with fails(Status.LLM_PARAM_INVALID, "has the DECODER role already"):
+        decoder.switch_role(LLMRole.DECODER)
 
     port = free_port(PROMPT_HOST)
     prompt.switch_role(LLMRole.DECODER)
@@ -447,19 +425,69 @@ def test_listening_beyond_loopback_on_request(setting):
     assert output == b"0.0.0.0:26000\n"
 
 
-def test_cache_manager_mode_is_refused(start):
-    config = LLMConfig()
-    config.enable_cache_manager = True
-    node = LLMDataDist(LLMRole.DECODER, 1)
+def test_the_names_of_cache_manager_mode_are_refused(start):
+    node = start(LLMRole.DECODER, 1)
     for use in (
-        lambda: node.init(config.generate_options()),
         lambda: node.cache_manager,
-        lambda: node.link("name", {1: 0}, "{}"),
+        lambda: node.link("name", {1: 0, 2: 1}, "{}"),
         lambda: node.unlink(1),
         lambda: node.query_register_mem_status(1),
     ):
-        with fails(Status.LLM_FEATURE_NOT_ENABLED, "cache-manager mode"):
+        with fails(Status.LLM_PARAM_INVALID, "needs cache-manager mode"):
             use()
+
+
+def test_a_row_pull_of_a_paged_cache_is_refused(managers):
+    prompt, decoder = managers
+    source = prompt.allocate_blocks_cache(PAGED, BlocksCacheKey(1))
+    fill(source)
+    cache = decoder.allocate_cache(PAGED)
+    for key in CacheKeyByIdAndIndex(1, source.cache_id), CacheKeyByIdAndIndex(1, -1), CacheKey(1):
+        with fails(Status.LLM_PARAM_INVALID):
+            decoder.pull_cache(key, cache)
+    assert not np.any(cache.arrays())
+
+
+def test_cluster_info_says_which_devices_there_are_and_where_they_listen(start):
+    port, second = free_port(PROMPT_HOST), int.from_bytes(bytes([203, 0, 113, 3]), "little")
+    info = {
+        "cluster_id": 1,
+        "logic_device_id": ["0:0:0:0", "0:0:1:0"],
+        "listen_ip_info": [{"ip": PROMPT_IP, "port": port}, {"ip": second, "port": port}],
+    }
+    with pytest.warns(UserWarning, match="ge.exec.deviceId has no effect: llm.ClusterInfo"):
+        prompt = start(LLMRole.PROMPT, 1, **{"llm.ClusterInfo": json.dumps(info)})
+    addresses = [stats["address"] for stats in prompt.stats()]
+    assert addresses == [f"{PROMPT_HOST}:{port}", f"127.0.113.3:{port}"]
+    for bad in ("[", '{"listen_ip_info": [{"ip": 1}]}', '{"logic_device_id": []}'):
+        with fails(Status.LLM_PARAM_INVALID, "llm.ClusterInfo"):
+            start(LLMRole.PROMPT, 1, **{"llm.ClusterInfo": bad})
+
+
+def test_a_description_that_no_cache_can_have_is_refused(start):
+    caches = start(LLMRole.MIX, 1).kv_cache_manager
+    for desc in [
+        CacheDesc(0, (2, 2), DataType.DT_INT8),
+        CacheDesc(1, (2, 0), DataType.DT_INT8),
+        CacheDesc(1, (2, -1), DataType.DT_INT8),
+        CacheDesc(1, (1, 2), DataType.DT_INT8, batch_dim_index=1),
+        CacheDesc(1, (2, 2), DataType.DT_STRING),
+    ]:
+        with fails(Status.LLM_PARAM_INVALID):
+            caches.allocate_cache(desc)
+
+
+def test_swapping_goes_by_the_shape_that_a_cache_was_made_with(start):
+    caches = start(LLMRole.MIX, 1).kv_cache_manager
+    desc, host = CacheDesc(1, (2, 4), DataType.DT_INT8), np.zeros((3, 4), "int8")
+    cache, cpu = caches.allocate_cache(desc), KvCache.create_cpu_cache(desc, [host.ctypes.data])
+    source = fill(cache)
+    desc.update_dim(1, 6)
+    caches.swap_blocks(cache, cpu, {0: 1})
+    np.testing.assert_array_equal(host, [[0] * 4, source[0, 0], [0] * 4])
+    desc.update_dim(1, 4)
+    with fails(Status.LLM_PARAM_INVALID, "host memory"):
+        caches.swap_blocks(cache, KvCache.create_cpu_cache(desc, [4096]), {0: 1})
 
 
 def test_mistakes(start):
@@ -467,7 +495,7 @@ def test_mistakes(start):
         (TypeError, lambda: LLMDataDist(1, 1)),
         (ValueError, lambda: LLMDataDist(LLMRole.MIX, -1)),
         (TypeError, lambda: CacheDesc(1, (1.5,), DataType.DT_INT8)),
-        (ValueError, lambda: CacheDesc(1, (2, 0), DataType.DT_INT8)),
+        (ValueError, lambda: CacheDesc(1, (2, 2**63), DataType.DT_INT8)),
         (TypeError, lambda: CacheKey(1, 1, prompt_cluster_id=1)),
         (ValueError, lambda: LLMClusterInfo().append_local_ip_info("10.0.0", 1)),
         (TypeError, lambda: start(LLMRole.MIX, 1, **{"ge.exec.deviceId": 0})),

@@ -68,7 +68,7 @@ class RegisteredTensors:
     def _add_in_host(self, value: Any) -> CTensor:
         tensor = describe_tensor(value, in_place=True)
         array = tensor.kept
-        self.arrays.append(_typed(array, tensor.dtype))
+        self.arrays.append(typed(array, tensor.dtype))
         if _dlpack.is_torch(value):
             self.writable &= frameworks.torch_can_write(value)
         else:
@@ -104,7 +104,8 @@ def _distinct(places: list[dict[int, _Place]]) -> Collection[_Place]:
     return merged.values()
 
 
-def _typed(array: _dlpack.NDArray, code: int) -> Any:
+def typed(array: _dlpack.NDArray, code: int) -> Any:
+    """Gives an array of plain bits the type that NumPy lacks, if it is one."""
     if code not in dtypes.EXTENDED:
         return array
     if (dtype := dtypes.ml_dtype(dtypes.EXTENDED[code])) is None:

@@ -1,6 +1,7 @@
 """Finds a place for the IPs of devices, which no host has."""
 
 import socket
+from collections.abc import Sequence
 from ipaddress import IPv4Address
 
 from podlink.llm_datadist._status import require
@@ -57,3 +58,21 @@ class DeviceHosts:
         if far is None:
             return _on_loopback(local), _on_loopback(remote)
         return _on_loopback(local) if _on_this_host(far) else _ANY, far
+
+    def group(
+        self, devices: Sequence[IPv4Address], servers: Sequence[IPv4Address | None], own: int
+    ) -> list[IPv4Address]:
+        """Where each device of a rank table is, given its server's IP if the table has that.
+
+        Unless one of them is known to be elsewhere, all are on loopback.
+        """
+        hosts = [self._known(device) for device in devices]
+        if (server := servers[own]) and not server.is_loopback and _on_this_host(server):
+            hosts = [host or server for host, server in zip(hosts, servers, strict=True)]
+        if hosts[own] == devices[own] and not devices[own].is_loopback:  # they are hosts' IPs
+            hosts = [host or device for host, device in zip(hosts, devices, strict=True)]
+        if all(host is None or _on_this_host(host) for host in hosts):
+            return list(map(_on_loopback, devices))
+        for device, host in zip(devices, hosts, strict=True):
+            require(host, f"a member is on another host, so device_hosts must place {device}")
+        return list(filter(None, hosts))

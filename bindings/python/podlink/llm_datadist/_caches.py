@@ -1,27 +1,22 @@
-"""Caches, and their contents as arrays."""
+"""The caches of the default mode."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from podlink._dlpack import NDArray
-from podlink.llm_datadist._descriptions import CacheDesc
+from podlink.llm_datadist._checks import instance, number, numbers
+from podlink.llm_datadist._descriptions import CacheDesc, geometry_of
 from podlink.llm_datadist._device import Device
-from podlink.llm_datadist._status import instance, number, numbers, require
+from podlink.llm_datadist._memory import as_rows, host_bytes
+from podlink.llm_datadist._status import require
 
 
-class Tensor:
-    """One tensor of a cache, from get_cache_tensors."""
-
-    def __init__(self, array: Any) -> None:
-        self._array = array
-
-    def numpy(self, copy: bool = False) -> NDArray:
-        """The cache's own memory, which may be written, or a copy of it."""
-        array = np.asarray(self._array)
-        return array.copy() if copy else array
+def tensor_addresses(addrs: Sequence[int], tensors: int) -> list[int]:
+    addresses = numbers(addrs, "addrs", 1)
+    require(len(addresses) == tensors, f"there are {len(addresses)} addrs, but {tensors} tensors")
+    return addresses
 
 
 class KvCache:
@@ -33,8 +28,10 @@ class KvCache:
         self.cache_id = cache_id
         self.cache_desc = cache_desc
         self.per_device_tensor_addrs = per_device_tensor_addrs
+        self._geometry = geometry_of(cache_desc)
         self._devices: Sequence[Device] = ()
         self._deallocated = False
+        self._borrowed: dict[tuple[int, ...], list[NDArray]] = {}
 
     @classmethod
     def create_cpu_cache(
@@ -44,15 +41,9 @@ class KvCache:
 
         `addrs` has an address for each tensor, or such a list for each device.
         """
-        instance(cache_desc, "cache_desc", CacheDesc)
+        tensors = instance(cache_desc, "cache_desc", CacheDesc).num_tensors
         nested: Any = addrs if addrs and isinstance(addrs[0], Sequence) else [addrs]
-        checked = [numbers(addresses, "addrs", 1) for addresses in nested]
-        for addresses in checked:
-            require(
-                len(addresses) == cache_desc.num_tensors,
-                f"there are {len(addresses)} addrs, but {cache_desc.num_tensors} tensors",
-            )
-        return cls(-1, cache_desc, checked)
+        return cls(-1, cache_desc, [tensor_addresses(addresses, tensors) for addresses in nested])
 
     def arrays(self, device: int = 0) -> list[Any]:
         """The tensors themselves, to read and write, as NumPy arrays. The original lacks this.
@@ -64,22 +55,17 @@ class KvCache:
             self._devices, "arrays() is for a cache from allocate_cache or allocate_blocks_cache"
         )
         owner = self._devices[number(device, "device", 0, len(self._devices) - 1)]
-        return [owner.get(self.cache_id, index) for index in range(self.cache_desc.num_tensors)]
-
-    @property
-    def _row_bytes(self) -> int:
-        return self.cache_desc.size // self.cache_desc.batch_size
+        return [owner.get(self.cache_id, index) for index in range(self._geometry.tensors)]
 
     def _rows(self, device: int) -> list[NDArray]:
         """Each tensor as rows of bytes."""
-        rows = self.cache_desc.batch_size
-        size = rows * self._row_bytes
         if self._devices:
             flat = [np.asarray(array).reshape(-1).view(np.uint8) for array in self.arrays(device)]
-        else:
-            at = (ctypes.c_uint8 * size).from_address
-            flat = [np.asarray(at(address)) for address in self.per_device_tensor_addrs[device]]
-        return [tensor[:size].reshape(rows, self._row_bytes) for tensor in flat]
+            return as_rows(flat, self._geometry)
+        addresses = tuple(self.per_device_tensor_addrs[device])
+        if addresses not in self._borrowed:
+            self._borrowed[addresses] = host_bytes(addresses, self._geometry.tensor_bytes)
+        return as_rows(self._borrowed[addresses], self._geometry)
 
     def __repr__(self) -> str:
         return f"KvCache(cache_id={self.cache_id}, cache_desc={self.cache_desc})"

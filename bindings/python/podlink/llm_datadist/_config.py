@@ -1,21 +1,29 @@
-"""Roles, peers and options."""
+"""Roles, peers, and the object that makes options."""
 
 import dataclasses
 import enum
-import os
 from collections.abc import Mapping, Sequence
 from ipaddress import IPv4Address
+from typing import Any
 
-from podlink.llm_datadist._status import instance, number, refuse_cache_manager, require
-
-_DEVICE_ID = "ge.exec.deviceId"
-_LISTEN = "llm.listenIpInfo"
-_TIMEOUT = "llm.SyncKvCacheWaitTime"
-_SWITCH_ROLE = "llm.EnableSwitchRole"
-_CACHE_MANAGER = "llm.EnableCacheManager"
-_REMOTE_ACCESS = "llm.EnableRemoteCacheAccessible"
+from podlink.llm_datadist._checks import (
+    INT32,
+    INT64,
+    UINT32,
+    Check,
+    Checked,
+    instance,
+    number,
+    numbers,
+    of_type,
+    optional,
+    within,
+)
+from podlink.llm_datadist._status import BadValue, invalid
 
 Address = tuple[IPv4Address, int]
+
+DEFAULT_MEM_UTILIZATION = 0.95
 
 
 class LLMRole(enum.IntEnum):
@@ -24,32 +32,114 @@ class LLMRole(enum.IntEnum):
     MIX = 3
 
 
-def _address(ip: str | int, port: int) -> Address:
-    if isinstance(ip, str):
-        parsed = IPv4Address(ip.strip())
+def parse_address(ip: str | int, port: int) -> Address:
+    if not isinstance(ip, str):
+        parsed = IPv4Address(number(ip, "ip", *UINT32).to_bytes(4, "little"))
     else:
-        parsed = IPv4Address(number(ip, "ip", 0, 2**32 - 1).to_bytes(4, "little"))
+        try:
+            parsed = IPv4Address(ip.strip())
+        except ValueError:
+            raise invalid(f"ip is {ip!r}, which is no IPv4 address", BadValue) from None
     return parsed, number(port, "port", 0, 2**16 - 1)
 
 
-class LLMClusterInfo:
-    """A peer, with one local and one remote address for each device."""
+def _ip_info(ip: str | int, port: int) -> tuple[int, int]:
+    parsed, port = parse_address(ip, port)
+    return int.from_bytes(parsed.packed, "little"), port
+
+
+def _role_type(role: LLMRole | int, name: str) -> LLMRole | int:
+    return role if isinstance(role, LLMRole) else number(role, name, *INT32)
+
+
+class LLMClusterInfo(Checked):
+    """A peer, with one local and one remote (ip, port) for each device."""
+
+    _checks = {
+        "remote_cluster_id": optional(number),
+        "remote_role_type": optional(_role_type),
+        "local_ip_info_list": of_type(list),
+        "remote_ip_info_list": of_type(list),
+    }
 
     def __init__(self) -> None:
         self.remote_cluster_id: int | None = None
-        self._local: list[Address] = []
-        self._remote: list[Address] = []
+        self.remote_role_type: LLMRole | int | None = None
+        self.local_ip_info_list: list[tuple[int, int]] = []
+        self.remote_ip_info_list: list[tuple[int, int]] = []
 
     def append_local_ip_info(self, ip: str | int, port: int) -> None:
         """`ip` is dotted text, or its four bytes read as a little-endian integer."""
-        self._local.append(_address(ip, port))
+        self.local_ip_info_list.append(_ip_info(ip, port))
 
     def append_remote_ip_info(self, ip: str | int, port: int) -> None:
-        self._remote.append(_address(ip, port))
+        self.remote_ip_info_list.append(_ip_info(ip, port))
+
+
+def ends_of(cluster: LLMClusterInfo) -> tuple[int, list[Address], list[Address]]:
+    """A cluster's id, and its local and remote addresses."""
+    instance(cluster, "a cluster", LLMClusterInfo)
+    if cluster.remote_cluster_id is None:
+        raise invalid("a cluster has no remote_cluster_id", BadValue)
+    local = [parse_address(*info) for info in cluster.local_ip_info_list]
+    remote = [parse_address(*info) for info in cluster.remote_ip_info_list]
+    return cluster.remote_cluster_id, local, remote
+
+
+def _device_ids(ids: Any, name: str) -> Any:
+    numbers(ids if isinstance(ids, (list, tuple)) else [ids], name, *INT32)
+    return ids
+
+
+def _millis(millis: int | str, name: str) -> int | str:
+    if isinstance(millis, str) and not millis.strip().isdecimal():
+        raise invalid(f"{name} is {millis!r}, but must be a number of milliseconds", BadValue)
+    number(int(millis) if isinstance(millis, str) else millis, name, 1, INT32[1])
+    return millis
+
+
+def _fraction(value: float, name: str) -> float:
+    if not 0 <= instance(value, name, float) <= 1:
+        raise invalid(f"{name} is {value}, but must be from 0 to 1", BadValue)
+    return value
+
+
+def text_options(options: Mapping[str, str], name: str) -> Mapping[str, str]:
+    for option, value in instance(options, name, Mapping).items():
+        instance(option, f"a key of {name}", str)
+        instance(value, f"option {option!r}", str)
+    return options
+
+
+_FLAG, _TEXT = of_type(bool), of_type(str)
+
+# The option that each attribute of LLMConfig sets, and its check.
+ATTRIBUTES: dict[str, tuple[str, Check]] = {
+    "device_id": ("ge.exec.deviceId", _device_ids),
+    "listen_ip_info": ("llm.listenIpInfo", _TEXT),
+    "sync_kv_timeout": ("llm.SyncKvCacheWaitTime", _millis),
+    "enable_switch_role": ("llm.EnableSwitchRole", _FLAG),
+    "enable_cache_manager": ("llm.EnableCacheManager", _FLAG),
+    "enable_remote_cache_accessible": ("llm.EnableRemoteCacheAccessible", _FLAG),
+    "cluster_info": ("llm.ClusterInfo", _TEXT),
+    "local_comm_res": ("llm.LocalCommRes", _TEXT),
+    "transfer_backend": ("llm.TransferBackend", _TEXT),
+    "mem_pool_cfg": ("llm.MemPoolConfig", _TEXT),
+    "host_mem_pool_cfg": ("llm.HostMemPoolConfig", _TEXT),
+    "link_total_time": ("llm.LinkTotalTime", within(*UINT32)),
+    "link_retry_count": ("llm.LinkRetryCount", within(1, 100)),
+    "rdma_traffic_class": ("llm.RdmaTrafficClass", within(*UINT32)),
+    "rdma_service_level": ("llm.RdmaServiceLevel", within(*UINT32)),
+    "mem_utilization": ("llm.MemoryUtilization", _fraction),
+    "deploy_res_path": ("llm.deployResPath", _TEXT),
+    "buf_pool_cfg": ("llm.BufPoolCfg", _TEXT),
+    "global_resource_config": ("llm.GlobalResourceConfig", _TEXT),
+    "output_max_size": ("llm.OutputMaxSize", within(*INT64)),
+}
 
 
 @dataclasses.dataclass
-class LLMConfig:
+class LLMConfig(Checked):
     """Makes the options for LLMDataDist.init. `ge_options` are passed on as they are."""
 
     device_id: int | Sequence[int] | None = None
@@ -59,69 +149,54 @@ class LLMConfig:
     enable_cache_manager: bool | None = None
     enable_remote_cache_accessible: bool | None = None
     ge_options: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    cluster_info: str | None = None
+    local_comm_res: str | None = None
+    transfer_backend: str | None = None
+    mem_pool_cfg: str | None = None
+    host_mem_pool_cfg: str | None = None
+    link_total_time: int | None = None
+    link_retry_count: int | None = None
+    rdma_traffic_class: int | None = None
+    rdma_service_level: int | None = None
+    mem_utilization: float = DEFAULT_MEM_UTILIZATION
+    deploy_res_path: str | None = None
+    buf_pool_cfg: str | None = None
+    global_resource_config: str | None = None
+    output_max_size: int | None = None
+
+    _checks = {name: optional(check) for name, (_, check) in ATTRIBUTES.items()} | {
+        "ge_options": text_options
+    }
+
+    def __post_init__(self) -> None:
+        self._latest: dict[str, str] = {}
+        self._shared = False
+
+    @property
+    def options(self) -> dict[str, str]:
+        """The dictionary that generate_options gave last, or will give. It may be added to."""
+        self._shared = True
+        return self.generate_options()
 
     def generate_options(self) -> dict[str, str]:
-        options = dict(self.ge_options)
-        for name, value in {
-            _DEVICE_ID: self.device_id,
-            _LISTEN: self.listen_ip_info,
-            _TIMEOUT: self.sync_kv_timeout,
-            _SWITCH_ROLE: self.enable_switch_role,
-            _CACHE_MANAGER: self.enable_cache_manager,
-            _REMOTE_ACCESS: self.enable_remote_cache_accessible,
-        }.items():
+        """Until `options` is used, each call gives a new dictionary."""
+        if not self._shared:
+            self._latest = {}
+        options = self._latest
+        options.update(self.ge_options)
+        for attribute, (name, _) in ATTRIBUTES.items():
+            value = getattr(self, attribute)
             if isinstance(value, (list, tuple)):
                 options[name] = ";".join(map(str, value))
+            elif value is DEFAULT_MEM_UTILIZATION:
+                options.setdefault(name, str(value))
             elif value is not None:
                 options[name] = str(int(value) if isinstance(value, bool) else value)
         return options
 
+    def gen_options(self) -> dict[str, str]:
+        """Another name for generate_options."""
+        return self.generate_options()
+
 
 LlmConfig = LLMConfig
-
-
-class Options:
-    """The options of one node. Those that tune a device are ignored."""
-
-    def __init__(self, options: Mapping[str, str]) -> None:
-        for name, value in instance(options, "options", Mapping).items():
-            instance(value, f"option {name!r}", str)
-        self._options = dict(options)
-        for name in (_CACHE_MANAGER, _REMOTE_ACCESS):
-            if self._flag(name):
-                refuse_cache_manager(f"option {name}")
-        self.devices = len(options.get(_DEVICE_ID, "0").split(";"))
-        self.switches_role = self._flag(_SWITCH_ROLE)
-        timeout = options.get(_TIMEOUT, "1000").strip()
-        require(
-            timeout.isdecimal() and 0 < int(timeout) < 2**31,
-            f"option {_TIMEOUT} is {timeout!r}, but must be a number of milliseconds above 0",
-        )
-        self.timeout_us = 1000 * int(timeout)
-
-        # A script that is not to be edited gets these from its environment.
-        has_library = bool(os.environ.get("PODLINK_HCCL_LIBRARY"))
-        self.fabric = self._setting("fabric") or ("hccl" if has_library else "auto")
-        self.insecure = self._setting("insecure") == "1"
-        self.device_hosts = self._setting("device_hosts")
-
-    def _flag(self, name: str) -> bool:
-        return self._options.get(name) == "1"
-
-    def _setting(self, name: str) -> str:
-        return self._options.get(f"podlink.{name}", os.environ.get(f"PODLINK_{name.upper()}", ""))
-
-    def listen_addresses(self, devices: int) -> list[Address]:
-        """Where each device of a prompt node listens."""
-        text = self._options.get(_LISTEN, "")
-        try:
-            parts = (part.split(":") for part in text.split(";"))
-            addresses = [_address(ip, int(port)) for ip, port in parts]
-        except ValueError:
-            addresses = []
-        require(
-            len(addresses) == devices,
-            f"option {_LISTEN} is {text!r}, but a prompt node needs one 'ip:port' for each of its"
-            f" {devices} devices, with ';' between them",
-        )
-        return addresses

@@ -4,12 +4,13 @@ import dataclasses
 import enum
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from podlink.llm_datadist._status import NONE, instance, number, numbers, require
+from podlink.llm_datadist._checks import INT64, NONE, UINT32, instance, number, numbers
+from podlink.llm_datadist._status import require
 
 _MAX_RANK = 32
 _MAX_TENSORS = 65536
-_MAX_INT64 = 2**63 - 1
 
 
 class Placement(enum.IntEnum):
@@ -32,6 +33,7 @@ class DataType(enum.IntEnum):
     DT_UINT64 = 10
     DT_DOUBLE = 11
     DT_BOOL = 12
+    DT_STRING = 13
     DT_QINT8 = 18
     DT_QINT16 = 19
     DT_QINT32 = 20
@@ -74,22 +76,68 @@ class CacheDesc:
     kv_tensor_format: str | None = None
 
     def __post_init__(self) -> None:
-        self.num_tensors = number(self.num_tensors, "num_tensors", 1, _MAX_TENSORS)
-        self.shape = numbers(self.shape, "shape", 1, _MAX_INT64)
+        self.num_tensors = number(self.num_tensors, "num_tensors", *UINT32)
+        self.shape = numbers(self.shape, "shape", *INT64)
         instance(self.data_type, "data_type", DataType)
         instance(self.placement, "placement", Placement)
-        rank = number(len(self.shape), "the number of axes", 0, _MAX_RANK)
-        number(self.seq_len_dim_index, "seq_len_dim_index", -1, rank - 1)
-        require(self.batch_dim_index == 0, f"batch_dim_index is {self.batch_dim_index!r}, not 0")
+        instance(self.kv_tensor_format, "kv_tensor_format", str, type(None))
+        last = len(self.shape) - 1
+        self.batch_dim_index = number(self.batch_dim_index, "batch_dim_index", 0, max(0, last))
+        self.seq_len_dim_index = number(self.seq_len_dim_index, "seq_len_dim_index", -1, last)
+        self._first_batch_size: int | None = None
+
+    @property
+    def batch_dim(self) -> int:
+        return self.batch_dim_index
 
     @property
     def batch_size(self) -> int:
-        return self.shape[0] if self.shape else 1
+        if self._first_batch_size is not None:
+            return self._first_batch_size
+        return self.shape[self.batch_dim_index] if self.shape else 1
 
     @property
     def size(self) -> int:
         """The bytes of one tensor."""
-        return (math.prod(self.shape) * _ITEM_BITS[self.data_type] + 7) // 8
+        return byte_size(self.data_type, self.shape)
+
+    def update_dim(self, dim_index: int, dim_value: int) -> None:
+        """Changes `shape` in place. `size` follows, and `batch_size` does not."""
+        rank = len(self.shape)
+        at = number(dim_index, "dim_index", -rank, rank - 1)
+        self._first_batch_size = self.batch_size
+        if not isinstance(self.shape, list):
+            self.shape = list(self.shape)
+        self.shape[at] = number(dim_value, "dim_value", *INT64)
+
+
+def byte_size(data_type: DataType, shape: Sequence[int]) -> int:
+    require(data_type in _ITEM_BITS, f"an item of {data_type.name} has no fixed size")
+    require(min(shape, default=0) >= 0, f"shape {list(shape)} has an axis of unknown size")
+    return (math.prod(shape) * _ITEM_BITS[data_type] + 7) // 8
+
+
+class Geometry(NamedTuple):
+    """A cache as bytes. Unlike its description, this cannot change."""
+
+    tensors: int
+    rows: int
+    row_bytes: int
+    tensor_bytes: int
+
+
+def geometry_of(cache_desc: CacheDesc) -> Geometry:
+    """Refuses a description that no cache can have."""
+    desc = instance(cache_desc, "cache_desc", CacheDesc)
+    tensors = number(desc.num_tensors, "num_tensors", 1, _MAX_TENSORS)
+    shape, axis = numbers(desc.shape, "shape", 1, INT64[1]), desc.batch_dim_index
+    number(len(shape), "the number of axes", 0, _MAX_RANK)
+    require(
+        math.prod(shape[:axis]) == 1,
+        f"with batch_dim_index {axis}, a row of shape {shape} is not one run of bytes",
+    )
+    rows = shape[axis] if shape else 1
+    return Geometry(tensors, rows, desc.size // rows, desc.size)
 
 
 def _cluster(cluster_id: int | None, prompt_cluster_id: int | None) -> int:
@@ -161,5 +209,14 @@ class CacheKeyByIdAndIndex(_Key):
 
     def __post_init__(self) -> None:
         self.cluster_id = number(self.cluster_id, "cluster_id")
-        self.cache_id = number(self.cache_id, "cache_id", 0, _MAX_INT64)
-        self.batch_index = number(self.batch_index, "batch_index")
+        self.cache_id = number(self.cache_id, "cache_id", *INT64)
+        self.batch_index = number(self.batch_index, "batch_index", *UINT32)
+
+
+def check_cache_key(cache_key: CacheKey) -> None:
+    """Refuses a key that has both a req_id and a prefix_id, or neither."""
+    key = instance(cache_key, "cache_key", CacheKey)
+    require(
+        (key.req_id == NONE) != (key.prefix_id == NONE),
+        f"a key needs either a req_id or a prefix_id, but is {key}",
+    )

@@ -13,9 +13,11 @@ from podlink._ffi.blocking import interruptible
 from podlink._ffi.handle import fetch_into
 from podlink._ffi.native import HANDLE, CError, raw_function
 from podlink.errors import Code, Error
-from podlink.llm_datadist._config import Address, LLMRole, Options
+from podlink.llm_datadist._checks import NONE
+from podlink.llm_datadist._config import Address, LLMRole
 from podlink.llm_datadist._descriptions import CacheDesc
-from podlink.llm_datadist._status import NONE, LLMException, LLMStatusCode, host_status
+from podlink.llm_datadist._options import Options
+from podlink.llm_datadist._status import LLMException, LLMStatusCode, finalized, host_status
 from podlink.node import Node
 
 UNLINK, LINK, SERVER_UNLINK = range(3)
@@ -28,11 +30,7 @@ def _request(name: str, *arguments: Any) -> Callable[..., None]:
 
     def run(node: Node, packed: bytes, *values: Any) -> None:
         if node.closed:
-            raise LLMException(
-                "this LLMDataDist is finalized",
-                LLMStatusCode.LLM_ENGINE_FINALIZED,
-                Code.FAILED_PRECONDITION,
-            )
+            raise finalized()
         error = CError()
         if code := native(node._handle, packed, len(packed), *values, error):
             raise LLMException(error.exception().message, host_status(code), error.code)

@@ -1,41 +1,43 @@
-"""The cache operations of one node."""
+"""The cache operations of the default mode."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
-from podlink._ffi.threads import Thread
-from podlink.llm_datadist._caches import KvCache, Tensor
+from podlink.llm_datadist._caches import KvCache
+from podlink.llm_datadist._checks import (
+    INT64,
+    NONE,
+    UINT32,
+    block_copies,
+    copy_size,
+    instance,
+    layer_range,
+    layers_of,
+    number,
+    numbers,
+    warn_of_keywords,
+)
 from podlink.llm_datadist._config import LLMRole
 from podlink.llm_datadist._descriptions import (
     BlocksCacheKey,
     CacheDesc,
     CacheKey,
     CacheKeyByIdAndIndex,
+    check_cache_key,
 )
 from podlink.llm_datadist._device import NO_PAIRS, Device, Pairs, Source
+from podlink.llm_datadist._memory import check_rows, copy_rows
 from podlink.llm_datadist._push import (
     KEY_AND_VALUE,
     CacheTask,
+    Destination,
     LayerSynchronizer,
     TransferConfig,
-    layers_of,
+    layers_to_send,
 )
-from podlink.llm_datadist._status import (
-    NONE,
-    instance,
-    number,
-    numbers,
-    require,
-)
-
-_MAX_ROW = 2**32 - 1
-_MAX_SIZE = 2**63 - 1
-
-
-def _size(size: int) -> int:
-    checked = number(size, "size", -1, _MAX_SIZE)
-    require(checked, "size must be above 0, or -1 for the rest of the row")
-    return checked
+from podlink.llm_datadist._status import require
+from podlink.llm_datadist._tensor import Tensor
 
 
 def _block_pairs(destination: Sequence[int], source: Sequence[int]) -> Pairs:
@@ -53,14 +55,14 @@ def _block_pairs(destination: Sequence[int], source: Sequence[int]) -> Pairs:
 def _tensor_pairs(
     cache: KvCache, destination: range | None, source: range | None, per_layer: int
 ) -> Pairs:
-    per_layer = number(per_layer, "tensor_num_per_layer", 1)
+    per_layer = number(per_layer, "tensor_num_per_layer", 1, UINT32[1])
     if source is None and destination is None:
         return NO_PAIRS
-    into = layers_of(cache, destination, per_layer, "dst_layer_range")
+    into = layers_of(cache._geometry.tensors, destination, per_layer, "dst_layer_range")
     tensors = range(into.start * per_layer, into.stop * per_layer)
     if source is None:
         return Pairs(tensors)
-    layers = layers_of(None, source, per_layer, "src_layer_range")
+    layers = layer_range(source, "src_layer_range")
     require(
         len(layers) == len(into), f"the source's layers are {layers}, but the destination's {into}"
     )
@@ -69,9 +71,12 @@ def _tensor_pairs(
 
 def _source(key: CacheKey | CacheKeyByIdAndIndex | BlocksCacheKey) -> Source:
     if isinstance(key, CacheKeyByIdAndIndex):
+        number(key.cache_id, "cache_id", 0, INT64[1])  # on the wire, -1 means by key
         return Source(NONE, NONE, 0, key.cluster_id, key.cache_id, key.batch_index)
     if isinstance(key, BlocksCacheKey):
         return Source(NONE, NONE, key.model_id, key.cluster_id)
+    if key.prefix_id == NONE:  # with both ids, the prefix names the row
+        check_cache_key(key)
     return Source(key.req_id, key.prefix_id, key.model_id, key.cluster_id)
 
 
@@ -85,6 +90,11 @@ class KvCacheManager:
 
     def is_initialized(self) -> bool:
         return not self._devices[0].node.closed
+
+    @staticmethod
+    def check_cache_key(cache_key: CacheKey) -> None:
+        """Refuses a key that has both a req_id and a prefix_id, or neither."""
+        check_cache_key(cache_key)
 
     def _require_role(self, role: LLMRole, operation: str) -> None:
         require(
@@ -104,7 +114,9 @@ class KvCacheManager:
         allocate: Callable[[Device, int], list[int]],
         keys: Sequence[CacheKey] = (),
     ) -> KvCache:
-        cache = KvCache(next(self._ids), instance(desc, "cache_desc", CacheDesc), [])
+        axis = instance(desc, "cache_desc", CacheDesc).batch_dim_index
+        require(axis == 0, f"batch_dim_index is {axis}, but the first axis counts a cache's rows")
+        cache = KvCache(next(self._ids), desc, [])
         cache._devices = self._devices
         try:
             for device in self._devices:
@@ -173,13 +185,16 @@ class KvCacheManager:
         tensor_num_per_layer: int = KEY_AND_VALUE,
         src_cache_offset: int | None = None,
         dst_cache_offset: int | None = None,
+        **others: object,
     ) -> None:
         """Fetches `size` bytes of a row of each tensor. With no offset it uses up the key."""
         self._require_role(LLMRole.DECODER, "pull_cache")
+        warn_of_keywords(others)
         source = _source(instance(cache_key, "cache_key", CacheKey, CacheKeyByIdAndIndex))
         cache_id = self._own(kv_cache, "kv_cache")
         tensors = _tensor_pairs(kv_cache, dst_layer_range, src_layer_range, tensor_num_per_layer)
-        row, length, offsets = number(batch_index, "batch_index"), max(0, _size(size)), None
+        row = number(batch_index, "batch_index", *UINT32)
+        length, offsets = max(0, copy_size(size)), None
         if src_cache_offset is not None or dst_cache_offset is not None:
             offsets = (
                 number(src_cache_offset or 0, "src_cache_offset"),
@@ -198,9 +213,11 @@ class KvCacheManager:
         src_layer_range: range | None = None,
         dst_layer_range: range | None = None,
         tensor_num_per_layer: int = KEY_AND_VALUE,
+        **others: object,
     ) -> None:
         """Fetches blocks of a prompt node's paged cache."""
         self._require_role(LLMRole.DECODER, "pull_blocks")
+        warn_of_keywords(others)
         source = _source(instance(prompt_cache_key, "prompt_cache_key", BlocksCacheKey))
         cache_id = self._own(decoder_kv_cache, "decoder_kv_cache")
         tensors = _tensor_pairs(
@@ -221,32 +238,26 @@ class KvCacheManager:
         req_id: int | None = None,
     ) -> None:
         """Copies `size` bytes at `offset` of one row to another. `req_id` has no effect."""
+        number(0 if req_id is None else req_id, "req_id", -1)
         caches = self._own(src, "src"), self._own(dst, "dst")
         rows = (
-            number(src_batch_index, "src_batch_index", 0, _MAX_ROW),
-            number(dst_batch_index, "dst_batch_index", 0, _MAX_ROW),
+            number(src_batch_index, "src_batch_index", *UINT32),
+            number(dst_batch_index, "dst_batch_index", *UINT32),
         )
         for device in self._devices:
-            device.copy_row(*caches, rows, number(offset, "offset"), _size(size))
+            device.copy_row(*caches, rows, number(offset, "offset"), copy_size(size))
 
     def copy_blocks(self, cache: KvCache, copy_block_info: Mapping[int, Sequence[int]]) -> None:
         """Copies each block to a list of others in the same cache."""
         cache_id = self._own(cache, "cache")
-        from_and_to = [
-            block
-            for source, destinations in instance(
-                copy_block_info, "copy_block_info", Mapping
-            ).items()
-            for destination in numbers(destinations, "a value of copy_block_info")
-            for block in (number(source, "a key of copy_block_info"), destination)
-        ]
+        from_and_to = [block for pair in block_copies(copy_block_info) for block in pair]
         for device in self._devices if from_and_to else ():
             device.copy_blocks(cache_id, from_and_to)
 
     def get_cache_tensors(self, cache: KvCache, tensor_index: int = 0) -> list[Tensor]:
         """One tensor of a cache, for each device."""
         cache_id = self._own(cache, "cache")
-        index = number(tensor_index, "tensor_index", 0, _MAX_SIZE)
+        index = number(tensor_index, "tensor_index", 0, INT64[1])
         return [Tensor(device.get(cache_id, index)) for device in self._devices]
 
     def swap_blocks(self, src: KvCache, dst: KvCache, src_to_dst: Mapping[int, int]) -> None:
@@ -257,7 +268,7 @@ class KvCacheManager:
             (instance(dst, "dst", KvCache), numbers(src_to_dst.values(), "src_to_dst")),
         )
         shapes = [
-            (len(cache.per_device_tensor_addrs), cache.cache_desc.num_tensors, cache._row_bytes)
+            (len(cache.per_device_tensor_addrs), cache._geometry.tensors, cache._geometry.row_bytes)
             for cache, _ in sides
         ]
         require(
@@ -266,11 +277,10 @@ class KvCacheManager:
             f" but {shapes[1]} in dst",
         )
         for cache, blocks in sides:
-            highest, count = max(blocks, default=0), cache.cache_desc.batch_size
-            require(highest < count, f"block {highest} is out of range: the cache has {count}")
+            check_rows(blocks, cache._geometry, "block")
         for device in range(shapes[0][0]):
             for source, destination in zip(src._rows(device), dst._rows(device), strict=True):
-                destination[sides[1][1]] = source[sides[0][1]]
+                copy_rows(source, sides[0][1], destination, sides[1][1])
 
     def transfer_cache_async(
         self,
@@ -296,15 +306,24 @@ class KvCacheManager:
             () if blocks is None else blocks for blocks in (dst_block_indices, src_block_indices)
         ]
         blocks = _block_pairs(*lists) if any(map(len, lists)) else NO_PAIRS
+        row_bytes = src_cache._geometry.row_bytes
         require(
-            dst_block_memory_size in (None, 0, src_cache._row_bytes),
-            f"dst_block_memory_size is {dst_block_memory_size!r}, but a block of src_cache has"
-            f" {src_cache._row_bytes} bytes",
+            dst_block_memory_size is None
+            or number(dst_block_memory_size, "dst_block_memory_size") in (0, row_bytes),
+            f"dst_block_memory_size is {dst_block_memory_size}, but a block of src_cache has"
+            f" {row_bytes} bytes",
         )
-        task = CacheTask(self._devices[0], src_cache, layer_synchronizer, transfer_configs, blocks)
-        try:
-            Thread("push", task._run).start()
-        except BaseException:
-            task._abandoned = True
-            raise
-        return task
+        destinations = [self._destination(src_cache, config, blocks) for config in transfer_configs]
+        millis = self._devices[0].timeout_us // 1000
+        return CacheTask(src_cache.cache_id, layer_synchronizer, destinations, millis)._start()
+
+    def _destination(self, cache: KvCache, config: TransferConfig, blocks: Pairs) -> Destination:
+        config = dataclasses.replace(instance(config, "a transfer config", TransferConfig))
+        layers = layers_to_send(config, cache._geometry)
+
+        def send(layer: int) -> None:
+            addresses = config.dst_addrs[KEY_AND_VALUE * layers.index(layer) :][:KEY_AND_VALUE]
+            row, cluster = config.src_batch_index, config.dst_cluster_id
+            self._devices[0].push(cache.cache_id, row, layer, cluster, addresses, blocks)
+
+        return Destination(layers, send)

@@ -5,20 +5,26 @@ import dataclasses
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from podlink._ffi.log import logger
-from podlink._ffi.threads import block_signals, unblock_signals
-from podlink.llm_datadist._caches import KvCache
-from podlink.llm_datadist._device import Device, Pairs
-from podlink.llm_datadist._status import (
-    LLMException,
-    LLMStatusCode,
+from podlink._ffi.threads import Thread, block_signals, unblock_signals
+from podlink.llm_datadist._checks import (
+    UINT32,
+    Checked,
     instance,
+    layer_range,
+    layers_of,
     number,
     numbers,
-    require,
+    of_type,
+    optional,
+    within,
 )
+from podlink.llm_datadist._descriptions import BlocksCacheKey, CacheKeyByIdAndIndex, Geometry
+from podlink.llm_datadist._memory import check_rows
+from podlink.llm_datadist._status import LLMException, LLMStatusCode, invalid, require
 
 KEY_AND_VALUE = 2
 
@@ -30,7 +36,7 @@ class LayerSynchronizer(abc.ABC):
 
 
 @dataclasses.dataclass
-class TransferConfig:
+class TransferConfig(Checked):
     """One destination. `dst_addrs` has a key and a value address for each layer that it gets."""
 
     dst_cluster_id: int
@@ -38,114 +44,164 @@ class TransferConfig:
     src_layer_range: range | None = None
     src_batch_index: int = 0
 
+    _checks = {
+        "dst_cluster_id": number,
+        "dst_addrs": numbers,
+        "src_layer_range": optional(layer_range),
+        "src_batch_index": within(*UINT32),
+    }
+
+
+def _needed_range(layers: range | None, name: str) -> range:
+    if layers is None:
+        raise invalid(f"{name} must be given")
+    return layer_range(layers, name)
+
+
+@dataclasses.dataclass
+class TransferWithCacheKeyConfig(Checked):
+    """One destination of a node with direct access. Both ranges must be given."""
+
+    cache_key: BlocksCacheKey | CacheKeyByIdAndIndex
+    src_layer_range: range | None = None
+    dst_layer_range: range | None = None
+    src_batch_index: int = 0
+
+    _checks = {
+        "cache_key": of_type(BlocksCacheKey, CacheKeyByIdAndIndex),
+        "src_layer_range": _needed_range,
+        "dst_layer_range": _needed_range,
+        "src_batch_index": within(*UINT32),
+    }
+
     def __post_init__(self) -> None:
-        self.dst_cluster_id = number(self.dst_cluster_id, "dst_cluster_id")
-        self.dst_addrs = numbers(self.dst_addrs, "dst_addrs")
-        self.src_batch_index = number(self.src_batch_index, "src_batch_index")
-
-
-def layers_of(cache: KvCache | None, layers: range | None, per_layer: int, name: str) -> range:
-    """Checks a range of layers, against a cache if it is local. None is all of its layers."""
-    count = cache.cache_desc.num_tensors // per_layer if cache else 2**16
-    if cache:
         require(
-            cache.cache_desc.num_tensors % per_layer == 0,
-            f"the {cache.cache_desc.num_tensors} tensors of cache {cache.cache_id} do not make"
-            f" layers of {per_layer}",
+            len(self.src_layer_range or ()) == len(self.dst_layer_range or ()),
+            f"the source's layers are {self.src_layer_range}, but the destination's"
+            f" {self.dst_layer_range}",
         )
-    layers = range(count) if layers is None else instance(layers, name, range)
-    require(
-        layers.step == 1 and 0 <= layers.start < layers.stop <= count,
-        f"{name} is {layers}, but must have step 1 and lie in range(0, {count})",
-    )
+        require(
+            self.src_batch_index == 0 or not isinstance(self.cache_key, BlocksCacheKey),
+            f"src_batch_index is {self.src_batch_index}, but must be 0 with a BlocksCacheKey",
+        )
+
+    @property
+    def dst_cluster_id(self) -> int:
+        return self.cache_key.cluster_id
+
+
+def layers_to_send(config: TransferConfig | TransferWithCacheKeyConfig, source: Geometry) -> range:
+    """Checks a config against its source."""
+    layers = layers_of(source.tensors, config.src_layer_range, KEY_AND_VALUE, "src_layer_range")
+    check_rows([config.src_batch_index], source, "src_batch_index")
+    if isinstance(config, TransferConfig):
+        require(
+            len(config.dst_addrs) == KEY_AND_VALUE * len(layers),
+            f"there are {len(config.dst_addrs)} dst_addrs, but {len(layers)} layers need two each",
+        )
     return layers
 
 
+class Destination(NamedTuple):
+    layers: range
+    send: Callable[[int], None]  # takes one of those layers, and may raise LLMException
+
+
 class CacheTask:
-    """A transfer from transfer_cache_async. One destination's failure does not stop the others."""
+    """A transfer from transfer_cache_async.
+
+    In cache-manager mode any failure ends it. In the default mode, one destination's failure
+    does not stop the others.
+    """
 
     def __init__(
         self,
-        device: Device,
-        cache: KvCache,
+        cache_id: int,
         synchronizer: LayerSynchronizer,
-        configs: Sequence[TransferConfig],
-        blocks: Pairs,
+        destinations: Sequence[Destination],
+        default_mode_millis: int | None = None,
     ) -> None:
-        self._device, self._cache_id, self._blocks = device, cache.cache_id, blocks
-        self._synchronizer = synchronizer
-        self._targets = [self._check(cache, config) for config in configs]
-        self._results: list[LLMStatusCode | None] = [None] * len(configs)
+        self._cache_id, self._destinations = cache_id, destinations
+        self._synchronizer = instance(synchronizer, "layer_synchronizer", LayerSynchronizer)
+        self._millis, self._default_mode = default_mode_millis, default_mode_millis is not None
+        self._results: list[LLMStatusCode | None] = [None] * len(destinations)
         self._abandoned = False  # its caller was interrupted before it had this object
         # An interrupt can leave an Event locked for good.
         self._ended, self._running = False, threading.Lock()
         self._running.acquire()
 
-    @staticmethod
-    def _check(cache: KvCache, config: TransferConfig) -> tuple[TransferConfig, range]:
-        config = dataclasses.replace(instance(config, "a transfer config", TransferConfig))
-        layers = layers_of(cache, config.src_layer_range, KEY_AND_VALUE, "src_layer_range")
-        require(
-            len(config.dst_addrs) == KEY_AND_VALUE * len(layers),
-            f"there are {len(config.dst_addrs)} dst_addrs, but {len(layers)} layers need two each",
-        )
-        require(
-            config.src_batch_index < cache.cache_desc.batch_size,
-            f"src_batch_index is {config.src_batch_index}, but cache {cache.cache_id} has"
-            f" {cache.cache_desc.batch_size} rows",
-        )
-        return config, layers
+    def _start(self) -> "CacheTask":
+        try:
+            Thread("push", self._run).start()
+        except BaseException:
+            self._abandoned = True
+            raise
+        return self
 
     def _run(self) -> None:
+        cause: LLMStatusCode | None = LLMStatusCode.LLM_FAILED
         try:
-            for layer in sorted({layer for _, layers in self._targets for layer in layers}):
-                due = [
-                    target
-                    for target, (_, layers) in enumerate(self._targets)
-                    if layer in layers and self._results[target] is None
-                ]
-                if due and not self._synchronize(layer):
-                    logger.warning("push cache %d: layer %d is not ready", self._cache_id, layer)
-                    return
-                if self._abandoned:
-                    return
-                for target in due:
-                    self._results[target] = self._push(layer, *self._targets[target])
+            cause = self._send_all()
         except Exception:
-            logger.exception("push cache %d: the layer synchronizer failed", self._cache_id)
+            logger.exception("push cache %d failed", self._cache_id)
         finally:
-            failed = LLMStatusCode.LLM_FAILED
-            self._results = [failed if result is None else result for result in self._results]
+            self._results = [cause if result is None else result for result in self._results]
             self._ended = True
             self._running.release()
+
+    def _send_all(self) -> LLMStatusCode | None:
+        """Returns the result of the destinations that are left without one."""
+        for layer in sorted({layer for layers, _ in self._destinations for layer in layers}):
+            due = [
+                at
+                for at, (layers, _) in enumerate(self._destinations)
+                if layer in layers and self._results[at] is None
+            ]
+            if due and not self._synchronize(layer):
+                logger.warning("push cache %d: layer %d is not ready", self._cache_id, layer)
+                return LLMStatusCode.LLM_PARAM_INVALID
+            if self._abandoned:
+                return LLMStatusCode.LLM_FAILED
+            for at in due:
+                self._results[at] = self._send(layer, self._destinations[at])
+                if self._results[at] and not self._default_mode:
+                    return None
+        return None
 
     def _synchronize(self, layer: int) -> bool:
         unblock_signals()
         try:
-            return self._synchronizer.synchronize_layer(layer, self._device.timeout_us // 1000)
+            return self._synchronizer.synchronize_layer(layer, self._millis)
         finally:
             block_signals()
 
-    def _push(self, layer: int, config: TransferConfig, layers: range) -> LLMStatusCode | None:
+    @staticmethod
+    def _send(layer: int, destination: Destination) -> LLMStatusCode | None:
         """Returns the destination's result, if this layer settles it."""
-        addresses = config.dst_addrs[KEY_AND_VALUE * layers.index(layer) :][:KEY_AND_VALUE]
-        row, cluster = config.src_batch_index, config.dst_cluster_id
         try:
-            self._device.push(self._cache_id, row, layer, cluster, addresses, self._blocks)
+            destination.send(layer)
         except LLMException as error:
             logger.warning("%s", error)
             return error.status_code
-        return LLMStatusCode.LLM_SUCCESS if layer == layers[-1] else None
+        return LLMStatusCode.LLM_SUCCESS if layer == destination.layers[-1] else None
 
-    def get_results(self, timeout_in_millis: int | None = None) -> list[LLMStatusCode]:
-        """Waits, and gives each config's result: LLM_WAIT_PROCESS_TIMEOUT if it is still going."""
+    def get_results(self, timeout_in_millis: int | None = None) -> list[LLMStatusCode | None]:
+        """Waits, and gives each config's result, or None if another's failure cut it short.
+
+        A task that is still going gives LLM_TIMEOUT, or in the default mode
+        LLM_WAIT_PROCESS_TIMEOUT for the configs that have no result yet.
+        """
         deadline = math.inf
         if timeout_in_millis is not None:
-            millis = number(timeout_in_millis, "timeout_in_millis", 0, 2**31 - 1)
+            millis = number(timeout_in_millis, "timeout_in_millis", *UINT32)
             deadline = time.monotonic() + millis / 1000
         while not self._ended and (left := deadline - time.monotonic()) > 0:
             if self._running.acquire(timeout=min(left, 0.05)):  # a signal may go to another thread
                 self._running.release()
+        if self._ended:
+            return list(self._results)
+        if not self._default_mode:
+            return [LLMStatusCode.LLM_TIMEOUT for _ in self._results]
         waiting = LLMStatusCode.LLM_WAIT_PROCESS_TIMEOUT
         return [waiting if result is None else result for result in self._results]
 

@@ -1,16 +1,11 @@
-"""Status codes, the exception that carries one, and the checks of arguments."""
+"""Status codes, and the exception that carries one."""
 
 import enum
 import operator
-from collections.abc import Iterable
-from typing import Any, NoReturn, SupportsIndex, TypeVar
 
 from podlink.errors import Code, Error
 
-NONE = 2**64 - 1
-
 _HOST_BASE = 0x5010B000
-_T = TypeVar("_T")
 
 
 class LLMStatusCode(enum.IntEnum):
@@ -30,6 +25,11 @@ class LLMStatusCode(enum.IntEnum):
     LLM_CLUSTER_NUM_EXCEED_LIMIT = _HOST_BASE + 12
     LLM_PROCESSING_LINK = _HOST_BASE + 13
     LLM_DEVICE_OUT_OF_MEMORY = _HOST_BASE + 14
+    LLM_PREFIX_ALREADY_EXIST = _HOST_BASE + 15
+    LLM_PREFIX_NOT_EXIST = _HOST_BASE + 16
+    LLM_SEQ_LENOVERLIMIT = _HOST_BASE + 17
+    LLM_NO_FREE_BLOCK = _HOST_BASE + 18
+    LLM_BLOCKS_OUT_OF_MEMORY = _HOST_BASE + 19
     LLM_CACHE_KEY_ALREADY_EXIST = _HOST_BASE + 21
     LLM_COPY_CACHE_FAILED = _HOST_BASE + 22
     LLM_CACHE_ID_ALREADY_EXIST = _HOST_BASE + 23
@@ -38,6 +38,32 @@ class LLMStatusCode(enum.IntEnum):
     LLM_TIMEOUT = _HOST_BASE + 26
     LLM_LINK_BUSY = _HOST_BASE + 27
     LLM_OUT_OF_MEMORY = _HOST_BASE + 28
+    LLM_DEVICE_MEM_ERROR = 507053
+    LLM_SUSPECT_REMOTE_ERROR = 507057
+    LLM_UNKNOWN_ERROR = -1
+
+
+Results = tuple[LLMStatusCode, list[LLMStatusCode]]  # of a call, and of each of its clusters
+
+
+class Status:
+    """A code as an object. A number that is no LLMStatusCode becomes LLM_UNKNOWN_ERROR."""
+
+    def __init__(self, status: int) -> None:
+        try:
+            self._code = LLMStatusCode(operator.index(status))
+        except ValueError:
+            self._code = LLMStatusCode.LLM_UNKNOWN_ERROR
+
+    @property
+    def status_code(self) -> LLMStatusCode:
+        return self._code
+
+    def is_ok(self) -> bool:
+        return self._code == LLMStatusCode.LLM_SUCCESS
+
+    def __repr__(self) -> str:
+        return f"Status({self._code.name})"
 
 
 def host_status(device_code: int) -> LLMStatusCode:
@@ -49,7 +75,7 @@ def host_status(device_code: int) -> LLMStatusCode:
 
 
 class RegisterMemStatus(enum.Enum):
-    """Belongs to cache-manager mode. It is here so that a script's imports work."""
+    """How far LLMDataDist.link has got."""
 
     OK = 0
     PREPARING = 1
@@ -73,46 +99,22 @@ class LLMException(Error, RuntimeError):
         return f"{self.message} ({self.status_code.name})"
 
 
+class BadValue(LLMException, ValueError):
+    """A number out of range. The original raises one or the other, and so this is both."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
-        raise LLMException(message, LLMStatusCode.LLM_PARAM_INVALID, Code.INVALID_ARGUMENT)
+        raise invalid(message)
 
 
-def refuse_cache_manager(name: str) -> NoReturn:
-    raise LLMException(
-        f"{name} belongs to cache-manager mode, which has another wire protocol and is not part of"
-        " podlink; use kv_cache_manager with link_clusters, or podlink's Node.register_cache",
-        LLMStatusCode.LLM_FEATURE_NOT_ENABLED,
-        Code.UNIMPLEMENTED,
-    )
+def invalid(message: str, kind: type[LLMException] = LLMException) -> LLMException:
+    return kind(message, LLMStatusCode.LLM_PARAM_INVALID, Code.INVALID_ARGUMENT)
 
 
-def instance(value: _T, name: str, *kinds: type) -> _T:
-    if not isinstance(value, kinds):
-        wanted = " or ".join(kind.__name__ for kind in kinds)
-        raise TypeError(f"{name} must be a {wanted}, not {type(value).__name__}")
-    return value
+def finalized(message: str = "this LLMDataDist is finalized") -> LLMException:
+    return LLMException(message, LLMStatusCode.LLM_ENGINE_FINALIZED, Code.FAILED_PRECONDITION)
 
 
-def number(value: SupportsIndex, name: str, least: int = 0, most: int = NONE) -> int:
-    try:
-        checked = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
-    if not least <= checked <= most:
-        raise ValueError(f"{name} is {checked}, but must be from {least} to {most}")
-    return checked
-
-
-def numbers(values: Iterable[Any], name: str, least: int = 0, most: int = NONE) -> list[int]:
-    try:
-        checked = list(map(operator.index, values))
-    except TypeError as error:
-        raise TypeError(f"{name} must be a list of integers: {error}") from None
-    for extreme in (min(checked), max(checked)) if checked else ():
-        number(extreme, f"an item of {name}", least, most)
-    return checked
-
-
-def millis_to_micros(millis: int, name: str) -> int:
-    return 1000 * number(millis, name, 1, 2**31 - 1)
+def not_enabled(message: str) -> LLMException:
+    return LLMException(message, LLMStatusCode.LLM_FEATURE_NOT_ENABLED, Code.FAILED_PRECONDITION)

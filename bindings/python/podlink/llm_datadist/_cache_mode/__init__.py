@@ -1,0 +1,1 @@
+"""Cache-manager mode, on podlink's own KV transfer."""

@@ -1,0 +1,230 @@
+"""A node's caches, their keys, and the pools that they come from."""
+
+import dataclasses
+import itertools
+import secrets
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from podlink._dlpack import NDArray
+from podlink.errors import Code
+from podlink.kv_cache import Cache as View
+from podlink.llm_datadist._descriptions import Geometry, Placement
+from podlink.llm_datadist._options import POOLS, Pool
+from podlink.llm_datadist._status import LLMException, LLMStatusCode, finalized, require
+from podlink.node import Node
+
+_ALIGNMENT = 512
+
+
+class Key(NamedTuple):
+    kind: str  # "request", "prefix" or "blocks"
+    id: int
+    model: int
+
+    def __str__(self) -> str:
+        name = "the blocks" if self.kind == "blocks" else f"{self.kind} {self.id}"
+        return f"{name} of model {self.model}"
+
+
+def missing(message: str, kind: type[LLMException] = LLMException) -> LLMException:
+    return kind(message, LLMStatusCode.LLM_KV_CACHE_NOT_EXIST, Code.NOT_FOUND)
+
+
+def not_linked(message: str) -> LLMException:
+    return LLMException(message, LLMStatusCode.LLM_NOT_YET_LINK, Code.UNAVAILABLE)
+
+
+def _out_of_memory(message: str) -> LLMException:
+    return LLMException(message, LLMStatusCode.LLM_OUT_OF_MEMORY, Code.RESOURCE_EXHAUSTED)
+
+
+@dataclasses.dataclass(eq=False)
+class Reach:
+    """One link's access to the caches."""
+
+    node: Node
+    ended: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class Entry:
+    """A cache. The table's lock guards it."""
+
+    geometry: Geometry
+    placement: Placement
+    blocks: bool
+    remote_accessible: bool
+    tensors: list[NDArray]  # of bytes; empty once the cache is gone
+    pages: int = 0  # of its pool, or 0 if the memory is the script's
+    id: int = -1
+    deallocated: bool = False
+    keys: dict[int, Key] = dataclasses.field(default_factory=dict)  # by row
+
+    def __post_init__(self) -> None:
+        self.addresses = [int(tensor.ctypes.data) for tensor in self.tensors]
+        self.copying = threading.RLock()  # held by a copy within this process
+
+    def memory(self) -> list[NDArray]:
+        if not (tensors := self.tensors):
+            raise missing(f"cache {self.id} is gone")
+        return tensors
+
+
+class Table:
+    """Each link reaches a cache through a view of its own, a podlink cache with a random name.
+
+    Closing views is the one fence, both when a link ends and when a cache goes. Any thread may use
+    a table.
+    """
+
+    def __init__(self, pools: Mapping[Placement, Pool]) -> None:
+        self._lock = threading.RLock()
+        self._pools = pools
+        self._ids = itertools.count(1)
+        self._entries: dict[int, Entry] = {}
+        self._keys: dict[Key, tuple[Entry, int]] = {}
+        self._views: dict[tuple[Reach, Entry], View] = {}
+        self.closed = False
+
+    def allocate(
+        self, geometry: Geometry, placement: Placement, blocks: bool, keys: dict[int, Key]
+    ) -> Entry:
+        name = POOLS[placement]
+        require(placement in self._pools, f"allocating a {placement.name} cache needs {name}")
+        pool, size = self._pools[placement], geometry.tensor_bytes
+        stride = -(-size // _ALIGNMENT) * _ALIGNMENT
+        pages = -(-geometry.tensors * stride // pool.page_bytes)
+        with self._lock:
+            self._check_vacant(keys)
+            free = pool.pages - sum(
+                e.pages for e in self._entries.values() if e.placement == placement
+            )
+            if pages > free:
+                raise _out_of_memory(
+                    f"the cache needs {pages * pool.page_bytes} bytes, but the pool of {name} has"
+                    f" {free * pool.page_bytes} left"
+                )
+            try:
+                room = np.zeros(geometry.tensors * stride + _ALIGNMENT, np.uint8)
+            except (MemoryError, ValueError) as error:
+                raise _out_of_memory(f"allocate a cache: {error}") from None
+            room = room[-room.ctypes.data % _ALIGNMENT :]
+            tensors = [room[index * stride :][:size] for index in range(geometry.tensors)]
+            return self.add(Entry(geometry, placement, blocks, True, tensors, pages, keys=keys))
+
+    def _check_vacant(self, keys: dict[int, Key]) -> None:
+        if self.closed:
+            raise finalized()
+        seen = set()
+        for key in keys.values():
+            require(key not in seen, f"the key for {key} is given twice")
+            seen.add(key)
+            if bound := self._keys.get(key):
+                require(False, f"the key for {key} names cache {bound[0].id} already")
+
+    def add(self, entry: Entry) -> Entry:
+        with self._lock:
+            self._check_vacant(entry.keys)
+            entry.id = next(self._ids)
+            self._entries[entry.id] = entry
+            self._keys.update({key: (entry, row) for row, key in entry.keys.items()})
+        return entry
+
+    def get(self, cache_id: int) -> Entry:
+        if self.closed:
+            raise finalized()
+        if (entry := self._entries.get(cache_id)) is None:
+            raise missing(f"there is no cache {cache_id}")
+        return entry
+
+    def find(self, key: Key) -> tuple[Entry, int]:
+        """The cache and the row that a key names."""
+        if (found := self._keys.get(key)) is None:
+            raise missing(f"there is no key for {key}")
+        return found
+
+    def locate(self, addresses: Sequence[int]) -> list[tuple[Entry, int, int]]:
+        """The cache, the tensor and the offset of each address."""
+        with self._lock:
+            entries = list(self._entries.values())
+        tensors = [(entry, index) for entry in entries for index in range(len(entry.addresses))]
+        starts = np.array([entry.addresses[index] for entry, index in tensors], np.uint64)
+        ends = starts + np.array([entry.geometry.tensor_bytes for entry, _ in tensors], np.uint64)
+        found = []
+        for address in map(np.uint64, addresses):
+            inside = np.flatnonzero((starts <= address) & (address < ends))
+            require(len(inside), f"address {address:#x} is in no cache")
+            at = inside[ends[inside].argmax()]  # memory may be registered twice
+            entry, index = tensors[at]
+            found.append((entry, index, int(address - starts[at])))
+        return found
+
+    def has_key(self, key: Key, cache_id: int | None = None) -> bool:
+        bound = self._keys.get(key)
+        return bound is not None and cache_id in (None, bound[0].id)
+
+    def remove_key(self, key: Key, cache_id: int | None = None) -> bool:
+        """Says whether the key stood. The keys of a registered cache stay."""
+        with self._lock:
+            if not self.has_key(key, cache_id):
+                return False
+            entry, row = self._keys[key]
+            if entry.pages:
+                del self._keys[key], entry.keys[row]
+        self._free_if_unused(entry)
+        return True
+
+    def deallocate(self, entry: Entry) -> None:
+        entry.deallocated = bool(entry.pages)
+        self._free_if_unused(entry)
+
+    def _free_if_unused(self, entry: Entry) -> None:
+        if entry.deallocated and (entry.blocks or not entry.keys):
+            self.remove(entry)
+
+    def remove(self, entry: Entry) -> None:
+        """Once this returns, nothing reads or writes the cache's memory. It may be repeated."""
+        with self._lock:
+            if self._entries.pop(entry.id, None):
+                for key in entry.keys.values():
+                    del self._keys[key]
+            entry.tensors = []
+        self._close_views(lambda _, viewed: viewed is entry)
+        with entry.copying:
+            pass
+
+    def view(self, reach: Reach, entry: Entry) -> View:
+        with self._lock:
+            tensors = entry.memory()
+            if reach.ended:
+                raise not_linked("the link has ended")
+            if (view := self._views.get((reach, entry))) is None:
+                name = f"cache {entry.id} ({secrets.token_hex(8)})"
+                view = reach.node.register_cache(name, [tensor[None] for tensor in tensors])
+                self._views[reach, entry] = view
+            return view
+
+    def end(self, reach: Reach) -> None:
+        """Once this returns, no transfer on that link reads or writes a cache."""
+        with self._lock:
+            reach.ended = True
+        self._close_views(lambda viewer, _: viewer is reach)
+
+    def _close_views(self, chosen: Callable[[Reach, Entry], bool]) -> None:
+        with self._lock:
+            views = [(pair, view) for pair, view in self._views.items() if chosen(*pair)]
+        for pair, view in views:
+            view.close()  # it stays listed until then, so that another caller waits for it too
+            with self._lock:
+                self._views.pop(pair, None)
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            entries = list(self._entries.values())
+        for entry in entries:
+            self.remove(entry)
