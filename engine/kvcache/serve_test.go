@@ -67,6 +67,19 @@ func TestAPeerReachesOnlyWhatWasOffered(t *testing.T) {
 	require.ErrorIs(t, err, mover.ErrRevoked, "a peer that has not claimed")
 }
 
+func TestAGrantOfRangesCoversOnlyThem(t *testing.T) {
+	s, _, _ := linked(t, "tcp")
+	ranges := testkit.Must(newRangeList([]Range{{40, 0, 8}, {10, 8, 10}, {12, 20, 2}, {20, 30, 5}}))
+	g := &grant{entry: added(t, s, "", ReadWrite), part: side{layers: Layers{1, 2}}, ranges: ranges}
+	for offset := range 50 {
+		for end := offset + 1; end <= 50; end++ {
+			want := 10 <= offset && end <= 25 || 40 <= offset && end <= 48
+			require.Equal(t, want, g.Covers(1, offset, end-offset), "bytes %d to %d", offset, end)
+			require.False(t, g.Covers(0, offset, end-offset))
+		}
+	}
+}
+
 func TestACacheWithNoNameIsNotLent(t *testing.T) {
 	_, far, p := linked(t, "shm")
 	require.NoError(t, far.Hold("r", added(t, far, "", ReadWrite).cache, []int64{5}, time.Hour, nil))
@@ -109,21 +122,25 @@ func FuzzMessages(f *testing.F) {
 	description.Release()
 	f.Add(description.Body)
 	f.Add(testkit.Must(pushMethod.Request.Encode(offer{grant: e.grant.Grant, plan: plan{from: list, to: list}})).Body)
+	ranges := testkit.Must(newRangeList([]Range{{3, 60, 50}, {0, 0, 9}}))
+	f.Add(testkit.Must(pushRangesMethod.Request.Encode(offer{grant: e.grant.Grant, plan: plan{ranges: ranges}})).Body)
 	f.Add([]byte("\x01\x03\x00\x00\x00tag"))
 	f.Fuzz(func(t *testing.T, record []byte) {
 		if o, ok := decode(openMethod.Reply, record); ok {
 			require.NoError(t, o.check())
 		}
 		_, _ = decode(claimMethod.Reply, record)
-		if o, ok := decode(pushMethod.Request, record); ok && o.plan.to.checkNoRepeats() == nil && o.plan.fit(small, small) == nil {
-			total := 0
-			for end := 0; end < o.plan.Bytes(); {
-				var extents []mover.Extent
-				extents, end = o.plan.Next(nil, end, 24, 1)
-				require.Len(t, extents, 1)
-				total += len(e.cache.Bytes(extents[0].To.Region)[extents[0].To.Offset:][:extents[0].Size])
+		for _, layout := range []call.Layout[offer]{pushMethod.Request, pushRangesMethod.Request} {
+			if o, ok := decode(layout, record); ok && o.plan.to.checkNoRepeats() == nil && o.plan.fit(small, small) == nil {
+				total := 0
+				for end := 0; end < o.plan.Bytes(); {
+					var extents []mover.Extent
+					extents, end = o.plan.Next(nil, end, 24, 1)
+					require.Len(t, extents, 1)
+					total += len(e.cache.Bytes(extents[0].To.Region)[extents[0].To.Offset:][:extents[0].Size])
+				}
+				require.Equal(t, o.plan.Bytes(), total)
 			}
-			require.Equal(t, o.plan.Bytes(), total)
 		}
 		for _, method := range []string{
 			findMethod.Name, openMethod.Name, closedMethod.Name, claimMethod.Name, settleMethod.Name, declineMethod.Name, notifyMethod.Name,

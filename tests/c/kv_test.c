@@ -101,6 +101,23 @@ static void blocks_move_both_ways(void) {
   CHECK_EQ(transfer, 0);
 }
 
+static void byte_ranges_move_both_ways(void) {
+  PodlinkTransfer transfer;
+  const PodlinkByteRange ranges[] = {{84, 112, 8}, {12, 124, 4}}, outside = {124, 0, 8};
+  CHECK_OK(PodlinkPullRanges(remote, local, ranges, 2, NULL, &transfer, ERROR));
+  finish(transfer);
+  CHECK(own[0][7][0] == 21 && own[0][7][1] == 22 && own[0][7][2] == 0 && own[0][7][3] == 3);
+
+  own[1][5][1] = -5;
+  CHECK_OK(PodlinkPushRanges(local, remote, ranges, 1, NULL, &transfer, ERROR));
+  finish(transfer);
+  CHECK(served_block(1, 7)[0] == -5 && served_block(1, 7)[2] == 1030);
+  CHECK_FAILS(PodlinkPushRanges(local, remote, &outside, 1, NULL, &transfer, ERROR),
+              PODLINK_OUT_OF_RANGE, "byte 132 of the source");
+  PodlinkPeer accepted;
+  CHECK_FAILS(PodlinkNodeAcceptedPeer(user, 7, &accepted, ERROR), PODLINK_NOT_FOUND, "id 7");
+}
+
 static void holds_end_once(void) {
   const int64_t held[] = {6, 1}, to[] = {2, 3}, minute = 60000000;
   CHECK_OK(PodlinkHoldPublish(owner, "a", served, held, 2, minute, NULL, ERROR));
@@ -176,6 +193,7 @@ int main(void) {
     RUN(blocks_move_both_ways);
     RUN(holds_end_once);
     RUN(a_queue_tells_which_transfers_ended);
+    RUN(byte_ranges_move_both_ways);
     RUN(lent_tensors_come_back_once);
     tear_down();
   }

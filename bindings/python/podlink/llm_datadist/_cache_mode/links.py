@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator
 from ctypes import POINTER, c_uint64
 from typing import Any
 
+from podlink._ffi.blocking import timed_out
 from podlink._ffi.handle import Handle
+from podlink._ffi.interrupts import is_interrupt
 from podlink._ffi.native import HANDLE, function
 from podlink.errors import Code, Error
 from podlink.llm_datadist._cache_mode import directory
@@ -47,6 +49,24 @@ class Link:
 
     def ask(self, deadline: float, question: str, /, **arguments: Any) -> Any:
         return ask(self.peer, deadline, question, link=self.far_id, **arguments)
+
+    def look_up(self, deadline: float, question: str, /, **arguments: Any) -> Any:
+        """ask for what may be repeated. A single call would wait for a lost peer to the end."""
+        while deadline > (soon := time.monotonic() + _PING_SECONDS):
+            try:
+                return self.ask(soon, question, **arguments)
+            except Error as error:
+                if not timed_out(error) or self.is_lost():
+                    raise
+        return self.ask(deadline, question, **arguments)
+
+    def is_lost(self) -> bool:
+        try:
+            return bool(self.peer.stats()["state"] == "lost")
+        except Error as error:  # this end was dropped meanwhile
+            if is_interrupt(error):
+                raise
+            return True
 
 
 # Takes a greeting and a way to accept it, and returns the link or raises a refusal.
@@ -150,7 +170,7 @@ class Links:
                 return True
             del self._links[link.id]
         try:
-            if tell_by is not None and link.peer.stats()["state"] != "lost":
+            if tell_by is not None and not link.is_lost():
                 link.ask(tell_by, "goodbye")
         except Error as error:  # any answer, and the end of the peer, will do
             return error.code != Code.DEADLINE_EXCEEDED
@@ -173,6 +193,8 @@ class Links:
                 known = finalized()
             elif link.reach.ended:
                 known = not_linked("the link has ended")
+            elif known.code == Code.DEADLINE_EXCEEDED and link.is_lost():
+                known = not_linked("the peer is gone")
             message = f"{what} cluster {link.cluster_id}: {known.message}"
             raise type(known)(message, known.status_code, known.code) from None
 

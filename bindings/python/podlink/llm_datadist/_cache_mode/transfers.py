@@ -65,7 +65,7 @@ class Transfers:
         row = key.batch_index if isinstance(key, CacheKeyByIdAndIndex) else 0
         if not (recall and (place := link.places.get(name))):
             named = {"key": None, "cache_id": name} if by_id else {"key": name, "cache_id": 0}
-            place = Place.read(link.ask(deadline, "find", row=row, **named))
+            place = Place.read(link.look_up(deadline, "find", row=row, **named))
             # By id, another row may have a key that a pull would consume.
             if self.direct if by_id else place.key is None:
                 link.places[name] = place
@@ -221,7 +221,7 @@ class Transfers:
             ranges[:, 1] += offset
             return ranges
 
-        found = link.ask(self._deadline(), "locate", addresses=config.dst_addrs)
+        found = link.look_up(self._deadline(), "locate", addresses=config.dst_addrs)
         return [(name, tensor, ranges_at(offset, room)) for name, tensor, offset, room in found]
 
 
