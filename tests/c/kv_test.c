@@ -104,6 +104,7 @@ static void blocks_move_both_ways(void) {
 static void byte_ranges_move_both_ways(void) {
   PodlinkTransfer transfer;
   const PodlinkByteRange ranges[] = {{84, 112, 8}, {12, 124, 4}}, outside = {124, 0, 8};
+  memset(own, 0, sizeof own);
   CHECK_OK(PodlinkPullRanges(remote, local, ranges, 2, NULL, &transfer, ERROR));
   finish(transfer);
   CHECK(own[0][7][0] == 21 && own[0][7][1] == 22 && own[0][7][2] == 0 && own[0][7][3] == 3);

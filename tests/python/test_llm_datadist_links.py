@@ -25,7 +25,7 @@ from datadist import (
     together,
 )
 from datadist import plain_environment as plain_environment
-from helpers import TIMEOUT, eventually, free_port
+from helpers import TIMEOUT, eventually, free_port, run_script
 from numpy.testing import assert_array_equal
 from processes import Process
 
@@ -143,6 +143,29 @@ def test_a_member_links_again_before_the_other_has_unlinked(here, there):
     assert_array_equal(near.tensors, content(FAR))
     with fails(Status.LLM_EXIST_LINK):
         near.node.switch_role(LLMRole.PROMPT)
+
+
+FORKS_AND_NEVER_FINALIZES = """
+import os, sys, warnings
+from podlink.llm_datadist import LLMDataDist, LLMRole
+warnings.simplefilter("ignore", DeprecationWarning)
+node = LLMDataDist(LLMRole.DECODER, 2)
+node.init({"llm.EnableCacheManager": "1", "podlink.link_ports": sys.argv[1]})
+arguments = "link", {1: 0, 2: 1}, sys.argv[2]
+comm_id, forked, ended = node.link(*arguments), os.pipe(), os.pipe()
+if not os.fork():
+    os.close(ended[1])
+    os.write(forked[1], b"1")
+    os._exit(len(os.read(ended[0], 1)))
+os.read(forked[0], 1)
+node.unlink(comm_id)
+print(node.link(*arguments))
+"""
+
+
+def test_a_forked_child_keeps_no_member_and_a_script_may_exit_while_linking(port):
+    table = rank_table(device_ip(FAR), device_ip(NEAR))
+    assert run_script(FORKS_AND_NEVER_FINALIZES, port, table) == "2\n"
 
 
 def test_a_job_links_only_to_its_own_members(here, there, caplog):

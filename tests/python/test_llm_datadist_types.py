@@ -141,12 +141,15 @@ def test_an_option_with_no_effect_gets_one_warning(start, options, warning):
     assert [each.filename for each in caught] == [__file__]
 
 
-def test_switch_role_warns_of_what_it_does_not_change(start):
+def test_later_calls_warn_of_what_they_do_not_change(start):
     config = LLMConfig(0, enable_switch_role=True)
     node = start(config.generate_options())
     node.switch_role(LLMRole.MIX, config.generate_options())
     with pytest.warns(UserWarning, match="llm.SyncKvCacheWaitTime has no effect"):
         node.switch_role(LLMRole.DECODER, {"llm.SyncKvCacheWaitTime": "5"})
+    node.init(config.generate_options())
+    with pytest.warns(UserWarning, match="a second init has no effect"):
+        node.init({})
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 
 from podlink.llm_datadist._cache_mode.manager import CacheManager
 from podlink.llm_datadist._cache_mode.mode import CacheManagerMode
-from podlink.llm_datadist._checks import instance, millis_to_micros, number
+from podlink.llm_datadist._checks import instance, millis_to_micros, number, warn_no_effect
 from podlink.llm_datadist._config import LLMClusterInfo, LLMRole
 from podlink.llm_datadist._default_mode import DefaultMode
 from podlink.llm_datadist._manager import KvCacheManager
@@ -73,6 +73,8 @@ class LLMDataDist:
     def init(self, options: Mapping[str, str]) -> None:
         """Starts the node. Doing so again before finalize changes nothing."""
         if self._mode is not None:
+            if options != self._mode.options.given:
+                warn_no_effect("a second init", "call finalize first to change the options")
             return
         read = Options(options, self._role, self._cluster_id)
         if read.cache_manager:

@@ -103,7 +103,7 @@ class Options:
     """The options of one node."""
 
     def __init__(self, options: Mapping[str, str], role: LLMRole, cluster_id: int) -> None:
-        self._given = dict(text_options(options, "options"))
+        self.given = dict(text_options(options, "options"))
         self._unread = dict(options)
         self.timeout_us = 1000 * self._number("llm.SyncKvCacheWaitTime", 1000, 1, INT32[1])
         self.listening = _listening(self._unread.pop(LISTEN, ""))
@@ -148,16 +148,16 @@ class Options:
                 isinstance(devices, list) and devices,
                 f"option {_CLUSTER_INFO} has logic_device_id {devices!r}, not a list of devices",
             )
-            if _DEVICE_ID in self._given and self.devices != len(devices):
+            if _DEVICE_ID in self.given and self.devices != len(devices):
                 warn_no_effect(f"option {_DEVICE_ID}", overruled)
             self.devices = len(devices)
         if listening:
-            if LISTEN in self._given and self.listening.addresses != listening.addresses:
+            if LISTEN in self.given and self.listening.addresses != listening.addresses:
                 warn_no_effect(f"option {LISTEN}", overruled)
             self.listening = listening
 
     def _read_cache_manager_mode(self) -> None:
-        device = self._given.get(_DEVICE_ID, "0")
+        device = self.given.get(_DEVICE_ID, "0")
         require(
             device.strip().isdecimal(),
             f"option {_DEVICE_ID} is {device!r}, but cache-manager mode needs one device's number",
@@ -165,7 +165,7 @@ class Options:
         self.fabric = self.fabric or "auto"
         if self.fabric == "hccl":
             raise not_enabled("cache-manager mode runs on the fabrics auto, shm and tcp, not hccl")
-        self.listen = self.listening.for_devices(1)[0] if self._given.get(LISTEN) else None
+        self.listen = self.listening.for_devices(1)[0] if self.given.get(LISTEN) else None
         self.direct = self._flag(_DIRECT, self.local_comm_res is not None or bool(self.backend))
         if self.backend:
             require(
@@ -176,7 +176,7 @@ class Options:
             if not self.direct:
                 warn_no_effect(f"option {_DIRECT}", "the hixl backend always has direct access")
             self.direct = True
-        self.pools = {at: self._pool(name) for at, name in POOLS.items() if name in self._given}
+        self.pools = {at: self._pool(name) for at, name in POOLS.items() if name in self.given}
         self.link_seconds = self._number("llm.LinkTotalTime", 0, *UINT32) or _LINK_SECONDS
         self.link_ports = self._ports(self._setting("link_ports") or _LINK_PORTS)
 
@@ -195,7 +195,7 @@ class Options:
         listening = _listening(text) if (text := given.pop(LISTEN, "")) else None
         if not self.cache_manager and (text := given.pop(_CLUSTER_INFO, "")):
             listening = _read_cluster_info(text)[1] or listening
-        usual = {"llm.MemoryUtilization": str(DEFAULT_MEM_UTILIZATION), **self._given}
+        usual = {"llm.MemoryUtilization": str(DEFAULT_MEM_UTILIZATION), **self.given}
         for name, value in given.items():
             if usual.get(name) != value:
                 warn_no_effect(f"option {name}", f"switch_role changes only {LISTEN}")

@@ -12,6 +12,7 @@ import secrets
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from ipaddress import IPv4Address
 from typing import Any
@@ -45,9 +46,20 @@ def _is_open(host: IPv4Address, port: int) -> bool:
         return knock.connect_ex((str(host), port)) == 0
 
 
+_claims: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _drop_inherited_claims() -> None:
+    for claim in _claims:
+        claim.close()
+
+
+os.register_at_fork(after_in_child=_drop_inherited_claims)
+
+
 def _claim(name: str, what: str) -> socket.socket:
     """Holds a name on this host, so that two jobs that look alike cannot mix their members."""
-    claim = socket.socket(socket.AF_UNIX)
+    _claims.add(claim := socket.socket(socket.AF_UNIX))
     try:
         claim.bind(f"\0podlink-member-{name}")
     except OSError as error:
