@@ -287,6 +287,16 @@ def test_a_restarted_peer_must_be_linked_again(here, there, port):
     assert_array_equal(near.pull(FAR), content(FAR))
 
 
+def test_both_ends_go_on_after_a_broken_connection(here, there, port):
+    near, far = here(fabric="tcp"), there(listens=True)
+    dial(near.node, FAR, port)
+    near.caches._transfers._links.to(FAR).peer.reconnect()
+    far.call("pull", NEAR, [0])
+    assert_array_equal(
+        near.pull(FAR)[:, :2], np.stack([content(NEAR)[:, 0], content(FAR)[:, 1]], 1)
+    )
+
+
 def until_it_fails(move):
     try:
         while True:

@@ -60,13 +60,24 @@ class Link:
                     raise
         return self.ask(deadline, question, **arguments)
 
-    def is_lost(self) -> bool:
+    def _state(self) -> str:
         try:
-            return bool(self.peer.stats()["state"] == "lost")
+            return str(self.peer.stats()["state"])
         except Error as error:  # this end was dropped meanwhile
             if is_interrupt(error):
                 raise
-            return True
+            return "lost"
+
+    def is_lost(self) -> bool:
+        return self._state() == "lost"
+
+    def is_kept_by_peer(self) -> bool:
+        """A peer that is only busy still has its connection."""
+        try:
+            self.ask(time.monotonic() + _PING_SECONDS, "ping")
+        except Error as error:
+            return timed_out(error) and self._state() == "up"
+        return True
 
 
 # Takes a greeting and a way to accept it, and returns the link or raises a refusal.
@@ -155,12 +166,9 @@ class Links:
         """A cluster id must name one node, so another that has it must be gone."""
         for link in self.all():
             if link.cluster_id == cluster_id and link.far_id and link.far_instance != instance:
-                try:
-                    link.ask(time.monotonic() + _PING_SECONDS, "ping")
-                except Error:
-                    self.drop(link)
-                else:
+                if link.is_kept_by_peer():
                     raise link_failed(f"another node with cluster id {cluster_id} is linked")
+                self.drop(link)
 
     def drop(self, link: Link, tell_by: float | None = None, *, asked: bool = False) -> bool:
         """Ends this end, and with `tell_by` the other. False says that the peer did not answer."""
