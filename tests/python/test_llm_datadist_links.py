@@ -25,10 +25,11 @@ from datadist import (
     together,
 )
 from datadist import plain_environment as plain_environment
-from helpers import TIMEOUT, eventually, free_port, run_script
+from helpers import TIMEOUT, counter, eventually, free_port, run_script
 from numpy.testing import assert_array_equal
 from processes import Process
 
+import podlink
 from podlink.llm_datadist import BlocksCacheKey, LLMException, LLMRole, RegisterMemStatus
 from podlink.llm_datadist import LLMStatusCode as Status
 
@@ -247,6 +248,17 @@ def test_the_results_of_link_clusters(here, there, port):
     with fails(UNLINKED, "the peer is gone"):
         near.pull(FAR)
     assert near.node.unlink_clusters([good], AMPLE) == (OK, [OK])
+
+
+def test_link_clusters_waits_for_a_node_that_does_not_answer_yet(here, there, port, background):
+    near = here()
+    with podlink.Node(f"{host_ip(FAR)}:{port}") as starting:
+        linked = background(dial, near.node, FAR, port)
+        eventually(lambda: linked.done() or counter(starting.stats(), "rpc_requests_total") > 1)
+        assert not linked.done()
+    there(listens=True)
+    linked.result(TIMEOUT)
+    assert_array_equal(near.pull(FAR), content(FAR))
 
 
 def test_local_comm_res_stands_for_the_local_address(here, port):

@@ -20,6 +20,10 @@ _STATUS = {
 }
 
 
+class NotServing(LLMException):
+    """A node listens for a moment before it answers, and for a moment after."""
+
+
 def translated(error: Error) -> Error:
     """What a script is to see of an error that was just caught."""
     if isinstance(error, LLMException) or is_interrupt(error):
@@ -35,7 +39,14 @@ def seconds_until(deadline: float) -> float:
 def ask(peer: Peer, deadline: float, question: str, /, **arguments: Any) -> Any:
     """Returns the peer's answer, or raises its refusal."""
     request = json.dumps([question, arguments])
-    answer, refusal = json.loads(peer.call(_FUNCTION, request, timeout=seconds_until(deadline)))
+    try:
+        reply = peer.call(_FUNCTION, request, timeout=seconds_until(deadline))
+    except Error as error:
+        if error.code != Code.NOT_FOUND or is_interrupt(error):
+            raise
+        message = "the peer is starting, is finalizing, or is not in cache-manager mode"
+        raise NotServing(message, LLMStatusCode.LLM_NOT_YET_LINK, Code.UNAVAILABLE) from None
+    answer, refusal = json.loads(reply)
     if refusal:
         message, status, code = refusal
         raise LLMException(f"the peer answered: {message}", LLMStatusCode(status), code)

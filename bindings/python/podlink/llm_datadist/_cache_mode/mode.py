@@ -13,6 +13,7 @@ from podlink._ffi.log import logger
 from podlink._ffi.threads import Thread
 from podlink.errors import Code, Error
 from podlink.llm_datadist._addresses import DeviceHosts
+from podlink.llm_datadist._cache_mode.calls import NotServing
 from podlink.llm_datadist._cache_mode.groups import Groups
 from podlink.llm_datadist._cache_mode.links import Link, Links, link_failed
 from podlink.llm_datadist._cache_mode.manager import CacheManager
@@ -28,6 +29,8 @@ from podlink.llm_datadist._status import (
     require,
 )
 from podlink.node import Node
+
+_PAUSE_SECONDS = 0.05
 
 _only_one = threading.Lock()
 
@@ -154,7 +157,7 @@ class CacheManagerMode:
                 raise LLMException("it is linked already", status, Code.ALREADY_EXISTS)
             self._dialing.add(cluster_id)
         try:
-            link, far_id = self._links.dial(address, cluster_id, deadline)
+            link, far_id = self._dial(address, cluster_id, deadline)
             link.ready = True
         except Error as error:
             raise link_failed(error.message, error.code) from None
@@ -162,6 +165,19 @@ class CacheManagerMode:
             self._dialing.remove(cluster_id)
         if far_id != cluster_id:
             logger.warning("cluster %d at %s calls itself %d", cluster_id, address, far_id)
+
+    def _dial(self, address: str, cluster_id: int, deadline: float) -> tuple[Link, int]:
+        """Waits for a peer that is starting, or for the successor of one that is ending."""
+        while True:
+            try:
+                return self._links.dial(address, cluster_id, deadline)
+            except Error as error:
+                refused = isinstance(error, LLMException) and not isinstance(error, NotServing)
+                if refused or error.code != Code.UNAVAILABLE:
+                    raise
+                if time.monotonic() + _PAUSE_SECONDS > deadline:
+                    raise
+                time.sleep(_PAUSE_SECONDS)
 
     def unlink_clusters(
         self, clusters: Sequence[LLMClusterInfo], timeout: int, force: bool
