@@ -52,6 +52,7 @@ func (s *Service) allocate(a allocateRequest, allocator Allocator) ([]uint64, er
 		return nil, recode(link.OutOfDeviceMemory, err)
 	}
 	c := newCache(a.id, layout, stored)
+	c.paged = a.kind == blocksKey
 	addresses := c.addresses()
 	if err := s.table.add(c, keys); err != nil { // another request came first
 		stored.close()

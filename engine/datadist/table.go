@@ -134,7 +134,7 @@ func (t *table) add(c *cache, keys []*keyEntry) error {
 	for _, entry := range keys {
 		entry.cache, t.keys[entry.key] = c, entry
 		if entry.kind == blocksKey {
-			c.blocksKey, c.paged = entry, true
+			c.blocksKey = entry
 		} else {
 			c.keys[entry.row] = entry
 		}
