@@ -86,6 +86,22 @@ def test_random_transfers_equal_numpy(pair, fabric, memories):
     assert (far.call("counter", "kv_direct_bytes_total") > 0) == in_place
 
 
+@every_fabric
+def test_byte_ranges_at_any_offset_equal_numpy(pair, fabric):
+    near, far = pair(fabric)
+    ours, theirs = (random_cache(seed, 3, 1, 1 << 20) for seed in (3, 4))
+    near.register(ours)
+    far.call("register", theirs)
+    pulled = [(1, 0, 1), (3, 5, 4097), (32, 8192, 70000), (100001, 300002, 700003)]
+    near.peer.pull_ranges("kv", near.cache, pulled, TIMEOUT).wait()
+    for source, destination, size in pulled:
+        ours[:, 0, destination : destination + size] = theirs[:, 0, source : source + size]
+    near.peer.push_ranges(near.cache, "kv", [(7, 18, 90001)], TIMEOUT).wait()
+    theirs[:, 0, 18:90019] = ours[:, 0, 7:90008]
+    assert np.array_equal(near.read(), ours)
+    assert np.array_equal(far.call("read"), theirs)
+
+
 def test_a_hold_of_a_cache_with_no_name_is_read_in_place(pair):
     near, far = pair("shm")
     far.call("register", random_cache(3), name=None)

@@ -53,6 +53,13 @@ class KvTest : public testing::TestWithParam<const char *> {
 
 INSTANTIATE_TEST_SUITE_P(Fabrics, KvTest, testing::Values("auto", "tcp"));
 
+TEST_P(KvTest, MovesByteRanges) {
+  EXPECT_EQ(Finish(remote_.PullRanges(local_, {{8, 0, 8}}, options_)), OkStatus());
+  EXPECT_EQ(Contents(local_, 1), (Values{22, 23, 0, 0}));
+  EXPECT_EQ(Finish(remote_.PushRanges(local_, {{4, 0, 8}}, options_)), OkStatus());
+  EXPECT_EQ(Contents(*served_, 0), (Values{13, 0, 12, 13}));
+}
+
 TEST_P(KvTest, PullsAndPushesBlocksAndTellsThePeer) {
   options_.tag = "there";
   ASSERT_OK(Finish(remote_.Pull({3, 0}, local_, {1, 2}, options_)));

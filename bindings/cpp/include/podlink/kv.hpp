@@ -236,6 +236,18 @@ class RemoteCache {
                                    handle(), remote_blocks.data(), local_blocks.size());
   }
 
+  // Pull and Push for runs of bytes in each tensor. The caches may differ in type and shape.
+  StatusOr<Transfer> PullRanges(const Cache &local, const std::vector<PodlinkByteRange> &ranges,
+                                const TransferOptions &options = {}) const {
+    return internal::StartTransfer(options, PodlinkPullRanges, handle(), local.handle(),
+                                   ranges.data(), ranges.size());
+  }
+  StatusOr<Transfer> PushRanges(const Cache &local, const std::vector<PodlinkByteRange> &ranges,
+                                const TransferOptions &options = {}) const {
+    return internal::StartTransfer(options, PodlinkPushRanges, local.handle(), handle(),
+                                   ranges.data(), ranges.size());
+  }
+
   PodlinkRemoteCache handle() const { return handle_.get(); }
 
  private:
