@@ -70,15 +70,9 @@ func (s *Service) Close() {
 	s.table.close()
 }
 
-// HandleLinkRequest is link.Handler.HandleRequest, except that a node in the Mix
-// role, which does not link, answers InvalidParameter.
+// HandleLinkRequest is RunLinkRequest for a caller that wants only the codes.
 func (s *Service) HandleLinkRequest(request []byte, results *[link.MaxEntries]int32, deviceIndex int64) link.Code {
-	s.roleMu.RLock()
-	defer s.roleMu.RUnlock()
-	if s.mixed {
-		deviceIndex = -1 // no entry has addresses for that device
-	}
-	return s.hub.Links().HandleRequest(request, results, deviceIndex)
+	return s.RunLinkRequest(link.Request{Packed: request, DeviceIndex: deviceIndex}).CopyTo(results)
 }
 
 // SwitchRole closes the listener, and listens anew if the role is Prompt. Caches stay.

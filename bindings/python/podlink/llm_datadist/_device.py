@@ -88,10 +88,7 @@ class Device:
         try:
             _switch_role(self.node, struct.pack("<i4sI", role - 1, ip, port))
         except LLMException as error:
-            if (
-                error.status_code == LLMStatusCode.LLM_EXIST_LINK
-                or error.code != Code.FAILED_PRECONDITION
-            ):
+            if "the insecure option" not in error.message:
                 raise
             hint = "; set PODLINK_INSECURE=1 or, except on hccl, PODLINK_SECRET on every node"
             raise LLMException(error.message + hint, error.status_code, error.code) from None
