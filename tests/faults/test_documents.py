@@ -30,7 +30,7 @@ def constant(name, package=None):
         return int(re.search(rf"#define {name} (\d+)", headers)[1])
     if "." in name:
         package, name = name.rsplit(".", 1)
-    if package.startswith("_"):
+    if "._" in f".{package}":  # a private module of Python
         return getattr(importlib.import_module(f"podlink.{package}"), name)
     files = [path for path in GO_FILES if path.parent.name == package and "_test" not in path.name]
     source = "".join(path.read_text() for path in files)
