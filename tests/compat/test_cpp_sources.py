@@ -7,15 +7,58 @@ import pytest
 from conftest import RELEASE
 from helpers import ROOT, run
 
+# What a user may have written beside the release's classes.
+OWN_HELPERS = """
+#include <podlink/podlink.hpp>
 
-@pytest.mark.timeout(900)
-def test_the_released_examples_and_tests_compile():
+std::ostream &operator<<(std::ostream &out, const podlink::TensorShape &shape);
+namespace podlink {
+std::ostream &operator<<(std::ostream &out, const Tensor &tensor) { return out << tensor.dims(); }
+}
+void Call(podlink::MasterInterface *master, const podlink::RunStepRequest &request);
+
+void Use(std::ostream &out, podlink::LocalMaster *master, std::vector<std::string> names) {
+  podlink::Tensor none({});
+  out << none << none.shape();
+
+  podlink::RunStepRequest request;
+  *request.mutable_fetch() = {names.begin(), names.end()};
+  *request.mutable_fetch() = {"a", "b"};
+  *request.mutable_fetch() = {};
+  std::swap(*request.mutable_target(), names);
+  Call(master, request);
+
+  podlink::tpu::TpuCompilationCacheRpcLookup lookup("", 0), moved = std::move(lookup);
+  lookup = std::move(moved);
+}
+"""
+
+
+@pytest.fixture
+def release():
     try:
-        tree = commits.build(RELEASE) / "bindings/cpp"
+        return commits.build(RELEASE)
     except commits.NoSuchCommit as error:
         pytest.skip(f"NOT TESTED against the release: {error}")
+
+
+def compile_against(tree, *sources):
+    flags = ["-std=c++17", "-pedantic", "-Wall", "-Wextra", "-Werror", "-fsyntax-only"]
+    includes = [f"-I{tree}/include", f"-I{tree}/bindings/cpp/include"]
+    run(os.environ.get("CXX", "c++"), *flags, *includes, *sources)
+
+
+@pytest.mark.timeout(900)
+def test_a_programs_own_helpers_do_not_clash_with_later_names(release, tmp_path):
+    source = tmp_path / "helpers.cc"
+    source.write_text(OWN_HELPERS)
+    compile_against(release, source)
+    compile_against(ROOT, source)
+
+
+@pytest.mark.timeout(900)
+def test_the_released_examples_and_tests_compile(release):
+    tree = release / "bindings/cpp"
     sources = [*tree.glob("examples/*.cc"), *tree.glob("tests/*_test.cc")]
     assert len(sources) == 10
-    flags = ["-std=c++17", "-pedantic", "-Wall", "-Wextra", "-Werror", "-fsyntax-only"]
-    includes = [f"-I{ROOT}/include", f"-I{ROOT}/bindings/cpp/include"]
-    run(os.environ.get("CXX", "c++"), *flags, *includes, *sources)
+    compile_against(ROOT, *sources)

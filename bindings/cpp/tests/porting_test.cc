@@ -65,6 +65,15 @@ TEST(Ported, AFeedCarriesStrings) {
   }
 }
 
+TEST(Ported, AnOptionalIndexOfZeroIsPresent) {
+  GetElementRequest request;
+  request.set_consumer_index(0);
+  EXPECT_EQ(request.optional_consumer_index_case(), GetElementRequest::kConsumerIndex);
+  EXPECT_EQ(request.optional_round_index_case(), GetElementRequest::OPTIONAL_ROUND_INDEX_NOT_SET);
+  request.set_round_index(0);
+  EXPECT_EQ(request.optional_round_index_case(), GetElementRequest::kRoundIndex);
+}
+
 }  // namespace
 }  // namespace data
 
@@ -151,6 +160,24 @@ TEST_F(PortedMaster, AMessageIsClearedAndTheConfigsLimitPassedOn) {
   request.add_target("wait");
   options_.SetTimeout(create_.config().operation_timeout_in_ms());
   EXPECT_EQ(client_->RunStep(&options_, &request, &response).code(), error::DEADLINE_EXCEEDED);
+}
+
+TEST(Ported, AMutableListHasProtobufsMembers) {
+  ResetRequest request;
+  std::vector<string> names = {"b", "c"};
+  auto *list = request.mutable_container();
+  list->Reserve(4);
+  *list->Add() = "a";
+  list->Add(names.begin(), names.end());
+  list->Add("d");
+  *list->Mutable(1) += list->Get(0);
+  list->Swap(&names);
+  EXPECT_EQ(names, (std::vector<string>{"a", "ba", "c", "d"}));
+  EXPECT_EQ(request.container(1), "c");
+  list->CopyFrom(names);
+  EXPECT_EQ(request.container(), names);
+  list->Clear();
+  EXPECT_EQ(request.container_size(), 0);
 }
 
 class Counter : public ResourceBase {

@@ -19,16 +19,27 @@ namespace data {
 using namespace ::podlink;
 }
 
-class GetElementRequest : public internal::Message<GetElementRequest> {
+class GetElementRequest : public internal::proto::Message<GetElementRequest> {
   PODLINK_FIELD(int64_t, task_id);
   PODLINK_FIELD(int64_t, consumer_index);
   PODLINK_FIELD(int64_t, round_index);
   PODLINK_FIELD(bool, skipped_previous_round);
   PODLINK_FIELD(bool, allow_skip);
   PODLINK_FIELD(std::string, trainer_id);
+
+ public:
+  enum OptionalConsumerIndexCase { OPTIONAL_CONSUMER_INDEX_NOT_SET = 0, kConsumerIndex = 2 };
+  OptionalConsumerIndexCase optional_consumer_index_case() const {
+    return has_consumer_index() ? kConsumerIndex : OPTIONAL_CONSUMER_INDEX_NOT_SET;
+  }
+  enum OptionalRoundIndexCase { OPTIONAL_ROUND_INDEX_NOT_SET = 0, kRoundIndex = 3 };
+  OptionalRoundIndexCase optional_round_index_case() const {
+    return has_round_index() ? kRoundIndex : OPTIONAL_ROUND_INDEX_NOT_SET;
+  }
 };
 
-class TaskDef : public internal::Message<TaskDef> {
+class TaskDef : public internal::proto::Message<TaskDef> {
+  PODLINK_FIELD(int64_t, task_id);
   PODLINK_FIELD(int64_t, num_consumers);
   PODLINK_FIELD(std::string, worker_address);
   PODLINK_FIELD(bool, use_cross_trainer_cache);
@@ -41,7 +52,7 @@ class TaskDef : public internal::Message<TaskDef> {
 };
 
 namespace experimental {
-class WorkerConfig : public internal::Message<WorkerConfig> {
+class WorkerConfig : public internal::proto::Message<WorkerConfig> {
   PODLINK_FIELD(int64_t, cross_trainer_cache_size_bytes);
   // podlink's own; see PodlinkWorkerConfig.
   PODLINK_FIELD(int64_t, prefetch_elements);

@@ -35,12 +35,18 @@ class Tensor {
   Tensor(DataType type, const TensorShape &shape) {
     if (StatusOr<Tensor> made = Allocate(type, shape); made.ok()) *this = *std::move(made);
   }
-  explicit Tensor(DataType type) : Tensor(type, {0}) {}
+  // An empty vector. It is a template so that Tensor({}) means no tensor.
+  template <typename Type, std::enable_if_t<std::is_same_v<Type, DataType>, int> = 0>
+  explicit Tensor(Type type) : Tensor(type, {0}) {}
   template <typename T, typename = std::enable_if_t<DataTypeOf<T>() != DT_INVALID>>
   explicit Tensor(T value) : Tensor(DataTypeOf<T>(), {}) {
     if (IsInitialized()) scalar<T>()() = std::move(value);
   }
-  explicit Tensor(const char *text) : Tensor(tstring(text)) {}
+  // Any other text, such as a literal or TensorFlow's tstring.
+  template <typename Text, std::enable_if_t<std::is_convertible_v<const Text &, std::string_view> &&
+                                                !std::is_same_v<Text, tstring>,
+                                            int> = 0>
+  explicit Tensor(const Text &text) : Tensor(tstring(std::string_view(text))) {}
   // A view from the library, whose memory and shape `owner` keeps alive.
   Tensor(const PodlinkTensor &view, std::shared_ptr<const Handle> owner)
       : view_(view), owner_(std::move(owner)) {
@@ -198,7 +204,9 @@ class Tensor {
     return "Tensor<type: " + DataTypeString(dtype()) + " shape: " + shape().DebugString() +
            " values: " + SummarizeValue(num_values) + ">";
   }
-  friend std::ostream &operator<<(std::ostream &out, const Tensor &tensor) {
+  // A template, so that a program's own operator wins.
+  template <typename Char>
+  friend std::basic_ostream<Char> &operator<<(std::basic_ostream<Char> &out, const Tensor &tensor) {
     return out << tensor.DebugString();
   }
 
@@ -353,6 +361,9 @@ class Tensor {
     if (DataTypeOf<std::remove_const_t<T>>() == dtype() && dtype() != DT_INVALID)
       return {static_cast<T *>(view_.data), view_.data_bytes / sizeof(T)};
     if (failure_) internal::Raise(*failure_);
+    // This is another library's string, not a test of the type. A loop over no items would hide it.
+    if (strings() && DataTypeOf<std::remove_const_t<T>>() == DT_INVALID)
+      internal::Raise(errors::InvalidArgument("a string tensor's items are podlink::tstring"));
     return Items<T>(dtype());
   }
 

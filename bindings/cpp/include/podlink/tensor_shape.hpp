@@ -66,7 +66,10 @@ class TensorShape {
     return a.sizes_ == b.sizes_;
   }
   friend bool operator!=(const TensorShape &a, const TensorShape &b) { return !(a == b); }
-  friend std::ostream &operator<<(std::ostream &out, const TensorShape &shape) {
+  // A template, so that a program's own operator wins.
+  template <typename Char>
+  friend std::basic_ostream<Char> &operator<<(std::basic_ostream<Char> &out,
+                                              const TensorShape &shape) {
     return out << shape.DebugString();
   }
 
