@@ -144,8 +144,59 @@ TEST(RenamedToAbseil, BothSpellingsOfStatusOverride) {
   EXPECT_TRUE(errors::IsDataLoss(status));
 }
 
+TEST(RenamedToAbseil, AnErrorsPartsReadAsInStrCat) {
+  Status status = errors::Internal(absl::Hex(255), ' ', uint8{65}, " ", TensorShape({2, 3}));
+  errors::AppendToMessage(&status, absl::Dec(7, absl::kZeroPad2));
+  EXPECT_EQ(status.message(), "ff 65 [2,3]\n\t07");
+}
+
+TEST(RenamedToAbseil, TensorFlowsStringMakesATensorButCannotViewOne) {
+  const Tensor word(tensorflow::tstring("a\0b", 3));
+  EXPECT_EQ(word.scalar<tstring>()(), string("a\0b", 3));
+  EXPECT_THROW(word.flat<tensorflow::tstring>(), std::invalid_argument);
+}
+
 }  // namespace
+
+namespace experimental {
+static_assert(std::is_same_v<WorkerConfig, podlink::experimental::WorkerConfig>);
+}
+namespace model {
+static_assert(std::is_same_v<Model, podlink::model::Model>);
+}
 }  // namespace data
+
+namespace tpu {
+namespace {
+
+TEST(RenamedToAbseil, ALookupIsAResourceThatFetchesFromThePodState) {
+  ResourceMgr manager;
+  auto *cache = new TpuCompilationCacheInterface(1 << 20);
+  TF_CHECK_OK(manager.Create("pod", kCompilationCacheResourceName, cache));
+  string address, config;
+  int port = 0;
+  TF_CHECK_OK(GetServerAddressAndPort(&address, &port));
+  TF_CHECK_OK(ConstructTpuPodState(&manager, {8}, cache, &config));
+
+  TpuCompilationCacheKey key("train");
+  EXPECT_EQ(key.ToString(), "train");
+  key.has_guaranteed_const = true;
+  key.session_handle = "session";
+  key.guaranteed_const_fingerprint = [] { return "print"; };
+  TF_CHECK_OK(cache->CompileIfKeyAbsent(
+      key, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr,
+      [](TpuProgramGroupInterface *group) -> Status { return group->AddProgram("code"); }));
+
+  TpuCompilationCacheRpcLookup first(address, 1 << 20);
+  auto *lookup = new TpuCompilationCacheRpcLookup(std::move(first));
+  TF_CHECK_OK(manager.Create("pod", "lookup", lookup));
+  std::unique_ptr<CompilationCacheEntryRef> entry;
+  TF_CHECK_OK(lookup->Lookup(key.ToString() + ":0", &entry, CompilationCacheFetchTarget::MAIN));
+  EXPECT_EQ(entry->get().program(), "code");
+}
+
+}  // namespace
+}  // namespace tpu
 }  // namespace podlink::abseil
 
 static_assert(std::is_same_v<podlink::abseil::data::Status, absl::Status>);

@@ -10,6 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
 
 #include "podlink/task_iterator.hpp"
 
@@ -52,7 +53,20 @@ struct Bridge<StatusOr<T>, absl::StatusOr<U>> {
   }
 };
 
+// As in TensorFlow, a part of an error's text goes through StrCat if it can, and is else streamed.
+template <typename Part>
+decltype(auto) ErrorPart(const Part &part) {
+  if constexpr (std::is_convertible_v<const Part &, absl::AlphaNum>) {
+    return absl::StrCat(part);
+  } else {
+    return part;
+  }
+}
+
 }  // namespace internal
+
+namespace experimental {}
+namespace tpu {}
 
 // Each side converts to the other, so without these a comparison would be ambiguous.
 #define PODLINK_COMPARE(Ours, Theirs)                                                          \
@@ -92,20 +106,30 @@ using absl::StatusCode;
 using absl::StatusOr;
 using TaskIterator = AbslTaskIterator;
 
+// Callers open these, which would otherwise hide podlink's.
 namespace data {
 using namespace ::podlink::abseil;
+namespace experimental {
+using namespace ::podlink::experimental;
+}
+namespace model {
+using namespace ::podlink::model;
+}
+}  // namespace data
+namespace tpu {
+using namespace ::podlink::tpu;
 }
 
-#define PODLINK_DEFINE_CODE(Name, NAME)                   \
-  namespace error {                                       \
-  inline constexpr StatusCode NAME = StatusCode::k##Name; \
-  }                                                       \
-  namespace errors {                                      \
-  template <typename... Parts>                            \
-  Status Name(const Parts &...parts) {                    \
-    return ::podlink::errors::Name(parts...);             \
-  }                                                       \
-  using absl::Is##Name;                                   \
+#define PODLINK_DEFINE_CODE(Name, NAME)                                       \
+  namespace error {                                                           \
+  inline constexpr StatusCode NAME = StatusCode::k##Name;                     \
+  }                                                                           \
+  namespace errors {                                                          \
+  template <typename... Parts>                                                \
+  Status Name(const Parts &...parts) {                                        \
+    return ::podlink::errors::Name(::podlink::internal::ErrorPart(parts)...); \
+  }                                                                           \
+  using absl::Is##Name;                                                       \
   }
 PODLINK_EACH_FAILURE(PODLINK_DEFINE_CODE)
 #undef PODLINK_DEFINE_CODE
@@ -116,8 +140,11 @@ inline constexpr StatusCode OK = StatusCode::kOk;
 }  // namespace error
 
 namespace errors {
-using ::podlink::errors::AppendToMessage;
+template <typename AnyStatus, typename... Parts>
+void AppendToMessage(AnyStatus *status, const Parts &...parts) {
+  ::podlink::errors::AppendToMessage(status, ::podlink::internal::ErrorPart(parts)...);
 }
+}  // namespace errors
 
 }  // namespace abseil
 }  // namespace podlink

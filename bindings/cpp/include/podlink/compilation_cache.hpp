@@ -18,6 +18,8 @@ class SessionMetadata;
 
 namespace tpu {
 
+inline constexpr char kCompilationCacheResourceName[] = "tpu_compilation_cache";
+
 enum CompilationCacheFetchTarget : PodlinkFetchTarget {
   INVALID = PODLINK_FETCH_INVALID,
   MAIN = PODLINK_FETCH_MAIN,
@@ -30,6 +32,13 @@ enum CompilationCacheFetchTarget : PodlinkFetchTarget {
 struct TpuCompilationCacheKey {
   TpuCompilationCacheKey() = default;
   explicit TpuCompilationCacheKey(std::string key_prefix) : prefix(std::move(key_prefix)) {}
+
+  // For people to read. To look a program up, use the proto keys that the cache returns.
+  std::string ToString() const {
+    if (!has_guaranteed_const) return prefix;
+    return prefix + "|" + session_handle + "|" +
+           (guaranteed_const_fingerprint ? guaranteed_const_fingerprint() : "");
+  }
 
   std::string prefix;
   bool has_guaranteed_const = false;

@@ -128,8 +128,8 @@ inline Status ConstructTpuPodState(ResourceMgr *rmgr,
 namespace tpu {
 
 // Fetches programs from a service or a pod's host, and keeps the most recently used. Any thread may
-// call it, and a slow fetch holds up nobody else.
-class TpuCompilationCacheRpcLookup {
+// call it, and a slow fetch holds up nobody else. It may be a counted resource or a plain object.
+class TpuCompilationCacheRpcLookup : public ResourceBase {
  public:
   // If the arguments are refused, every call says why.
   TpuCompilationCacheRpcLookup(const std::string &server_address, int64_t max_cache_size) {
@@ -137,6 +137,17 @@ class TpuCompilationCacheRpcLookup {
     status_.Update(internal::Call(PodlinkRpcLookupCreate, server_address.c_str(), max_cache_size,
                                   handle_.out()));
   }
+  // Each of the two keeps its own count of references.
+  TpuCompilationCacheRpcLookup(TpuCompilationCacheRpcLookup &&other) noexcept {
+    *this = std::move(other);
+  }
+  TpuCompilationCacheRpcLookup &operator=(TpuCompilationCacheRpcLookup &&other) noexcept {
+    status_ = std::move(other.status_);
+    handle_ = std::move(other.handle_);
+    return *this;
+  }
+
+  std::string DebugString() const override { return "A client of a compilation cache"; }
 
   Status Lookup(const std::string &proto_key, std::unique_ptr<CompilationCacheEntryRef> *entry,
                 CompilationCacheFetchTarget fetch_target = MAIN, const Within &within = {}) {
