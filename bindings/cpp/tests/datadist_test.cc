@@ -88,7 +88,10 @@ TEST_F(DataDist, APrefixKeyLastsUntilItIsRemoved) {
 TEST_F(DataDist, PullsBlocksByKeyAndARowById) {
   Fill(prompt, Small(1, Keys::kBlocks));
   EXPECT_OK(decoder.Pull({kPrompt, Key::Blocks(9), {5}, {{2, 0}, {0, 1}}}, 1min));
-  EXPECT_OK(decoder.Pull({kPrompt, Row{1, 1}, {5, 2}}, 1min));
+  EXPECT_EQ(decoder.Pull({kPrompt, Row{1, 1}, {5, 2}}, 1min).link_code(),
+            PODLINK_LINK_INVALID_PARAMETER);  // a paged cache has no rows
+  Fill(prompt, Small(2));
+  EXPECT_OK(decoder.Pull({kPrompt, Row{2, 1}, {5, 2}}, 1min));
   EXPECT_EQ(Contents(decoder, 5), (Texts{"efabcd", "klghij", "EFABCD", "KLGHIJ"}));
 }
 
