@@ -154,6 +154,28 @@ def test_which_pulls_use_a_key_up(caches):
         caches.pull_cache(requests[1], cache)
 
 
+def test_a_row_is_pulled_layer_by_layer(caches):
+    keys = [CacheKey(1, 0), CacheKey(1, 1)]
+    source, cache = caches.allocate_cache(ROWS, keys), caches.allocate_cache(ROWS)
+    content = filled(source)
+    caches.deallocate_cache(source)
+
+    def pull(key, row, layer):
+        layers = range(layer, layer + 1)
+        caches.pull_cache(key, cache, row, src_layer_range=layers, dst_layer_range=layers)
+
+    for _ in range(2):  # a layer counts once, and only for its own row
+        pull(keys[0], 0, 0)
+        pull(by_id(source, 1), 1, 1)
+    for row, key in enumerate(keys):
+        pull(key, row, 1 - row)
+        with fails(ABSENT, "no key for request"):
+            pull(key, row, 0)
+    assert_array_equal(np.array(cache.arrays())[:, :2], content[:, :2])
+    with fails(ABSENT, "no cache 1"):
+        pull(by_id(source), 0, 0)
+
+
 def test_a_pull_fails_if_its_key_goes_meanwhile(caches, monkeypatch):
     key = CacheKey(1, 0)
     _source, cache = caches.allocate_cache(ROWS, [key]), caches.allocate_cache(ROWS)

@@ -35,9 +35,9 @@ def _find(table: Table, reach: Reach, key: list[Any] | None, cache_id: int, row:
     )
 
 
-def _settle(table: Table, _: Reach, key: list[Any], cache_id: int, consume: bool) -> bool:
-    """Ends a pull, and says whether the key still stood."""
-    return (table.remove_key if consume else table.has_key)(Key(*key), cache_id)
+def _settle(table: Table, _: Reach, key: list[Any], cache_id: int, used: list[int]) -> bool:
+    """Ends a pull that has used up a range of tensors, and says whether the key still stood."""
+    return table.tick_off(Key(*key), cache_id, range(*used))
 
 
 def _locate(table: Table, reach: Reach, addresses: list[int]) -> list[tuple[str, int, int, int]]:

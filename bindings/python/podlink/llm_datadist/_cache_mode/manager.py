@@ -246,7 +246,7 @@ class CacheManager:
         tensor_num_per_layer: int = KEY_AND_VALUE,
         **others: object,
     ) -> None:
-        """Fetches `size` bytes of a row. Unless it is direct, it uses up the row's request key."""
+        """Fetches `size` bytes of a row. Unless it is direct, it counts against a request key."""
         warn_of_keywords(others)
         instance(cache_key, "cache_key", CacheKey, CacheKeyByIdAndIndex)
         row, size = number(batch_index, "batch_index", *UINT32), copy_size(size)

@@ -63,6 +63,7 @@ class Entry:
     id: int = -1
     deallocated: bool = False
     keys: dict[int, Key] = dataclasses.field(default_factory=dict)  # by row
+    pulled: dict[int, set[int]] = dataclasses.field(default_factory=dict)  # tensors, by row
 
     def __post_init__(self) -> None:
         self.addresses = [int(tensor.ctypes.data) for tensor in self.tensors]
@@ -163,20 +164,23 @@ class Table:
             found.append((entry, index, int(address - starts[at])))
         return found
 
-    def has_key(self, key: Key, cache_id: int | None = None) -> bool:
-        bound = self._keys.get(key)
-        return bound is not None and cache_id in (None, bound[0].id)
-
-    def remove_key(self, key: Key, cache_id: int | None = None) -> bool:
-        """Says whether the key stood. The keys of a registered cache stay."""
+    def tick_off(self, key: Key, cache_id: int, tensors: range) -> bool:
+        """Removes a key once all tensors of its row have been pulled. Says whether it stood."""
         with self._lock:
-            if not self.has_key(key, cache_id):
+            entry, row = self._keys.get(key, (None, 0))
+            if entry is None or entry.id != cache_id:
                 return False
-            entry, row = self._keys[key]
-            if entry.pages:
-                del self._keys[key], entry.keys[row]
+            (pulled := entry.pulled.setdefault(row, set())).update(tensors)
+            if len(pulled) == entry.geometry.tensors:
+                del self._keys[key], entry.keys[row], entry.pulled[row]
         self._free_if_unused(entry)
         return True
+
+    def remove_key(self, key: Key) -> None:
+        """The keys of a registered cache stay."""
+        entry, _ = self._keys.get(key, (None, 0))
+        if entry and entry.pages:
+            self.tick_off(key, entry.id, range(entry.geometry.tensors))
 
     def deallocate(self, entry: Entry) -> None:
         entry.deallocated = bool(entry.pages)

@@ -133,19 +133,22 @@ class Transfers:
             tensors = layers.pair(place.geometry, entry.geometry)
             ranges = byte_ranges(shape, place.geometry, place.row, entry.geometry, row)
             self._move(link, entry, place.name, ranges, tensors, deadline, pull=True)
-            self._settle(link, place, isinstance(key, CacheKey), deadline)
+            self._settle(link, place, tensors[0], isinstance(key, CacheKey), deadline)
 
         layers.tensors("dst", entry.geometry)  # a mistake of this side comes before a missing link
         self._with_place(key, f"pull into cache {entry.id} from", work)
 
-    def _settle(self, link: Link, place: Place, by_key: bool, deadline: float) -> None:
-        """Consumes a request key. A row whose key went meanwhile may have been reused."""
+    def _settle(
+        self, link: Link, place: Place, tensors: range, by_key: bool, deadline: float
+    ) -> None:
+        """Ticks tensors off a request key. A row whose key went meanwhile may have been reused."""
         if place.key is None:
             return
         consume = place.key.kind == "request" and not self.direct
         if by_key or consume:
-            named = {"key": place.key, "cache_id": place.cache_id}
-            if not link.ask(deadline, "settle", consume=consume, **named) and by_key:
+            used = (tensors.start, tensors.stop) if consume else (0, 0)
+            stood = link.ask(deadline, "settle", key=place.key, cache_id=place.cache_id, used=used)
+            if by_key and not stood:
                 raise missing(f"the key for {place.key} was removed during the pull")
 
     def push(self, key: AnyKey, entry: Entry, row: int, shape: Shape, layers: Layers) -> None:
