@@ -77,10 +77,17 @@ class LLMDataDist:
                 warn_no_effect("a second init", "call finalize first to change the options")
             return
         read = Options(options, self._role, self._cluster_id)
-        if read.cache_manager:
-            self._mode = CacheManagerMode(read, self._cluster_id)
-        else:
-            self._mode = DefaultMode(read, self._role, self._cluster_id)
+        mode = (
+            CacheManagerMode(read, self._cluster_id)
+            if read.cache_manager
+            else DefaultMode(read, self._role, self._cluster_id)
+        )
+        try:
+            mode.open()
+            self._mode = mode
+        except BaseException:
+            mode.close()
+            raise
 
     def finalize(self) -> None:
         """Ends links and transfers, and frees the caches. Arrays of them stay valid."""

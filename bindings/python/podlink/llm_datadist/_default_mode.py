@@ -1,6 +1,5 @@
 """The default mode: a node for each device, which speaks LLM-DataDist's messages."""
 
-import contextlib
 import time
 from collections.abc import Sequence
 
@@ -36,12 +35,12 @@ class DefaultMode:
         self._hosts = DeviceHosts(options.fabric, options.device_hosts)
         self._devices: list[Device] = []
         self.manager = KvCacheManager(self._devices, role)
-        with contextlib.ExitStack() as undo:
-            undo.callback(self.close)
-            for _ in range(options.devices):
-                self._devices.append(Device(options, cluster_id))
-            self._take_role(role, self._addresses_for(role, None))
-            undo.pop_all()
+
+    def open(self) -> None:
+        """Call close even if this fails."""
+        for _ in range(self.options.devices):
+            self._devices.append(Device(self.options, self._cluster_id))
+        self._take_role(self.manager._role, self._addresses_for(self.manager._role, None))
 
     def nodes(self) -> list[Node]:
         return [device.node for device in self._devices]

@@ -4,6 +4,7 @@ Each process listens on the first free port of a range. A member looks through t
 member of a lower rank, and knows it by a digest of the arguments that they all gave.
 """
 
+import contextlib
 import errno
 import hashlib
 import itertools
@@ -243,4 +244,5 @@ class Groups:
 
     def close(self) -> None:
         for comm_id in list(self._groups):
-            self.leave(comm_id)
+            with contextlib.suppress(LLMException):  # another thread has left it
+                self.leave(comm_id)

@@ -94,6 +94,8 @@ class Links:
         self._lock = threading.RLock()
         self._links: dict[str, Link] = {}
         self.nodes: list[Node] = []
+
+    def start(self) -> None:
         self._dialer = Dialer(self.open(None, None))
 
     def open(self, address: str | None, door: Door | None) -> Node:
@@ -104,11 +106,13 @@ class Links:
                 address, options.fabric, insecure=options.insecure, cluster_id=self._instance
             )
         except Error as error:
+            if is_interrupt(error):
+                raise
             hint = "; set PODLINK_SECRET or PODLINK_INSECURE=1 on every node"
             message = error.message + hint * (error.code == Code.FAILED_PRECONDITION)
             raise LLMException(message, LLMStatusCode.LLM_FAILED, error.code) from None
-        answer_on(node, lambda question, arguments: self._answer(node, door, question, arguments))
         self.nodes.append(node)
+        answer_on(node, lambda question, arguments: self._answer(node, door, question, arguments))
         return node
 
     def shut(self, node: Node) -> None:

@@ -146,9 +146,16 @@ class CacheManager:
         return self._allocate(cache_desc, True, _blocks_key(blocks_cache_key))
 
     def _allocate(self, desc: CacheDesc, blocks: bool, keys: dict[int, Key]) -> Cache:
-        return Cache._of(
-            self._table.allocate(geometry_of(desc), desc.placement, blocks, keys), desc
-        )
+        entry = self._table.allocate(geometry_of(desc), desc.placement, blocks, keys)
+        return self._add(entry, desc)
+
+    def _add(self, entry: Entry, desc: CacheDesc) -> Cache:
+        try:
+            self._table.add(entry)
+            return Cache._of(entry, desc)
+        except BaseException:  # after an interrupt, the script has no cache to give back
+            self._table.remove(entry)
+            raise
 
     def deallocate_cache(self, cache: Cache) -> None:
         """Gives a cache up. Its keys keep it until they are pulled or removed. May be repeated."""
@@ -160,8 +167,10 @@ class CacheManager:
 
     def _deallocate(self, cache: Cache, blocks: bool) -> None:
         check_kind(instance(cache, "cache", Cache).cache_id, cache.is_blocks_cache, blocks)
-        if cache.cache_id != -1 and cache._entry.tensors:
-            self._table.deallocate(self._own(cache, "cache", blocks))
+        if cache.cache_id != -1:
+            if cache._entry.id != cache.cache_id:
+                raise missing("cache was not made by this cache_manager")
+            self._table.deallocate(cache._entry)
         cache.tensor_addrs = []
 
     def register_cache(
@@ -210,7 +219,7 @@ class CacheManager:
                 f" {geometry.tensor_bytes} bytes",
             )
         entry = Entry(geometry, desc.placement, blocks, bool(accessible), tensors, keys=keys)
-        return Cache._of(self._table.add(entry), desc)
+        return self._add(entry, desc)
 
     def unregister_cache(self, cache_id: int) -> None:
         """Ends the cache's transfers. Once it returns, nothing reads or writes the memory."""

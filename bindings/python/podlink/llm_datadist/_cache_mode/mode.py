@@ -1,6 +1,5 @@
 """The node of cache-manager mode, and the links that link_clusters makes."""
 
-import contextlib
 import functools
 import os
 import threading
@@ -32,7 +31,7 @@ from podlink.node import Node
 
 _PAUSE_SECONDS = 0.05
 
-_only_one = threading.Lock()
+_only_one: dict[str, "CacheManagerMode"] = {}  # unlike a lock, it says who has it
 
 
 def _admit(greeting: dict[str, Any], accept: Callable[[], Link]) -> Link:
@@ -80,19 +79,25 @@ class CacheManagerMode:
         self._listener: tuple[Address, Node] | None = None
         self._dialing: set[int] = set()
         self._lock = threading.Lock()
-        if not _only_one.acquire(blocking=False):
+        self._links = Links(options, cluster_id, self._table)
+        self.groups = Groups(options, cluster_id, self._hosts, self._links)
+        self.manager = CacheManager(self._table, Transfers(options, self._table, self._links))
+
+    def open(self) -> None:
+        """Call close even if this fails."""
+        if _only_one.setdefault("open", self) is not self:
             message = "this process has an LLMDataDist in cache-manager mode; finalize that first"
             raise LLMException(message, LLMStatusCode.LLM_FAILED, Code.ALREADY_EXISTS)
-        with contextlib.ExitStack() as opened:
-            opened.callback(_only_one.release)
-            self._links = Links(options, cluster_id, self._table)
-            opened.callback(self._links.close)
-            self.groups = Groups(options, cluster_id, self._hosts, self._links)
-            opened.callback(self.groups.close)
-            opened.callback(self._table.close)
-            self._listen(options.listen)
-            self.manager = CacheManager(self._table, Transfers(options, self._table, self._links))
-            self.close = opened.pop_all().close
+        self._links.start()
+        self._listen(self.options.listen)
+
+    def close(self) -> None:
+        """A second call finishes what an interrupt has left."""
+        self._table.close()
+        self.groups.close()
+        self._links.close()
+        if _only_one.get("open") is self:
+            _only_one.clear()
 
     def nodes(self) -> list[Node]:
         return list(self._links.nodes)

@@ -94,28 +94,28 @@ class Table:
     def allocate(
         self, geometry: Geometry, placement: Placement, blocks: bool, keys: dict[int, Key]
     ) -> Entry:
+        """Returns a cache of zeros, which is yet to be added."""
         name = POOLS[placement]
         require(placement in self._pools, f"allocating a {placement.name} cache needs {name}")
         pool, size = self._pools[placement], geometry.tensor_bytes
         stride = -(-size // _ALIGNMENT) * _ALIGNMENT
         pages = -(-geometry.tensors * stride // pool.page_bytes)
-        with self._lock:
-            self._check_vacant(keys)
-            free = pool.pages - sum(
-                e.pages for e in self._entries.values() if e.placement == placement
+        try:
+            room = np.zeros(geometry.tensors * stride + _ALIGNMENT, np.uint8)
+        except (MemoryError, ValueError) as error:
+            raise _out_of_memory(f"allocate a cache: {error}") from None
+        room = room[-room.ctypes.data % _ALIGNMENT :]
+        tensors = [room[index * stride :][:size] for index in range(geometry.tensors)]
+        return Entry(geometry, placement, blocks, True, tensors, pages, keys=keys)
+
+    def _check_room(self, entry: Entry) -> None:
+        pool = self._pools[entry.placement]
+        taken = (e.pages for e in self._entries.values() if e.placement == entry.placement)
+        if entry.pages > (free := pool.pages - sum(taken)):
+            raise _out_of_memory(
+                f"the cache needs {entry.pages * pool.page_bytes} bytes, but the pool of"
+                f" {POOLS[entry.placement]} has {free * pool.page_bytes} left"
             )
-            if pages > free:
-                raise _out_of_memory(
-                    f"the cache needs {pages * pool.page_bytes} bytes, but the pool of {name} has"
-                    f" {free * pool.page_bytes} left"
-                )
-            try:
-                room = np.zeros(geometry.tensors * stride + _ALIGNMENT, np.uint8)
-            except (MemoryError, ValueError) as error:
-                raise _out_of_memory(f"allocate a cache: {error}") from None
-            room = room[-room.ctypes.data % _ALIGNMENT :]
-            tensors = [room[index * stride :][:size] for index in range(geometry.tensors)]
-            return self.add(Entry(geometry, placement, blocks, True, tensors, pages, keys=keys))
 
     def _check_vacant(self, keys: dict[int, Key]) -> None:
         if self.closed:
@@ -127,13 +127,14 @@ class Table:
             if bound := self._keys.get(key):
                 require(False, f"the key for {key} names cache {bound[0].id} already")
 
-    def add(self, entry: Entry) -> Entry:
+    def add(self, entry: Entry) -> None:
         with self._lock:
             self._check_vacant(entry.keys)
+            if entry.pages:
+                self._check_room(entry)
             entry.id = next(self._ids)
             self._entries[entry.id] = entry
             self._keys.update({key: (entry, row) for row, key in entry.keys.items()})
-        return entry
 
     def get(self, cache_id: int) -> Entry:
         if self.closed:
@@ -193,13 +194,17 @@ class Table:
     def remove(self, entry: Entry) -> None:
         """Once this returns, nothing reads or writes the cache's memory. It may be repeated."""
         with self._lock:
-            if self._entries.pop(entry.id, None):
-                for key in entry.keys.values():
-                    del self._keys[key]
             entry.tensors = []
         self._close_views(lambda _, viewed: viewed is entry)
         with entry.copying:
             pass
+        # Only now, so that a call which was interrupted can be made again.
+        with self._lock:
+            if self._entries.get(entry.id) is entry:
+                for key in entry.keys.values():
+                    if self._keys.get(key, (None,))[0] is entry:
+                        del self._keys[key]
+                del self._entries[entry.id]
 
     def view(self, reach: Reach, entry: Entry) -> View:
         with self._lock:

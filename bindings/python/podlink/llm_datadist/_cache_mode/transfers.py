@@ -93,12 +93,16 @@ class Transfers:
         remote, local = tensors if pull else reversed(tensors)
         try:
             view = self._table.view(link.reach, entry)
-            start = (
-                functools.partial(link.peer.pull_ranges, name, view)
-                if pull
-                else functools.partial(link.peer.push_ranges, view, name)
-            )
-            transfer = start(ranges, seconds_until(deadline), layers=local, remote_layers=remote)
+            peer, left = link.peer, seconds_until(deadline)
+            # Through partial or ** an interrupt could come as these return, and lose the transfer.
+            if pull:
+                transfer = peer.pull_ranges(
+                    name, view, ranges, left, layers=local, remote_layers=remote
+                )
+            else:
+                transfer = peer.push_ranges(
+                    view, name, ranges, left, layers=local, remote_layers=remote
+                )
             try:
                 transfer.wait()
             finally:
