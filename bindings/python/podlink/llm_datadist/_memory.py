@@ -9,7 +9,7 @@ import numpy as np
 
 from podlink._dlpack import NDArray
 from podlink.llm_datadist._descriptions import Geometry
-from podlink.llm_datadist._status import invalid, require
+from podlink.llm_datadist._status import invalid
 
 # Rows up to this size are gathered many at a time, which costs less than a statement for each.
 _SMALL_ROW_BYTES = 16 << 10
@@ -69,10 +69,8 @@ def as_rows(tensors: Sequence[NDArray], geometry: Geometry) -> list[NDArray]:
 
 
 def check_rows(rows: Sequence[int], geometry: Geometry, name: str) -> None:
-    highest = max(rows, default=0)
-    require(
-        highest < geometry.rows, f"{name} {highest} is out of range: the cache has {geometry.rows}"
-    )
+    if rows and (highest := max(rows)) >= geometry.rows:
+        raise invalid(f"{name} {highest} is out of range: the cache has {geometry.rows}")
 
 
 def copy_rows(

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from podlink._dlpack import NDArray
 from podlink.llm_datadist._cache_mode.cache import Cache, MemInfo, Memtype
-from podlink.llm_datadist._cache_mode.ranges import Layers, Shape
+from podlink.llm_datadist._cache_mode.ranges import Layers, Shape, block_numbers, check_blocks
 from podlink.llm_datadist._cache_mode.table import Entry, Key, Table, missing
 from podlink.llm_datadist._cache_mode.transfers import Transfers, check_kind, key_of
 from podlink.llm_datadist._caches import tensor_addresses
@@ -44,7 +44,7 @@ from podlink.llm_datadist._push import (
     TransferWithCacheKeyConfig,
     layers_to_send,
 )
-from podlink.llm_datadist._status import require
+from podlink.llm_datadist._status import invalid, require
 
 _DIRECT = "llm.EnableRemoteCacheAccessible"
 
@@ -65,19 +65,19 @@ def _blocks_key(key: BlocksCacheKey | None) -> dict[int, Key]:
 
 
 def _layers(source: range | None, destination: range | None, tensors_each: int) -> Layers:
-    source = optional(layer_range)(source, "src_layer_range")
-    destination = optional(layer_range)(destination, "dst_layer_range")
-    require(
-        source is None or destination is None or len(source) == len(destination),
-        f"the source's layers are {source}, but the destination's {destination}",
-    )
+    if source is not None:
+        layer_range(source, "src_layer_range")
+    if destination is not None:
+        layer_range(destination, "dst_layer_range")
+    if source and destination and len(source) != len(destination):
+        raise invalid(f"the source's layers are {source}, but the destination's {destination}")
     return Layers(source, destination, number(tensors_each, "tensor_num_per_layer", 1, UINT32[1]))
 
 
 def _block_lists(source: Sequence[int] | None, destination: Sequence[int] | None) -> Shape:
     shape = Shape(
-        numbers(() if source is None else source, "the source blocks"),
-        numbers(() if destination is None else destination, "the destination blocks"),
+        block_numbers(source, "the source blocks"),
+        block_numbers(destination, "the destination blocks"),
     )
     require(
         len(shape.source_blocks) in (0, len(shape.destination_blocks)),
@@ -285,14 +285,14 @@ class CacheManager:
         layers = _layers(src_layer_range, dst_layer_range, tensor_num_per_layer)
         shape = _block_lists(src_blocks, dst_blocks)
         entry = self._for_transfer(dst_cache, "dst_cache", True)
-        require(shape.destination_blocks, "dst_blocks is empty")
+        require(shape.destination_blocks.size, "dst_blocks is empty")
         require(
-            isinstance(src_cache_key, BlocksCacheKey) == bool(shape.source_blocks),
+            isinstance(src_cache_key, BlocksCacheKey) == bool(shape.source_blocks.size),
             "a BlocksCacheKey needs src_blocks, and any other key takes none",
         )
         if isinstance(src_cache_key, CacheKey):
             check_cache_key(src_cache_key)
-        check_rows(shape.destination_blocks, entry.geometry, "destination block")
+        check_blocks(shape.destination_blocks, entry.geometry, "destination block")
         self._transfers.pull(src_cache_key, entry, 0, shape, layers)
 
     def push_cache(
@@ -329,10 +329,10 @@ class CacheManager:
         instance(src_cache, "src_cache", Cache)
         layers = _layers(src_layer_range, dst_layer_range, tensor_num_per_layer)
         shape = _block_lists(src_blocks, dst_blocks)
-        entry = self._for_transfer(src_cache, "src_cache", bool(shape.source_blocks))
+        entry = self._for_transfer(src_cache, "src_cache", bool(shape.source_blocks.size))
         require(self._transfers.direct, f"push_blocks needs the option {_DIRECT}")
-        require(shape.destination_blocks, "dst_blocks is empty")
-        check_rows(shape.source_blocks, entry.geometry, "source block")
+        require(shape.destination_blocks.size, "dst_blocks is empty")
+        check_blocks(shape.source_blocks, entry.geometry, "source block")
         self._transfers.push(dst_cache_key, entry, 0, shape, layers)
 
     def transfer_cache_async(
@@ -353,7 +353,7 @@ class CacheManager:
         ]
         block_bytes = optional(number)(dst_block_memory_size, "dst_block_memory_size")
         shape = _block_lists(src_block_indices, dst_block_indices)
-        blocks = bool(shape.source_blocks) if shape.destination_blocks else None
+        blocks = bool(shape.source_blocks.size) if shape.destination_blocks.size else None
         entry = self._for_transfer(src_cache, "src_cache", blocks)
         require(entry.placement == Placement.DEVICE, "src_cache needs the placement DEVICE")
         kind = TransferWithCacheKeyConfig if self._transfers.direct else TransferConfig
@@ -361,13 +361,13 @@ class CacheManager:
             configs and all(isinstance(config, kind) for config in configs),
             f"with {_DIRECT} {int(self._transfers.direct)}, there must be {kind.__name__}s only",
         )
-        check_rows(shape.source_blocks, entry.geometry, "source block")
+        check_blocks(shape.source_blocks, entry.geometry, "source block")
         row_bytes = entry.geometry.row_bytes
         if blocks is False:
             require(block_bytes, "spreading a row over blocks needs dst_block_memory_size")
         else:
             require(
-                not shape.source_blocks or block_bytes in (None, 0, row_bytes),
+                not shape.source_blocks.size or block_bytes in (None, 0, row_bytes),
                 f"dst_block_memory_size is {block_bytes}, but a source block has {row_bytes} bytes",
             )
             block_bytes, shape = row_bytes, shape._replace(size=row_bytes)

@@ -1,15 +1,33 @@
 """Turns rows and blocks into the byte ranges of a KV transfer."""
 
-from collections.abc import Sequence
+import array
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from podlink._dlpack import NDArray
-from podlink.llm_datadist._checks import layers_of
+from podlink.llm_datadist._checks import layers_of, numbers
 from podlink.llm_datadist._descriptions import Geometry
 from podlink.llm_datadist._memory import check_rows
 from podlink.llm_datadist._status import require
+
+
+def block_numbers(blocks: Iterable[int] | None, name: str) -> NDArray:
+    if type(blocks) is list:
+        try:
+            return np.frombuffer(array.array("Q", blocks), np.uint64)
+        except (TypeError, OverflowError):
+            pass  # the slow way says what is wrong
+    return np.array(numbers(() if blocks is None else blocks, name), np.uint64)
+
+
+def check_blocks(blocks: NDArray, geometry: Geometry, name: str) -> None:
+    if blocks.size:
+        check_rows([blocks.item(blocks.argmax())], geometry, name)
+
+
+_NO_BLOCKS = block_numbers(None, "")
 
 
 class Shape(NamedTuple):
@@ -19,14 +37,14 @@ class Shape(NamedTuple):
     With neither it is `size` bytes of a row.
     """
 
-    source_blocks: Sequence[int] = ()
-    destination_blocks: Sequence[int] = ()
+    source_blocks: NDArray = _NO_BLOCKS
+    destination_blocks: NDArray = _NO_BLOCKS
     size: int = 0
 
 
-def _offsets(rows: Sequence[int], geometry: Geometry, name: str) -> NDArray:
-    check_rows(rows, geometry, name)
-    return np.array(rows, np.int64) * geometry.row_bytes
+def _offset(row: int, geometry: Geometry, name: str) -> int:
+    check_rows([row], geometry, name)
+    return row * geometry.row_bytes
 
 
 def byte_ranges(
@@ -34,32 +52,38 @@ def byte_ranges(
 ) -> NDArray:
     """Rows of source offset, destination offset and bytes."""
     block = destination.row_bytes
-    if not shape.destination_blocks:
+    if not (count := shape.destination_blocks.size):
         require(
             shape.size <= min(source.row_bytes, block),
             f"{shape.size} bytes do not fit: a row has {source.row_bytes} in the source, and"
             f" {block} in the destination",
         )
-        start = _offsets([source_row], source, "source row")
-        to = _offsets([destination_row], destination, "destination row")
-        return np.column_stack([start, to, [shape.size]])
+        start = _offset(source_row, source, "source row")
+        to = _offset(destination_row, destination, "destination row")
+        return np.array([[start, to, shape.size]], np.int64)
 
-    to = _offsets(shape.destination_blocks, destination, "destination block")
-    if shape.source_blocks:
+    check_blocks(shape.destination_blocks, destination, "destination block")
+    ranges = np.empty((count, 3), np.int64)
+    ranges[:, 1], ranges[:, 2] = shape.destination_blocks, 1
+    if shape.source_blocks.size:
         require(
             source.row_bytes == block,
             f"a block has {source.row_bytes} bytes in the source, but {block} in the destination",
         )
-        start = _offsets(shape.source_blocks, source, "source block")
-        return np.column_stack([start, to, np.full(len(to), block)])
+        check_blocks(shape.source_blocks, source, "source block")
+        ranges[:, 0] = shape.source_blocks
+        return ranges * block
 
-    within = np.arange(len(to)) * block
+    rest = source.row_bytes - (count - 1) * block
     require(
-        within[-1] < source.row_bytes,
-        f"a row of {source.row_bytes} bytes does not reach the last of {len(to)} blocks of {block}",
+        rest > 0,
+        f"a row of {source.row_bytes} bytes does not reach the last of {count} blocks of {block}",
     )
-    start = _offsets([source_row], source, "source row")
-    return np.column_stack([start + within, to, np.minimum(block, source.row_bytes - within)])
+    ranges[:, 0] = np.arange(count)
+    ranges *= block
+    ranges[:, 0] += _offset(source_row, source, "source row")
+    ranges[-1, 2] = min(block, rest)
+    return ranges
 
 
 class Layers(NamedTuple):

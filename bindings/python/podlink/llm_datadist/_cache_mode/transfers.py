@@ -21,7 +21,7 @@ from podlink.llm_datadist._descriptions import (
 )
 from podlink.llm_datadist._options import Options
 from podlink.llm_datadist._push import KEY_AND_VALUE, TransferConfig, TransferWithCacheKeyConfig
-from podlink.llm_datadist._status import LLMException, require
+from podlink.llm_datadist._status import LLMException, invalid, require
 
 AnyKey = CacheKey | BlocksCacheKey | CacheKeyByIdAndIndex
 
@@ -42,10 +42,10 @@ def key_of(key: CacheKey | BlocksCacheKey) -> Key:
 
 def check_kind(cache_id: int, is_blocks: bool, wanted: bool, whose: str = "") -> None:
     kinds = ("rows", "blocks")
-    require(
-        is_blocks == wanted,
-        f"{whose}cache {cache_id} has {kinds[is_blocks]}, but this needs {kinds[wanted]}",
-    )
+    if is_blocks != wanted:
+        raise invalid(
+            f"{whose}cache {cache_id} has {kinds[is_blocks]}, but this needs {kinds[wanted]}"
+        )
 
 
 class Transfers:
@@ -133,7 +133,7 @@ class Transfers:
 
     def pull(self, key: AnyKey, entry: Entry, row: int, shape: Shape, layers: Layers) -> None:
         def work(link: Link, place: Place, deadline: float) -> None:
-            check_kind(place.cache_id, place.blocks, bool(shape.source_blocks), "the peer's ")
+            check_kind(place.cache_id, place.blocks, bool(shape.source_blocks.size), "the peer's ")
             tensors = layers.pair(place.geometry, entry.geometry)
             ranges = byte_ranges(shape, place.geometry, place.row, entry.geometry, row)
             self._move(link, entry, place.name, ranges, tensors, deadline, pull=True)
@@ -157,7 +157,9 @@ class Transfers:
 
     def push(self, key: AnyKey, entry: Entry, row: int, shape: Shape, layers: Layers) -> None:
         def work(link: Link, place: Place, deadline: float) -> None:
-            check_kind(place.cache_id, place.blocks, bool(shape.destination_blocks), "the peer's ")
+            check_kind(
+                place.cache_id, place.blocks, bool(shape.destination_blocks.size), "the peer's "
+            )
             tensors = layers.pair(entry.geometry, place.geometry)
             ranges = byte_ranges(shape, entry.geometry, row, place.geometry, place.row)
             self._move(link, entry, place.name, ranges, tensors, deadline, pull=False)
@@ -206,7 +208,7 @@ class Transfers:
         block_bytes: int,
     ) -> list[tuple[str, int, NDArray]]:
         place = self._find(link, config.cache_key, self._deadline(), recall=False)
-        if shape.destination_blocks:
+        if shape.destination_blocks.size:
             check_kind(place.cache_id, place.blocks, True, "the peer's ")
             require(
                 block_bytes == place.geometry.row_bytes,
