@@ -1,5 +1,6 @@
 """podlink.llm_datadist, used as scripts for the original use it."""
 
+import copy
 import ctypes
 import json
 import multiprocessing
@@ -19,6 +20,7 @@ from datadist import plain_environment as plain_environment
 from helpers import EXAMPLES, eventually, free_port, hccl_standin, own_network
 
 import podlink
+from podlink._ffi.native import HANDLE, function
 from podlink.llm_datadist import (
     BlocksCacheKey,
     CacheDesc,
@@ -34,6 +36,7 @@ from podlink.llm_datadist import (
     Placement,
     TransferConfig,
     _addresses,
+    _default_mode,
 )
 from podlink.llm_datadist import LLMStatusCode as Status
 
@@ -264,12 +267,9 @@ def test_push_by_layer(managers):
     want[:, [199, 0]] = sent[[2, 3, 0, 1]][:, [5, 6]]
     np.testing.assert_array_equal(cache.arrays(), want)
 
-    for ready, status in [
-        (lambda layer: layer == 0, Status.LLM_PARAM_INVALID),
-        (lambda layer: 1 / (1 - layer), Status.LLM_FAILED),
-    ]:
+    for ready in (lambda layer: layer == 0, lambda layer: 1 / (1 - layer)):
         task = prompt.transfer_cache_async(source, Layers(ready), configs[::3])
-        assert task.get_results(AMPLE) == [OK, status]
+        assert task.get_results(AMPLE) == [OK, Status.LLM_FAILED]
     for arguments in (
         [[TransferConfig(2, addresses[:3])]],
         [[TransferConfig(2, addresses, src_batch_index=200)]],
@@ -405,6 +405,44 @@ def test_device_ips_on_a_host_that_has_10_0_0_1(monkeypatch, fabric_name, table,
     assert list(map(str, found)) == want.split()
 
 
+@pytest.mark.parametrize("in_c", [LLMRole.PROMPT, LLMRole.DECODER])
+@pytest.mark.parametrize(
+    ("table", "hosts"),
+    [
+        ("", [PROMPT_HOST, "127.0.113.2"]),
+        (f"{PROMPT_IP}=127.5.0.1", ["127.5.0.1", "127.0.113.2"]),
+        (f" {PROMPT_IP} = 127.5.0.1, {DECODER_IP}=127.5.0.2,", ["127.5.0.1", "127.5.0.2"]),
+    ],
+)
+def test_a_script_and_a_udf_put_devices_on_the_same_hosts(start, monkeypatch, in_c, table, hosts):
+    monkeypatch.setenv("PODLINK_FABRIC", "tcp")
+    monkeypatch.setenv("PODLINK_DEVICE_HOSTS", table)
+    options_type = ctypes.POINTER(podlink.node._NodeOptions)
+    create = function(
+        "PodlinkNodeCreateForDataDist", options_type, ctypes.c_char_p, ctypes.POINTER(HANDLE)
+    )
+
+    def started(role, *arguments):
+        with monkeypatch.context() as patch:
+            if role == in_c:  # its packed requests name the devices, as a UDF's do
+                patch.setattr(podlink.node, "_create", lambda given, out: create(given, None, out))
+                unchanged = _addresses.DeviceHosts("hccl", "")
+                patch.setattr(_default_mode, "DeviceHosts", lambda *_: unchanged)
+            return start(role, *arguments)
+
+    port = free_port(hosts[0])
+    prompt, decoder = started(LLMRole.PROMPT, 1, f"{PROMPT_IP}:{port}"), started(LLMRole.DECODER, 2)
+    assert decoder.link_clusters([cluster(1, (DECODER_IP, PROMPT_IP, port))], AMPLE) == (OK, [OK])
+    links = [eventually(lambda n=node: n.stats()[0]["links"])[0] for node in (decoder, prompt)]
+    assert [link["address"].split(":")[0] for link in links] == hosts
+
+    sent = fill(prompt.kv_cache_manager.allocate_cache(PAGED, [CacheKey(1, 1)]))
+    cache = decoder.kv_cache_manager.allocate_cache(PAGED)
+    decoder.kv_cache_manager.pull_cache(CacheKey(1, 1), cache)
+    np.testing.assert_array_equal(np.array(cache.arrays())[:, 0], sent[:, 0])
+    assert prompt.unlink_clusters([cluster(2, (PROMPT_IP, DECODER_IP, 0))], AMPLE) == (OK, [OK])
+
+
 def test_listening_beyond_loopback_is_refused_by_default(monkeypatch):
     with fails(Status.LLM_FAILED, "PODLINK_SECRET"):
         open_node(LLMRole.PROMPT, 1, "0.0.0.0:0")
@@ -488,6 +526,27 @@ def test_swapping_goes_by_the_shape_that_a_cache_was_made_with(start):
     desc.update_dim(1, 4)
     with fails(Status.LLM_PARAM_INVALID, "host memory"):
         caches.swap_blocks(cache, KvCache.create_cpu_cache(desc, [4096]), {0: 1})
+
+
+def test_a_copy_of_a_cpu_cache_names_the_same_memory(start):
+    caches = start(LLMRole.MIX, 1).kv_cache_manager
+    desc, host = CacheDesc(1, (2, 4), DataType.DT_INT8), np.zeros((2, 4), "int8")
+    cache, cpu = caches.allocate_cache(desc), KvCache.create_cpu_cache(desc, [host.ctypes.data])
+    source = fill(cache)
+    caches.swap_blocks(cache, cpu, {0: 0})
+    caches.swap_blocks(cache, copy.deepcopy(cpu), {1: 1})
+    np.testing.assert_array_equal(host, source[0])
+
+
+def test_a_cpu_cache_that_is_read_only_is_a_source(start, tmp_path):
+    caches, desc = start(LLMRole.MIX, 1).kv_cache_manager, CacheDesc(1, (2, 2), DataType.DT_INT8)
+    (tmp_path / "blocks").write_bytes(bytes([1, 2, 3, 4]))
+    host = np.memmap(tmp_path / "blocks", mode="r")
+    cache, cpu = caches.allocate_cache(desc), KvCache.create_cpu_cache(desc, [host.ctypes.data])
+    caches.swap_blocks(cpu, cache, {1: 0})
+    assert cache.arrays()[0].tolist() == [[3, 4], [0, 0]]
+    with fails(Status.LLM_PARAM_INVALID, "writable"):
+        caches.swap_blocks(cache, cpu, {0: 0})
 
 
 def test_mistakes(start):

@@ -1,5 +1,6 @@
 """The options and the plain objects of podlink.llm_datadist."""
 
+import copy
 import dataclasses
 import pickle
 import socket
@@ -85,6 +86,33 @@ def test_each_attribute_makes_its_option(attribute, value, option, text):
     assert config.generate_options() == config.gen_options() == config.options == want
 
 
+def test_an_attribute_may_be_given_as_its_option_has_it():
+    want = LLMConfig([0, 1], "127.0.0.1:1;127.0.0.2:1", 5, True, False).generate_options()
+    for ids, on, off in ("0;1", "1", "0"), (["0", "1"], 1, 0):
+        config = LLMConfig(ids, ["127.0.0.1:1", "127.0.0.2:1"], "5", on, off)
+        assert config.generate_options() == want
+    for mistake in {"device_id": "npu:0"}, {"enable_switch_role": "yes"}, {"listen_ip_info": [1]}:
+        with pytest.raises(TypeError):
+            LLMConfig(**mistake)
+
+
+def test_a_script_may_extend_the_plain_objects_and_rebuild_them():
+    @dataclasses.dataclass
+    class Config(LLMConfig):
+        rank: int = 0
+
+        def __post_init__(self):
+            self.device_id = self.rank
+
+    assert Config(rank=3).generate_options()["ge.exec.deviceId"] == "3"
+    for thing in LLMClusterInfo(), TransferConfig(1, [8]):
+        thing.label = "mine"  # with no warning
+    (config := LLMConfig(0)).generate_options()
+    for thing in CacheDesc(1, [2], INT8), config:
+        assert type(thing)(**vars(thing)) == thing == pickle.loads(pickle.dumps(thing, 0))
+    assert Tensor(array=np.arange(2)).numpy().tolist() == [0, 1]
+
+
 @pytest.mark.parametrize(
     ("attribute", "value"),
     [
@@ -111,6 +139,8 @@ def test_the_dictionary_of_options():
     assert first == {"ge.exec.deviceId": "0", "llm.MemoryUtilization": "0.5"} != second
     config.options["more"] = "1"
     assert config.options is second is config.gen_options() and second["more"] == "1"
+    (other := copy.copy(config)).device_id = 2
+    assert other.options["more"] == "1" and second["ge.exec.deviceId"] == "1"
     with pytest.raises(TypeError):
         config.ge_options = {"name": 1}
     with pytest.warns(UserWarning, match="devce_id has no effect.*is device_id meant"):

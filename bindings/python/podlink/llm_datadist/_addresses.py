@@ -1,5 +1,6 @@
 """Finds a place for the IPs of devices, which no host has."""
 
+import errno
 import socket
 from collections.abc import Sequence
 from ipaddress import IPv4Address
@@ -10,11 +11,12 @@ _ANY = IPv4Address(0)
 
 
 def _on_this_host(ip: IPv4Address) -> bool:
+    """False only if the kernel says so. Any other fault shows when the IP is used."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:
             probe.bind((str(ip), 0))
-        except OSError:
-            return False
+        except OSError as error:
+            return error.errno != errno.EADDRNOTAVAIL
     return True
 
 
@@ -28,6 +30,8 @@ class DeviceHosts:
     On hccl they are the same. Elsewhere an IP stays if it is a host's, and `table`, which is
     "device=host,...", says where the others are. A node whose own IP is neither takes its peers
     to be devices of this host too: a.b.c.d then becomes 127.b.c.d, and no traffic leaves the host.
+
+    engine/link/device_hosts.go has the same rule for C, and a test links the two.
     """
 
     def __init__(self, fabric: str, table: str) -> None:

@@ -31,7 +31,7 @@ class KvCache:
         self._geometry = geometry_of(cache_desc)
         self._devices: Sequence[Device] = ()
         self._deallocated = False
-        self._borrowed: dict[tuple[int, ...], list[NDArray]] = {}
+        self._borrowed: dict[tuple[tuple[int, ...], bool], list[NDArray]] = {}
 
     @classmethod
     def create_cpu_cache(
@@ -57,15 +57,19 @@ class KvCache:
         owner = self._devices[number(device, "device", 0, len(self._devices) - 1)]
         return [owner.get(self.cache_id, index) for index in range(self._geometry.tensors)]
 
-    def _rows(self, device: int) -> list[NDArray]:
+    def _rows(self, device: int, writable: bool) -> list[NDArray]:
         """Each tensor as rows of bytes."""
         if self._devices:
             flat = [np.asarray(array).reshape(-1).view(np.uint8) for array in self.arrays(device)]
             return as_rows(flat, self._geometry)
         addresses = tuple(self.per_device_tensor_addrs[device])
-        if addresses not in self._borrowed:
-            self._borrowed[addresses] = host_bytes(addresses, self._geometry.tensor_bytes)
-        return as_rows(self._borrowed[addresses], self._geometry)
+        if (use := (addresses, writable)) not in self._borrowed:
+            self._borrowed[use] = host_bytes(addresses, self._geometry.tensor_bytes, writable)
+        return as_rows(self._borrowed[use], self._geometry)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy must reach the same memory, not copies of it."""
+        return vars(self) | {"_borrowed": {}}
 
     def __repr__(self) -> str:
         return f"KvCache(cache_id={self.cache_id}, cache_desc={self.cache_desc})"

@@ -121,6 +121,4 @@ class Checked:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._checks:
             value = self._checks[name](value, name)
-        elif not name.startswith("_") and not hasattr(type(self), name):
-            warn_unknown(f"{type(self).__name__}'s attribute", name, self._checks)
         super().__setattr__(name, value)

@@ -14,9 +14,9 @@ from podlink.llm_datadist._checks import (
     Checked,
     instance,
     number,
-    numbers,
     of_type,
     optional,
+    warn_unknown,
     within,
 )
 from podlink.llm_datadist._status import BadValue, invalid
@@ -86,9 +86,26 @@ def ends_of(cluster: LLMClusterInfo) -> tuple[int, list[Address], list[Address]]
     return cluster.remote_cluster_id, local, remote
 
 
+def _items(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, (list, tuple)) else [value]
+
+
 def _device_ids(ids: Any, name: str) -> Any:
-    numbers(ids if isinstance(ids, (list, tuple)) else [ids], name, *INT32)
+    """An id may be given as the option's own text."""
+    for item in _items(ids.split(";") if isinstance(ids, str) else ids):
+        is_text = isinstance(item, str) and item.strip().isdecimal()
+        number(int(item) if is_text else item, name, *INT32)
     return ids
+
+
+def _addresses(addresses: Any, name: str) -> Any:
+    for address in _items(addresses):
+        instance(address, name, str)
+    return addresses
+
+
+def _flag(value: Any, name: str) -> Any:
+    return value if str(value) in ("0", "1") else instance(value, name, bool)
 
 
 def _millis(millis: int | str, name: str) -> int | str:
@@ -111,16 +128,16 @@ def text_options(options: Mapping[str, str], name: str) -> Mapping[str, str]:
     return options
 
 
-_FLAG, _TEXT = of_type(bool), of_type(str)
+_TEXT = of_type(str)
 
 # The option that each attribute of LLMConfig sets, and its check.
 ATTRIBUTES: dict[str, tuple[str, Check]] = {
     "device_id": ("ge.exec.deviceId", _device_ids),
-    "listen_ip_info": ("llm.listenIpInfo", _TEXT),
+    "listen_ip_info": ("llm.listenIpInfo", _addresses),
     "sync_kv_timeout": ("llm.SyncKvCacheWaitTime", _millis),
-    "enable_switch_role": ("llm.EnableSwitchRole", _FLAG),
-    "enable_cache_manager": ("llm.EnableCacheManager", _FLAG),
-    "enable_remote_cache_accessible": ("llm.EnableRemoteCacheAccessible", _FLAG),
+    "enable_switch_role": ("llm.EnableSwitchRole", _flag),
+    "enable_cache_manager": ("llm.EnableCacheManager", _flag),
+    "enable_remote_cache_accessible": ("llm.EnableRemoteCacheAccessible", _flag),
     "cluster_info": ("llm.ClusterInfo", _TEXT),
     "local_comm_res": ("llm.LocalCommRes", _TEXT),
     "transfer_backend": ("llm.TransferBackend", _TEXT),
@@ -167,10 +184,18 @@ class LLMConfig(Checked):
     _checks = {name: optional(check) for name, (_, check) in ATTRIBUTES.items()} | {
         "ge_options": text_options
     }
+    __slots__ = ("_latest",)  # so that vars() gives only the fields
+    _shared = False  # once `options` is used
 
-    def __post_init__(self) -> None:
-        self._latest: dict[str, str] = {}
-        self._shared = False
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A copy gets a dictionary of options of its own."""
+        return vars(self), {"_latest": dict(getattr(self, "_latest", {}))}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may have attributes of its own.
+        if type(self) is LLMConfig and not (name in self._checks or name.startswith("_")):
+            warn_unknown("LLMConfig's attribute", name, self._checks)
+        super().__setattr__(name, value)
 
     @property
     def options(self) -> dict[str, str]:
@@ -180,9 +205,8 @@ class LLMConfig(Checked):
 
     def generate_options(self) -> dict[str, str]:
         """Until `options` is used, each call gives a new dictionary."""
-        if not self._shared:
-            self._latest = {}
-        options = self._latest
+        options: dict[str, str] = getattr(self, "_latest", {}) if self._shared else {}
+        self._latest = options
         options.update(self.ge_options)
         for attribute, (name, _) in ATTRIBUTES.items():
             value = getattr(self, attribute)

@@ -84,7 +84,6 @@ class CacheDesc:
         last = len(self.shape) - 1
         self.batch_dim_index = number(self.batch_dim_index, "batch_dim_index", 0, max(0, last))
         self.seq_len_dim_index = number(self.seq_len_dim_index, "seq_len_dim_index", -1, last)
-        self._first_batch_size: int | None = None
 
     @property
     def batch_dim(self) -> int:
@@ -92,9 +91,8 @@ class CacheDesc:
 
     @property
     def batch_size(self) -> int:
-        if self._first_batch_size is not None:
-            return self._first_batch_size
-        return self.shape[self.batch_dim_index] if self.shape else 1
+        now = self.shape[self.batch_dim_index] if self.shape else 1
+        return getattr(self, "_first_batch_size", now)
 
     @property
     def size(self) -> int:
@@ -105,7 +103,7 @@ class CacheDesc:
         """Changes `shape` in place. `size` follows, and `batch_size` does not."""
         rank = len(self.shape)
         at = number(dim_index, "dim_index", -rank, rank - 1)
-        self._first_batch_size = self.batch_size
+        self._first_batch_size: int = self.batch_size
         if not isinstance(self.shape, list):
             self.shape = list(self.shape)
         self.shape[at] = number(dim_value, "dim_value", *INT64)

@@ -12,7 +12,7 @@ from podlink._batch.encoding import CTensor
 from podlink._ffi.blocking import interruptible
 from podlink._ffi.handle import fetch_into
 from podlink._ffi.native import HANDLE, CError, raw_function
-from podlink.errors import Code, Error
+from podlink.errors import Error
 from podlink.llm_datadist._checks import NONE
 from podlink.llm_datadist._config import Address, LLMRole
 from podlink.llm_datadist._descriptions import CacheDesc

@@ -279,7 +279,8 @@ class KvCacheManager:
         for cache, blocks in sides:
             check_rows(blocks, cache._geometry, "block")
         for device in range(shapes[0][0]):
-            for source, destination in zip(src._rows(device), dst._rows(device), strict=True):
+            tensors = src._rows(device, writable=False), dst._rows(device, writable=True)
+            for source, destination in zip(*tensors, strict=True):
                 copy_rows(source, sides[0][1], destination, sides[1][1])
 
     def transfer_cache_async(

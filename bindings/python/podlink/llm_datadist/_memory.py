@@ -16,12 +16,12 @@ _SMALL_ROW_BYTES = 16 << 10
 _GATHERED_BYTES = 256 << 10
 
 
-def _writable_spans() -> list[list[int]]:
+def _spans(needed: bytes) -> list[list[int]]:
     spans: list[list[int]] = []
     with open("/proc/self/maps", "rb") as lines:
         for line in lines:
             bounds, rights, _ = line.split(maxsplit=2)
-            if rights.startswith(b"rw"):
+            if rights.startswith(needed):
                 start, end = (int(bound, 16) for bound in bounds.split(b"-"))
                 if spans and start <= spans[-1][1]:
                     spans[-1][1] = max(end, spans[-1][1])
@@ -47,15 +47,16 @@ def _bytes_at(address: int, size: int) -> NDArray:
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
-def host_bytes(addresses: Sequence[int], size: int) -> list[NDArray]:
+def host_bytes(addresses: Sequence[int], size: int, writable: bool = True) -> list[NDArray]:
     """The `size` bytes at each address, in place. It refuses what is not host memory."""
-    spans, found = _writable_spans(), []
+    spans, found = _spans(b"rw" if writable else b"r"), []
     for index, address in enumerate(addresses):
         at = bisect.bisect_right(spans, address, key=lambda span: span[0]) - 1
         mapped = at >= 0 and address + size <= spans[at][1]
         if not (mapped and _can_read(data := _bytes_at(address, size))):
+            rights = "readable and writable" if writable else "readable"
             raise invalid(
-                f"the {size} bytes of tensor {index} at {address:#x} are not readable and writable"
+                f"the {size} bytes of tensor {index} at {address:#x} are not {rights}"
                 " host memory; podlink cannot reach an NPU's, so pass a CPU tensor's address"
             )
         found.append(data)

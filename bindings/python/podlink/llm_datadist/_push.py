@@ -159,6 +159,8 @@ class CacheTask:
             ]
             if due and not self._synchronize(layer):
                 logger.warning("push cache %d: layer %d is not ready", self._cache_id, layer)
+                if self._default_mode:
+                    return LLMStatusCode.LLM_FAILED
                 return LLMStatusCode.LLM_PARAM_INVALID
             if self._abandoned:
                 return LLMStatusCode.LLM_FAILED

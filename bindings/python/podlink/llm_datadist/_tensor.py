@@ -62,10 +62,14 @@ class Tensor:
     """A tensor in host memory, as from get_cache_tensors. It shares the memory of `data`.
 
     `data` is a C-contiguous array, a Tensor, or a handle: the address of the data, which needs a
-    `tensor_desc`. The caller keeps the memory at an address alive.
+    `tensor_desc`. The caller keeps the memory at an address alive. `array` is another name for
+    `data`.
     """
 
-    def __init__(self, data: Any, tensor_desc: TensorDesc | None = None) -> None:
+    def __init__(
+        self, data: Any = None, tensor_desc: TensorDesc | None = None, *, array: Any = None
+    ) -> None:
+        data = array if data is None else data
         instance(tensor_desc, "tensor_desc", TensorDesc, type(None))
         if isinstance(data, Tensor):
             require(
