@@ -107,13 +107,17 @@ def storm():
 
 
 @EXACT_RETURNS
-@pytest.mark.parametrize("start", ["pull", "pull_held"])
+@pytest.mark.parametrize("start", ["pull", "pull_held", "pull_ranges"])
 def test_a_transfer_that_was_never_returned_is_cancelled(scene, storm, start):
     method = getattr(scene.peer, start)
-    source = ("kv", EVERYTHING) if start == "pull" else ("key",)
+    arguments = {
+        "pull": ("kv", EVERYTHING, scene.cache, EVERYTHING),
+        "pull_held": ("key", scene.cache, EVERYTHING),
+        "pull_ranges": ("kv", scene.cache, [(0, 0, 8)]),
+    }[start]
     with scene.other.frozen():
         for _ in storm.lasting(100):
-            if transfer := storm.call(method, *source, scene.cache, EVERYTHING, 60):
+            if transfer := storm.call(method, *arguments, 60):
                 transfer.cancel()
             if left := in_flight(scene):
                 break

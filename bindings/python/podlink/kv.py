@@ -369,7 +369,8 @@ class PeerCaches(Resource):
         """
         destination, after = _handle_of(cache, layers), _stream_for(cache._registered, stream)
         options = cached_options(timeout, after, layers, remote_layers, tag)
-        return start(_pull_ranges, self._remote(name), destination, *range_list(ranges), options)
+        listed, count = range_list(ranges)  # after a call with *, an interrupt loses the transfer
+        return start(_pull_ranges, self._remote(name), destination, listed, count, options)
 
     def push_ranges(
         self,
@@ -386,7 +387,8 @@ class PeerCaches(Resource):
         """pull_ranges() the other way. The local bytes must not change until it has ended."""
         source, after = _handle_of(cache, layers), _stream_for(cache._registered, stream)
         options = cached_options(timeout, after, layers, remote_layers, tag)
-        return start(_push_ranges, source, self._remote(name), *range_list(ranges), options)
+        listed, count = range_list(ranges)
+        return start(_push_ranges, source, self._remote(name), listed, count, options)
 
     def pull_held(
         self,
