@@ -3,12 +3,13 @@
 import gc
 import math
 import queue
+import textwrap
 import threading
 import weakref
 
 import numpy as np
 import pytest
-from helpers import TIMEOUT, linked_nodes, raises
+from helpers import TIMEOUT, linked_nodes, raises, run_script
 
 import podlink
 from podlink import Code, Device, Devices
@@ -339,6 +340,31 @@ def test_a_function_may_reuse_its_buffer_and_call_back(linked):
     assert [set(result) for result in [peer.call("fill", n) for n in (1, 2)]] == [{1}, {2}]
     server.expose("factorial", lambda n: n * peer.call("factorial", n - 1) if n else 1)
     assert peer.call("factorial", 25, timeout=TIMEOUT) == math.factorial(25)
+
+
+def test_a_collection_on_a_serving_thread_may_let_go_of_functions():
+    script = """
+        import gc
+        import podlink
+        from podlink._master import callee
+
+        # The collector may run anywhere. Here it runs while a serving thread starts another.
+        gc.disable()
+        count_threads = callee._spare_threads
+        callee._spare_threads = lambda spare: (gc.collect(), count_threads(spare))
+
+        def depth(n):
+            cycle = [podlink.Master({"f": print})]
+            cycle.append(cycle)
+            del cycle
+            return 1 + peer.call("depth", n - 1) if n else 0
+
+        with podlink.Node() as far, podlink.Node() as near:
+            peer = near.link(far.address)
+            far.expose("depth", depth)
+            print(peer.call("depth", 20, timeout=30), len(callee._targets) < 20)
+    """
+    assert run_script(textwrap.dedent(script)).split() == ["20", "True"]
 
 
 def test_closing_lets_go_of_the_functions():

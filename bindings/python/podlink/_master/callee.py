@@ -98,6 +98,11 @@ class _Thread(threading.local):
     # Set on a dispatcher's thread until it is handed a callback.
     waiting_in: "_Dispatcher | None" = None
 
+    def take_waiting_in(self) -> "_Dispatcher | None":
+        """Clears it in one step. The collector may run _forget at any point, even under a lock."""
+        dispatcher: _Dispatcher | None = self.__dict__.pop("waiting_in", None)
+        return dispatcher
+
 
 _thread = _Thread()
 
@@ -131,19 +136,22 @@ class _Dispatcher:
     def _serve(self) -> None:
         while True:
             _thread.waiting_in, _thread.failure = self, None
+            code = Code.OK
             try:
                 _dispatch(self.handle, _SPARE_THREAD_MICROS, 0)
             except Error as error:
-                with self._changed:
-                    if error.code != Code.DEADLINE_EXCEEDED or self._waiting > _LEAST_THREADS:
-                        self._waiting -= 1
-                        return
-            if _thread.waiting_in is None:
+                code = error.code
+            if not _thread.take_waiting_in():
                 block_signals()
                 with self._changed:
                     self._waiting += 1
                     self._stuck_since = None
                     self._changed.notify()
+            if code != Code.OK:
+                with self._changed:
+                    if code != Code.DEADLINE_EXCEEDED or self._waiting > _LEAST_THREADS:
+                        self._waiting -= 1
+                        return
 
     def _add_thread(self) -> bool:
         spare = c_int64()
@@ -169,9 +177,19 @@ class _Dispatcher:
                 self._changed.wait(_RETRY_SECONDS)
                 waited = True
             self._waiting -= 1
-        _thread.waiting_in = None
         unblock_signals()
         return waited
+
+
+def _stop_waiting() -> bool:
+    """_Dispatcher.stop_waiting, if this thread waits in one."""
+    if (dispatcher := _thread.take_waiting_in()) is None:
+        return False
+    try:
+        return dispatcher.stop_waiting()
+    except Error:
+        _thread.waiting_in = dispatcher  # it still counts as waiting
+        raise
 
 
 _dispatcher = functools.cache(_Dispatcher)
@@ -196,7 +214,7 @@ def callback(request_type: Any, serve: Callable[[Any, int, Any], object]) -> int
     def enter(key: int, call: int, request: int, error: Any) -> int:
         outer = _thread.call
         try:
-            if _thread.waiting_in and _thread.waiting_in.stop_waiting():
+            if _stop_waiting():
                 Call(call).check()  # its caller may have given up meanwhile
             _thread.call = call
             serve(_targets[key], call, request_type.from_address(request))
@@ -221,7 +239,7 @@ def _describe(failure: BaseException) -> CError:
 def _forget(key: int) -> None:
     if _thread.waiting_in:  # the target's own clean-up may take long
         with contextlib.suppress(Error):
-            _thread.waiting_in.stop_waiting()
+            _stop_waiting()
     del _targets[key]
 
 
