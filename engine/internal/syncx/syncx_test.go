@@ -74,6 +74,8 @@ func (w *waiters) after(act func()) (woken []string) {
 	act()
 	w.mu.Unlock()
 	synctest.Wait()
+	w.mu.Lock() // a timer may wake a waiter next, and nothing else orders the two
+	defer w.mu.Unlock()
 	woken, w.woken = w.woken, nil
 	return woken
 }
