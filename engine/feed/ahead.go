@@ -5,20 +5,16 @@ import (
 	"slices"
 	"time"
 
-	"podlink/engine/status"
+	"podlink/engine/internal/delivery"
 	"podlink/engine/tensor"
 )
 
-const (
-	// MaxAhead bounds how many batches PeekAhead shows.
-	MaxAhead = 16
-	// PeekAhead shows more than two batches only within maxAheadBytes.
-	maxAheadBytes = 256 << 20
-)
+// MaxAhead bounds how many batches PeekAhead shows. It shows more than two only within 256 MiB.
+const MaxAhead = delivery.MaxAhead
 
 // BatchID names a batch for as long as it is in line at a reader. It is never 0. A batch that
 // is given back and comes again has a new one.
-type BatchID uint64
+type BatchID = delivery.BatchID
 
 func (s slot) id() BatchID { return s.arrival.firstID + BatchID(s.index) }
 
@@ -29,8 +25,8 @@ func (s slot) id() BatchID { return s.arrival.firstID + BatchID(s.index) }
 // fresh has those of the batches whose ids are not known, in order. The caller must release them,
 // and must call TakeID before it passes one on.
 func (r *Reader) PeekAhead(ctx context.Context, count int, known []BatchID) (ids []BatchID, fresh []tensor.Batch, _ error) {
-	if count < 1 || count > MaxAhead {
-		return nil, nil, status.Errorf(status.InvalidArgument, "look %d batches ahead: the range is 1 to %d", count, MaxAhead)
+	if err := delivery.CheckAhead(count); err != nil {
+		return nil, nil, err
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -44,7 +40,7 @@ func (r *Reader) PeekAhead(ctx context.Context, count int, known []BatchID) (ids
 	}
 	total := 0
 	for _, s := range line {
-		if total += s.batch().PayloadBytes(); len(ids) >= 2 && total > maxAheadBytes {
+		if total += s.batch().PayloadBytes(); len(ids) >= 2 && total > delivery.MaxAheadBytes {
 			break
 		}
 		if ids = append(ids, s.id()); !slices.Contains(known, s.id()) {

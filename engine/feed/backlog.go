@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"podlink/engine/internal/delivery"
 	"podlink/engine/status"
 	"podlink/engine/taskrunner"
 )
@@ -91,8 +92,8 @@ func (b *backlog) takeUnlocked(n int) ([]taskrunner.Element, error) {
 func (f *Feed) take(trainer string, n int) (elements []taskrunner.Element, err error) {
 	f.taking.RLock()
 	defer f.taking.RUnlock()
-	share := max(tensorWeight, min(f.window/windowDeliveries, maxDeliveryWeight))
-	quota := taskrunner.Quota{Elements: min(n, share/tensorWeight), Bytes: share}
+	share := max(delivery.TensorWeight, min(f.window/delivery.Window, delivery.MaxWeight))
+	quota := taskrunner.Quota{Elements: min(n, share/delivery.TensorWeight), Bytes: share}
 	switch runner := f.runner.(type) {
 	case *taskrunner.FCFS:
 		elements, err = runner.Take(context.Background(), quota, nil)

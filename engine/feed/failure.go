@@ -3,25 +3,17 @@ package feed
 import (
 	"errors"
 
+	"podlink/engine/internal/delivery"
 	"podlink/engine/status"
 	"podlink/engine/taskrunner"
 )
-
-// permanent changes the code of a failure that ends a feed, if the user could mistake it for their
-// own time-out or cancellation. After those, reading may go on.
-func permanent(failure error) error {
-	if described := status.From(failure); described.Code == status.DeadlineExceeded || described.Code == status.Cancelled {
-		return &status.Error{Code: status.Aborted, Message: described.Message, Type: described.Type}
-	}
-	return failure
-}
 
 // fail records the source's first error. It takes the lock.
 func (f *Feed) fail(err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.failure == nil && !f.closed {
-		f.failure = permanent(err)
+		f.failure = delivery.Permanent(err)
 		f.service.meters.sourcesFailed.Add(1)
 		f.mu.Later(func() { f.service.hub.Log().Error("a feed's source failed", "feed", f.name, "error", err) })
 	}

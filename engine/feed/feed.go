@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync"
 
+	"podlink/engine/internal/delivery"
 	"podlink/engine/internal/syncx"
 	"podlink/engine/internal/timers"
 	"podlink/engine/memory"
@@ -17,7 +18,7 @@ type policy interface {
 	// join admits a new subscription, or says why not.
 	join(s *subscription) error
 	// settled takes over a delivery's elements, of which the user took the first d.taken.
-	settled(s *subscription, d *delivery)
+	settled(s *subscription, d *sent)
 	// left says that a subscription gets no more deliveries. Earlier ones may still settle.
 	left(s *subscription, why error)
 	// advance sends whatever can be sent now.
@@ -83,7 +84,7 @@ func (f *Feed) subscribe(session *rpc.Session, m *opening) error {
 	s := &subscription{route: route{session, m.id}, feed: f, policy: f.policies[m.trainer], consumer: m.consumer, window: f.window, credit: 1}
 	s.wanted, s.cancelDeliveries = context.WithCancel(context.Background())
 	if session.Info().Lends {
-		s.window = min(s.window, nearbyWindowWeight)
+		s.window = min(s.window, delivery.NearbyWindowWeight)
 	}
 	if err := f.service.subscriptions.add(s.route, s); err != nil {
 		return err

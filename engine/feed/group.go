@@ -38,7 +38,7 @@ func (g *group) left(s *subscription, _ error) {
 	g.readers = slices.DeleteFunc(g.readers, func(other *subscription) bool { return other == s })
 }
 
-func (g *group) settled(_ *subscription, d *delivery) {
+func (g *group) settled(_ *subscription, d *sent) {
 	g.unsettled -= len(d.elements)
 	if d.taken > 0 {
 		for _, s := range g.readers {

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"podlink/engine/internal/delivery"
 	"podlink/engine/memory"
 	"podlink/engine/rpc/rpctest"
 	"podlink/engine/status"
@@ -135,7 +136,7 @@ func TestAStalledReaderHoldsTheSourceBack(t *testing.T) {
 		w := newNode(t)
 		f := w.serve(counting{end: 1 << 40}, ServeOptions{PrefetchElements: 10})
 		newNode(t).read(plain, w)
-		testkit.Eventually(t, func() bool { return f.Stats().InFlight == windowDeliveries })
+		testkit.Eventually(t, func() bool { return f.Stats().InFlight == delivery.Window })
 		time.Sleep(time.Hour)
 		assert.LessOrEqual(t, f.Stats().Produced, int64(20))
 	})

@@ -2,6 +2,7 @@ package feed
 
 import (
 	"podlink/engine/internal/call"
+	"podlink/engine/internal/delivery"
 	"podlink/engine/memory"
 	"podlink/engine/taskrunner"
 )
@@ -86,7 +87,7 @@ type report struct {
 
 func codeReport(c *call.Coder, m *report) {
 	call.U64(c, &m.delivery)
-	call.Bounded(c, &m.taken, "the number of batches taken", 0, maxDeliveryBatches)
+	call.Bounded(c, &m.taken, "the number of batches taken", 0, delivery.MaxBatches)
 	call.Bool(c, &m.starved)
 	call.U64(c, &m.received)
 	call.U64(c, &m.recalled)
@@ -125,7 +126,7 @@ func codeDelivery(c *call.Coder, m *deliveryRequest) {
 		call.Buffers(c, &m.buffers)
 		return
 	}
-	buffers, err := pack(c.Writer(), m.elements, m.pool)
+	buffers, err := delivery.Pack(c.Writer(), m.elements, m.pool)
 	c.Message().Buffers = buffers
 	c.Fail(err)
 }
@@ -138,8 +139,8 @@ type receipt struct {
 }
 
 func codeReceipt(c *call.Coder, m *receipt) {
-	call.Bounded(c, &m.taken, "the number of batches taken", 0, maxDeliveryBatches)
-	call.Bounded(c, &m.credit, "a reader's credit", 0, maxDeliveryBatches)
+	call.Bounded(c, &m.taken, "the number of batches taken", 0, delivery.MaxBatches)
+	call.Bounded(c, &m.credit, "a reader's credit", 0, delivery.MaxBatches)
 }
 
 // endKind says why a subscription ends. The user gets an error for failed and the kinds after it.

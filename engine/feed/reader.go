@@ -10,6 +10,7 @@ import (
 
 	"podlink/engine/fabric"
 	"podlink/engine/internal/call"
+	"podlink/engine/internal/delivery"
 	"podlink/engine/internal/syncx"
 	"podlink/engine/internal/timers"
 	"podlink/engine/link"
@@ -61,19 +62,20 @@ type Reader struct {
 	mu       syncx.Mutex
 	changed  syncx.Cond
 	workers  []*worker
-	lockstep *lockstep // nil unless the feed is coordinated
-	ready    []slot    // the batches that the user gets next, in order
-	peeked   int       // how many of them the latest Peek returned and Take may still take
-	peekedAt time.Time // when that was; zero after the first Take
-	lastID   BatchID   // of the batch that arrived last
-	waiting  int       // the user's calls that are blocked
-	leaving  int       // calls of methodLeave that have no answer yet
+	lockstep *lockstep     // nil unless the feed is coordinated
+	ready    []slot        // the batches that the user gets next, in order
+	peeked   int           // how many of them the latest Peek returned and Take may still take
+	peekedAt time.Time     // when that was; zero after the first Take
+	decoding time.Duration // how long the user last took from a Peek to its first Take
+	lastID   BatchID       // of the batch that arrived last
+	waiting  int           // the user's calls that are blocked
+	leaving  int           // calls of methodLeave that have no answer yet
 	// workerErrors are errors of single workers that the user has yet to see.
 	workerErrors []error
 	// final, once it is set, is the answer to every read.
 	final error
 
-	pace                                        pace
+	pace                                        delivery.Pace
 	paused                                      []*upstream // they wait to hear that the user is back
 	unreported                                  []*arrival  // the user has taken more of these than their workers know
 	progressAlarm, starvationAlarm, recallAlarm *alarm
@@ -114,7 +116,7 @@ func (s *Service) Read(name string, addresses []string, options ReadOptions) (*R
 
 func (s *Service) newReader(name string, addresses []string, options ReadOptions) (_ *Reader, err error) {
 	r := &Reader{
-		service: s, name: name, allowLost: options.AllowLostWorkers, pace: pace{credit: 1},
+		service: s, name: name, allowLost: options.AllowLostWorkers, pace: delivery.Pace{Credit: 1},
 		connectTimeout: cmp.Or(options.ConnectTimeout, DefaultConnectTimeout),
 	}
 	if err := checkName("its name", name); err != nil {

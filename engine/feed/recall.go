@@ -98,12 +98,12 @@ func (r *Reader) returnRecalled() {
 func (r *Reader) keeps(a *arrival, now time.Time) bool {
 	if a == r.ready[0].arrival {
 		// A binding decodes what it has peeked at before it takes the first.
-		decoding := r.peeked > 0 && !r.peekedAt.IsZero() && now.Sub(r.peekedAt) < timers.FeedLongestKeep+2*r.pace.decoding
+		decoding := r.peeked > 0 && !r.peekedAt.IsZero() && now.Sub(r.peekedAt) < timers.FeedLongestKeep+2*r.decoding
 		if decoding || r.waiting > 0 {
 			return true
 		}
 	}
-	return now.Sub(a.arrivedAt) < min(max(2*r.pace.busy, timers.FeedRecall), timers.FeedLongestKeep)
+	return now.Sub(a.arrivedAt) < min(max(2*r.pace.Busy, timers.FeedRecall), timers.FeedLongestKeep)
 }
 
 // resumeRecalled tells the workers that recalled their batches that the user is back.

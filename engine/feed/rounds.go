@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"podlink/engine/internal/delivery"
 	"podlink/engine/status"
 	"podlink/engine/taskrunner"
 )
@@ -76,7 +77,7 @@ func (r *rounds) endAll(m ending) {
 	}
 }
 
-func (r *rounds) settled(s *subscription, d *delivery) {
+func (r *rounds) settled(s *subscription, d *sent) {
 	r.unsettled--
 	r.feed.release(d.elements)
 	r.taken[s.consumer] += int64(d.taken)
@@ -151,7 +152,7 @@ func (r *rounds) credit() int {
 	if !r.started {
 		return 1
 	}
-	least := maxDeliveryBatches
+	least := delivery.MaxBatches
 	for _, s := range r.consumers {
 		least = min(least, s.credit)
 	}

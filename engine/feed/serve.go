@@ -3,6 +3,7 @@ package feed
 import (
 	"context"
 
+	"podlink/engine/internal/delivery"
 	"podlink/engine/internal/random"
 	"podlink/engine/memory"
 	"podlink/engine/status"
@@ -47,7 +48,7 @@ func (s *Service) Serve(name string, source *taskrunner.Source, options ServeOpt
 
 func (s *Service) newFeed(name string, source *taskrunner.Source, options ServeOptions) (_ *Feed, err error) {
 	f := &Feed{
-		service: s, name: name, id: identity(random.Uint64()), window: maxWindowWeight, pool: options.Pool, source: source,
+		service: s, name: name, id: identity(random.Uint64()), window: delivery.WindowWeight, pool: options.Pool, source: source,
 		policies: map[string]policy{}, subscriptions: map[*subscription]struct{}{},
 	}
 	if err := checkName("its name", name); err != nil {
@@ -63,7 +64,7 @@ func (s *Service) newFeed(name string, source *taskrunner.Source, options ServeO
 	tuning := taskrunner.Options{PrefetchElements: options.PrefetchElements, PrefetchBytes: options.PrefetchBytes, StopAtEnd: true}
 	if f.mode == crossTrainer {
 		// What one trainer fetches ahead must not push out what another is about to.
-		f.window = int(min(options.CacheBytes/4, maxWindowWeight))
+		f.window = int(min(options.CacheBytes/4, delivery.WindowWeight))
 		f.runner, err = taskrunner.NewCaching(source, options.CacheBytes, tuning)
 		return f, err
 	}

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"podlink/engine/internal/call"
+	"podlink/engine/internal/delivery"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
 	"podlink/engine/taskrunner"
@@ -25,7 +26,7 @@ type subscription struct {
 
 	sent      uint64 // deliveries so far
 	lastSent  time.Time
-	unsettled []*delivery
+	unsettled []*sent
 	credit    int
 	starved   bool
 	// recalled is the latest recall that was sent, and resumed the latest since which the user has
@@ -41,8 +42,8 @@ type subscription struct {
 	leaveCalls []*rpc.Incoming
 }
 
-// delivery is a group of batches that were sent, and that still belong to the worker.
-type delivery struct {
+// sent is a delivery whose batches still belong to the worker.
+type sent struct {
 	header
 	elements []taskrunner.Element
 	weight   int
@@ -72,14 +73,14 @@ func (s *subscription) hasRoom() bool {
 	for _, d := range s.unsettled {
 		total += d.weight
 	}
-	return s.resumed >= s.recalled && (len(s.unsettled) < 2 || len(s.unsettled) < windowDeliveries && total < s.window)
+	return s.resumed >= s.recalled && (len(s.unsettled) < 2 || len(s.unsettled) < delivery.Window && total < s.window)
 }
 
 // fitting returns how many elements go into one delivery, taking every stride-th and at most limit.
 // A reader that does not take columns gets them expanded. Such a batch travels alone, since it
 // may then have as many tensors as a whole delivery can.
 func (s *subscription) fitting(elements []taskrunner.Element, stride, limit int) int {
-	n := fitting(elements, stride, limit)
+	n := delivery.Fitting(elements, stride, limit)
 	for i := 0; i < n && !s.session.TakesColumns(); i++ {
 		if elements[i*stride].HasColumns() {
 			return max(i, 1)
@@ -90,17 +91,17 @@ func (s *subscription) fitting(elements []taskrunner.Element, stride, limit int)
 
 // send makes a delivery of the elements, and takes their references over.
 func (s *subscription) send(about header, elements []taskrunner.Element) {
-	d := &delivery{header: about, elements: elements, sentAt: time.Now()}
+	d := &sent{header: about, elements: elements, sentAt: time.Now()}
 	d.sequence = s.sent
 	for i := range elements {
-		d.weight += weight(elements[i].Batch)
+		d.weight += delivery.Weight(elements[i].Batch)
 	}
 	s.sent++
 	s.unsettled, s.lastSent, s.starved = append(s.unsettled, d), d.sentAt, false
 	s.feed.mu.Later(func() { s.transmit(d) })
 }
 
-func (s *subscription) transmit(d *delivery) {
+func (s *subscription) transmit(d *sent) {
 	elements := d.elements
 	if !s.session.Has(rpc.FeatureStrings) && slices.ContainsFunc(elements, taskrunner.Element.HasStrings) {
 		s.settle(d, receipt{}, s.session.Require(rpc.FeatureStrings, "a string tensor"))
@@ -120,7 +121,7 @@ func (s *subscription) transmit(d *delivery) {
 }
 
 // settle takes in the outcome of a delivery.
-func (s *subscription) settle(d *delivery, m receipt, err error) {
+func (s *subscription) settle(d *sent, m receipt, err error) {
 	s.update(func() {
 		switch {
 		case err != nil && s.wanted.Err() != nil: // this side cancelled it
@@ -134,7 +135,7 @@ func (s *subscription) settle(d *delivery, m receipt, err error) {
 			s.breakOff(status.Annotate(err, "a batch could not be delivered"))
 		}
 		d.markTaken(m.taken)
-		s.unsettled = slices.DeleteFunc(s.unsettled, func(other *delivery) bool { return other == d })
+		s.unsettled = slices.DeleteFunc(s.unsettled, func(other *sent) bool { return other == d })
 		s.count(d)
 		if s.feed.closed {
 			s.feed.release(d.elements)
@@ -144,10 +145,10 @@ func (s *subscription) settle(d *delivery, m receipt, err error) {
 	})
 }
 
-func (d *delivery) markTaken(n int) { d.taken = max(d.taken, min(n, len(d.elements))) }
+func (d *sent) markTaken(n int) { d.taken = max(d.taken, min(n, len(d.elements))) }
 
 // count adds the batches that the user took to the feed's figures.
-func (s *subscription) count(d *delivery) {
+func (s *subscription) count(d *sent) {
 	bytes := 0
 	for i := range d.taken {
 		bytes += d.elements[i].PayloadBytes()

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"podlink/engine/internal/delivery"
 	"podlink/engine/status"
 	"podlink/engine/tensor"
 )
@@ -40,17 +41,17 @@ func (r *Reader) Peek(ctx context.Context) ([]tensor.Batch, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.peeked = 0
-	if err := r.await(ctx, r.pace.credit); err != nil {
+	if err := r.await(ctx, r.pace.Credit); err != nil {
 		return nil, err
 	}
 	if errors.Is(ctx.Err(), context.Canceled) {
 		// The caller may have peeked again since, and Take must follow that later Peek.
 		return nil, r.interrupted(ctx)
 	}
-	next := r.ready[:min(len(r.ready), r.pace.credit)]
+	next := r.ready[:min(len(r.ready), r.pace.Credit)]
 	batches, total := make([]tensor.Batch, 0, len(next)), 0
 	for _, s := range next {
-		if total += weight(s.batch()); len(batches) > 0 && total > maxDeliveryWeight {
+		if total += delivery.Weight(s.batch()); len(batches) > 0 && total > delivery.MaxWeight {
 			break
 		}
 		batches = append(batches, s.batch().Retain())
@@ -76,7 +77,7 @@ func (r *Reader) Take() bool {
 // noteDecoded ends the time from a peek to its first take.
 func (r *Reader) noteDecoded() {
 	if !r.peekedAt.IsZero() {
-		r.pace.decoding, r.peekedAt = time.Since(r.peekedAt), time.Time{}
+		r.decoding, r.peekedAt = time.Since(r.peekedAt), time.Time{}
 	}
 }
 
@@ -113,7 +114,7 @@ func (r *Reader) await(ctx context.Context, wanted int) error {
 		r.changed.Wait(ctx, &r.mu)
 		r.waiting--
 		waited := time.Since(start)
-		r.pace.waited += waited
+		r.pace.Waited += waited
 		r.service.meters.readWait.Observe(waited)
 	}
 	return r.final
@@ -143,16 +144,16 @@ func (r *Reader) takeFirst() {
 	a.from.worker.taken++
 	a.from.noteMissed(a.missed)
 	r.taken++
-	r.pace.taken++
+	r.pace.Taken++
 	r.service.meters.read.Add(1)
 	r.service.meters.readBytes.Add(first.batch().PayloadBytes())
 	switch {
 	case a.taken == len(a.batches):
-		r.pace.measure(time.Now(), r.service.period())
+		r.pace.Measure(time.Now(), r.service.period())
 		a.settle()
 	case a.taken == a.reported+1:
 		r.unreported = append(r.unreported, a)
-		if !r.progressAlarm.isSet || r.pace.credit <= reportEachUpTo {
+		if !r.progressAlarm.isSet || r.pace.Credit <= reportEachUpTo {
 			r.reportProgress()
 		}
 	}

@@ -4,8 +4,8 @@ import (
 	"slices"
 	"time"
 
-	"podlink/engine/fabric/inproc"
 	"podlink/engine/internal/call"
+	"podlink/engine/internal/delivery"
 	"podlink/engine/memory"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
@@ -66,14 +66,15 @@ func (u *upstream) failure() error {
 	if u == nil || u.undecided || !u.isComplete() || u.ending.kind < failed {
 		return nil
 	}
-	return u.worker.describe(permanent(u.ending.err))
+	return u.worker.describe(delivery.Permanent(u.ending.err))
 }
 
 func (u *upstream) serveDeliver(request *rpc.Incoming, m deliveryRequest) (err error) {
 	a := &arrival{header: m.header, from: u, request: request}
 	r := u.reader()
-	if a.buffers, err = r.ownBuffers(u.session, m.buffers); err == nil {
-		a.batches, err = unpack(wire.NewReader(m.runs), a.buffers)
+	a.buffers = memory.RetainAll(m.buffers)
+	if err = delivery.Own(u.session, a.buffers, r.opening.mode == crossTrainer); err == nil {
+		a.batches, err = delivery.Unpack(wire.NewReader(m.runs), a.buffers)
 	}
 	if err == nil && ((a.skip > 0) == (len(a.batches) > 0) || a.skip > 0 && r.lockstep == nil) {
 		err = status.Errorf(status.InvalidArgument, "malformed message: a delivery has %d batches and skips %d turns", len(a.batches), a.skip)
@@ -85,27 +86,6 @@ func (u *upstream) serveDeliver(request *rpc.Incoming, m deliveryRequest) (err e
 		memory.ReleaseAll(a.buffers)
 	}
 	return err
-}
-
-// ownBuffers returns references to a delivery's buffers that the user may write to.
-func (r *Reader) ownBuffers(from *rpc.Session, borrowed []memory.Buffer) ([]memory.Buffer, error) {
-	buffers := memory.RetainAll(borrowed)
-	if from.Info().Fabric != inproc.Name {
-		return buffers, nil
-	}
-	// Within one process these are the worker's own buffers, except the first, which was packed for this reader.
-	for i := 1; i < len(buffers); i++ {
-		if segment, _ := buffers[i].Segment(); segment == nil && r.opening.mode != crossTrainer {
-			continue // not worth a copy, as no other reader is meant to see it
-		}
-		isolated, err := buffers[i].Isolate()
-		if err != nil {
-			return buffers, err
-		}
-		buffers[i].Release()
-		buffers[i] = isolated
-	}
-	return buffers, nil
 }
 
 // arrive accepts a delivery. A small one may overtake a large one, so they are admitted in sequence.
@@ -155,7 +135,7 @@ func (u *upstream) admit(a *arrival) {
 func (a *arrival) settle() {
 	u, request := a.from, a.request
 	r := u.reader()
-	m := receipt{taken: a.taken, credit: r.pace.credit}
+	m := receipt{taken: a.taken, credit: r.pace.Credit}
 	if u.retired {
 		m.credit = 0
 	}

@@ -23,7 +23,7 @@ var layers = [][]string{
 	{"capi"},
 	{"capi/internal/handle", "engine", "engine/master/graph", "engine/rpc/rpctest"},
 	{"engine/feed", "engine/kvcache", "engine/master", "engine/pod", "engine/datadist"},
-	{"engine/internal/mover"},
+	{"engine/internal/mover", "engine/internal/delivery"},
 	{"engine/internal/call"},
 	{"engine/rpc"},
 	{"engine/link", "engine/taskrunner", "engine/respcache"},

@@ -1,4 +1,4 @@
-package feed
+package delivery
 
 import (
 	"strings"
@@ -39,10 +39,10 @@ func TestPackedBatchesComeOutAsTheyWentIn(t *testing.T) {
 			defer elements[i].Release()
 		}
 		var w wire.Writer
-		buffers, err := pack(&w, elements, pool)
+		buffers, err := Pack(&w, elements, pool)
 		require.NoError(t, err)
 		defer memory.ReleaseAll(buffers)
-		batches, err := unpack(wire.NewReader(w), buffers)
+		batches, err := Unpack(wire.NewReader(w), buffers)
 		require.NoError(t, err)
 		require.Len(t, batches, len(elements))
 		for i, b := range batches {
@@ -67,12 +67,12 @@ func FuzzUnpack(f *testing.F) {
 	f.Add([]byte(w[:20]), uint16(0))
 	room := memory.Wrap(make([]byte, 1<<16), nil)
 	f.Fuzz(func(t *testing.T, record []byte, smallBytes uint16) {
-		batches, err := unpack(wire.NewReader(record), []memory.Buffer{room.Slice(0, int(smallBytes)), room})
+		batches, err := Unpack(wire.NewReader(record), []memory.Buffer{room.Slice(0, int(smallBytes)), room})
 		if err != nil {
 			require.Equal(t, status.InvalidArgument, status.CodeOf(err))
 			return
 		}
-		require.LessOrEqual(t, len(batches), maxDeliveryBatches)
+		require.LessOrEqual(t, len(batches), MaxBatches)
 		for _, b := range batches {
 			for _, item := range b.Tensors {
 				_, err := tensor.New(item.DType, item.Shape, item.Data)

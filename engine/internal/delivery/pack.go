@@ -1,4 +1,4 @@
-package feed
+package delivery
 
 import (
 	"slices"
@@ -14,24 +14,23 @@ import (
 // large tensor is a buffer of its own, and is not copied.
 
 const (
-	// maxDeliveryTensors equals the limit for one batch, so that any batch fits.
-	maxDeliveryTensors = 1 << 16
-	tensorWeight       = memory.Alignment
+	// maxTensors equals the limit for one batch, so that any batch fits.
+	maxTensors = 1 << 16
 	// The description of a tensor, and that of a run, take at least these many bytes.
 	leastSpecBytes = 3
 	leastRunBytes  = 12
 )
 
-// weight is about what a batch costs to keep and to send, in bytes.
-func weight(b tensor.Batch) int {
-	return b.PayloadBytes() + len(b.Structure) + tensorWeight*len(b.Tensors)
+// Weight is about what a batch costs to keep and to send, in bytes.
+func Weight(b tensor.Batch) int {
+	return b.PayloadBytes() + len(b.Structure) + TensorWeight*len(b.Tensors)
 }
 
-// fitting returns how many of every stride-th element go into one delivery.
-func fitting(elements []taskrunner.Element, stride, credit int) int {
+// Fitting returns how many of every stride-th element go into one delivery.
+func Fitting(elements []taskrunner.Element, stride, credit int) int {
 	n, total := 0, 0
 	for ; n < credit && n*stride < len(elements); n++ {
-		if total += weight(elements[n*stride].Batch); n > 0 && total > maxDeliveryWeight {
+		if total += Weight(elements[n*stride].Batch); n > 0 && total > MaxWeight {
 			break
 		}
 	}
@@ -42,8 +41,8 @@ func isSmall(size int) bool { return size < memory.ShareThreshold }
 
 func aligned(size int) int { return (size + memory.Alignment - 1) &^ (memory.Alignment - 1) }
 
-// pack describes the elements in w, and returns buffers with references of their own.
-func pack(w *wire.Writer, elements []taskrunner.Element, pool *memory.Pool) ([]memory.Buffer, error) {
+// Pack describes the elements in w, and returns buffers with references of their own.
+func Pack(w *wire.Writer, elements []taskrunner.Element, pool *memory.Pool) ([]memory.Buffer, error) {
 	smallBytes := 0
 	for i := range elements {
 		for j := range elements[i].Tensors {
@@ -86,9 +85,9 @@ func writeRuns(w *wire.Writer, elements []taskrunner.Element) {
 	}
 }
 
-// unpack reads the rest of r. The batches share the buffers' references, of which it
+// Unpack reads the rest of r. The batches share the buffers' references, of which it
 // may replace the first.
-func unpack(r *wire.Reader, buffers []memory.Buffer) ([]tensor.Batch, error) {
+func Unpack(r *wire.Reader, buffers []memory.Buffer) ([]tensor.Batch, error) {
 	if len(buffers) == 0 {
 		r.Failf("a delivery has no buffers")
 		return nil, r.Err()
@@ -120,13 +119,13 @@ type unpacker struct {
 
 func (u *unpacker) readRun() {
 	n := int(u.r.U32())
-	if room := maxDeliveryBatches - len(u.batches); n < 1 || n > room {
+	if room := MaxBatches - len(u.batches); n < 1 || n > room {
 		u.r.Failf("the length of a run of batches is %d, but must be from 1 to %d", n, room)
 		return
 	}
 	structure, width := u.r.Text(), u.r.Count(leastSpecBytes)
-	if u.tensors += n * width; u.tensors > maxDeliveryTensors {
-		u.r.Failf("a delivery has more than %d tensors", maxDeliveryTensors)
+	if u.tensors += n * width; u.tensors > maxTensors {
+		u.r.Failf("a delivery has more than %d tensors", maxTensors)
 	}
 	if u.r.Err() != nil {
 		return

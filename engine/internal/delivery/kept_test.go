@@ -1,4 +1,4 @@
-package feed
+package delivery
 
 import (
 	"bytes"
@@ -28,9 +28,9 @@ func TestKeptLabelsKeepABoundedNumberOfPacks(t *testing.T) {
 			elements[i].Tensors = []tensor.Tensor{full(imageBytes, byte(i)), full(10, byte(first+i))}
 		}
 		var w wire.Writer
-		buffers, err := pack(&w, elements, pool)
+		buffers, err := Pack(&w, elements, pool)
 		require.NoError(t, err)
-		batches, err := unpack(wire.NewReader(w), buffers)
+		batches, err := Unpack(wire.NewReader(w), buffers)
 		require.NoError(t, err)
 		for i, b := range batches {
 			require.Equal(t, elements[i].Tensors[0].Data.Bytes(), b.Tensors[0].Data.Bytes())
@@ -38,7 +38,7 @@ func TestKeptLabelsKeepABoundedNumberOfPacks(t *testing.T) {
 		}
 		memory.ReleaseAll(buffers)
 	}
-	assert.Less(t, keptPackBytes.Load()-before, int64(maxKeptPackBytes+maxDeliveryWeight))
+	assert.Less(t, keptPackBytes.Load()-before, int64(maxKeptPackBytes+MaxWeight))
 	for i, label := range labels.Tensors {
 		require.Equal(t, full(10, byte(i)).Data.Bytes(), label.Data.Bytes())
 	}
