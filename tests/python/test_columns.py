@@ -87,7 +87,7 @@ def test_subclasses_travel_as_they_do_alone():
     Pair = collections.namedtuple("Pair", "a b")
     Level = enum.IntEnum("Level", "LOW")
     pairs, levels = through_library([Pair(1, 2)] * 20, [1] + [Level.LOW] * 20)
-    assert ([pair.b for pair in pairs], repr(levels)) == ([2] * 20, repr([1] * 21))
+    assert ([pair.b for pair in pairs], repr(levels)) == ([2] * 20, repr([1] + [Level.LOW] * 20))
 
 
 @pytest.mark.parametrize("fabric", ["auto", "shm", "tcp"])

@@ -20,6 +20,7 @@ from podlink._batch.encoding import (
     CBatchList,
     CTensor,
 )
+from podlink._batch.kind import Lacking
 from podlink._dlpack import dtypes
 from podlink._ffi.handle import release
 from podlink._ffi.interrupts import is_interrupt
@@ -170,6 +171,8 @@ def _decode_run(owners: list[_Owner], first: list[int], n: int) -> list[Any]:
     except Exception as error:  # NumPy has many ways to refuse what a peer made up
         if is_interrupt(error):
             raise
+        if isinstance(error, Lacking):
+            raise Error(error.code, error.message) from None
         raise Error(Code.DATA_LOSS, f"a batch's structure cannot be rebuilt: {error}") from None
 
 

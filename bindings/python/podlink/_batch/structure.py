@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from podlink import _dlpack
-from podlink._batch import columns, strings
+from podlink._batch import columns, notes, registry, strings
+from podlink._batch.kind import Exact, Kind
 from podlink._dlpack import NDArray, dtypes
 from podlink._ffi.interrupts import is_interrupt
 from podlink._ffi.native import invalid
@@ -23,24 +24,29 @@ from podlink.errors import Error
 MAX_DEPTH = 32
 MAX_TENSORS = 65536  # PODLINK_MAX_BATCH_TENSORS
 MAX_NAMEDTUPLE_FIELDS = 1024
+MAX_NOTES = 8  # on one node
 
 Spec = tuple[int, tuple[int, ...]]  # a type code and a shape
 
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+_CONTAINERS = frozenset((dict, list, tuple))
+PLAIN = frozenset((np.ndarray, *_CONTAINERS, *_NUMBERS, str, bytes, type(None)))
 
 
 class Flattened:
-    """A value's arrays, their specs, and its structure as nested tuples."""
+    """A value's arrays, their specs, and its structure: as nested tuples, or written out."""
 
-    __slots__ = ("_path", "arrays", "specs", "strings", "tree")
+    __slots__ = ("_exact", "_noted", "_path", "arrays", "specs", "strings", "tree")
 
     def __init__(self, value: object) -> None:
         self.arrays: list[NDArray] = []
         self.specs: list[Spec] = []
         self.strings: list[int] = []  # the positions of the arrays that are packed strings
         self._path: list[str | int] = []  # the keys of a refused part, innermost first
+        self._exact = self._noted = False
         try:
-            self.tree = self._node(value, 0)
+            tree = self._node(value, 0)
+            self.tree = notes.write(tree) if self._noted else tree
         except Error as error:
             if not self._path or is_interrupt(error):
                 raise
@@ -65,11 +71,51 @@ class Flattened:
         self.specs.append((dtypes.STRING, array.shape))
         return ("array", text) if text else "array"
 
-    def _node(self, value: Any, depth: int) -> Any:
-        if type(value) is np.ndarray:
+    def _node(self, value: Any, depth: int, outer_notes: int = 0) -> Any:
+        cls: type = type(value)
+        if cls is np.ndarray:
             return self._leaf("array", value)
-        if not isinstance(value, (tuple, dict, list, Mapping)):
+        if cls in _CONTAINERS:
+            return self._nested(value, depth)
+        if cls in PLAIN:
             return self._other_leaf(value)
+        if cls is Exact:
+            return self._exactly(value.value, depth, outer_notes)
+        if (kind := registry.kind_of(cls)) is None or not (split := self._split(kind, value)):
+            return self._plain(value, depth)
+        if outer_notes == MAX_NOTES:
+            raise invalid(f"a {_dlpack.type_name(cls)} is split again and again, into itself")
+        detail, parts = split
+        if parts is value:
+            tree = self._plain(value, depth)
+        else:
+            tree = (self._node if kind.remake else self._exactly)(parts, depth, outer_notes + 1)
+        return self._with_note(notes.note(kind.name, detail), tree)
+
+    def _split(self, kind: Kind, value: Any) -> Any:
+        try:
+            return kind.split(value, self._exact)
+        except Exception as error:  # each library has its own
+            if is_interrupt(error):
+                raise
+            raise invalid(f"a {_dlpack.type_name(type(value))} cannot be sent: {error}") from error
+
+    def _with_note(self, note: str, tree: Any) -> Any:
+        self._noted = True
+        return (notes.NOTED, note, tree)
+
+    def _exactly(self, value: Any, depth: int, outer_notes: int) -> Any:
+        before, self._exact = self._exact, True
+        tree = self._node(value, depth, outer_notes)
+        self._exact = before
+        return tree
+
+    def _plain(self, value: Any, depth: int) -> Any:
+        if isinstance(value, (tuple, dict, list, Mapping)):
+            return self._nested(value, depth)
+        return self._other_leaf(value)
+
+    def _nested(self, value: Any, depth: int) -> Any:
         if depth == MAX_DEPTH:
             raise invalid(f"a batch nests more than {MAX_DEPTH} deep, or contains itself")
         unsupported = None
@@ -157,7 +203,7 @@ def _too_many(container: Any, tensors: int, unsupported: type | None) -> Error:
 
 
 def dump(tree: Any) -> bytes:
-    return json.dumps(tree, separators=(",", ":")).encode()
+    return tree if type(tree) is bytes else notes.dumps(tree).encode()
 
 
 # Builds n batches of one layout at once, with zip and map. It is given a series of n arrays for
@@ -182,13 +228,26 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+@dataclasses.dataclass
+class _Reading:
+    """How far a walk through a structure has come."""
+
+    notes: dict[int, list[Any]]  # those of the nodes that are still to come
+    nodes: int = 0
+    opaque: list[dtypes.DType | None] = dataclasses.field(default_factory=list)
+
+
 def plan(structure: bytes, tensors: int) -> Plan:
     """Reads a structure that is not trusted. An empty one stands for a list of the tensors."""
-    opaque: list[dtypes.DType | None] = []
     # The JSON parser's own limit on depth is the interpreter's, which a program may have lifted.
     _check_depth(structure)
+    if noted := notes.text_after(structure):
+        _check_depth(noted)
     tree = json.loads(structure.decode()) if structure else ["list", *["array"] * tensors]
-    build = _builder(tree, opaque, 0)
+    reading = _Reading(notes.read(noted))
+    build, opaque = _builder(tree, reading, 0), reading.opaque
+    if reading.notes:
+        raise ValueError("it has a note on a node that does not exist")
     if len(opaque) != tensors:
         raise ValueError(f"it describes {len(opaque)} tensors, but the batch has {tensors}")
     return Plan(build, opaque)
@@ -206,7 +265,26 @@ def _check_depth(structure: bytes) -> None:
         raise ValueError(f"it nests more than {MAX_DEPTH} deep")
 
 
-def _builder(tree: Any, opaque: list[dtypes.DType | None], depth: int) -> Builder:
+def _builder(tree: Any, reading: _Reading, depth: int) -> Builder:
+    own = reading.notes.pop(reading.nodes, ())
+    reading.nodes += 1
+    build = _plain_builder(tree, reading, depth)
+    if not own:
+        return build
+    if len(own) > 2 * MAX_NOTES:
+        raise ValueError(f"a node has {len(own)} notes")
+
+    def build_noted(series: Iterator[list[Any]], n: int) -> Iterable[Any]:
+        values = build(series, n)
+        for name, detail in reversed(own):  # not with map, which a StopIteration would cut short
+            values = [registry.join(name, detail, parts) for parts in values]
+        return values
+
+    return build_noted
+
+
+def _plain_builder(tree: Any, reading: _Reading, depth: int) -> Builder:
+    opaque = reading.opaque
     match tree:
         case None:
             return lambda series, n: itertools.repeat(None, n)
@@ -227,7 +305,7 @@ def _builder(tree: Any, opaque: list[dtypes.DType | None], depth: int) -> Builde
         case _ if depth == MAX_DEPTH:
             raise ValueError(f"it nests more than {MAX_DEPTH} deep")
     make, children = _container(tree)
-    builders = [_builder(child, opaque, depth + 1) for child in children]
+    builders = [_builder(child, reading, depth + 1) for child in children]
     if not builders:
         return lambda series, n: map(make, itertools.repeat((), n))
     return lambda series, n: map(make, zip(*[b(series, n) for b in builders], strict=True))

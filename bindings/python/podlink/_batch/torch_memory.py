@@ -7,7 +7,7 @@ import torch
 
 from podlink._batch.arrays import map_arrays
 from podlink._batch.structure import Spec
-from podlink._dlpack import Tensor, dtypes, view
+from podlink._dlpack import dtypes, to_torch
 from podlink._ffi.interrupts import is_interrupt
 from podlink._ffi.native import integer, invalid
 from podlink.errors import Code, Error
@@ -22,12 +22,8 @@ def as_tensors(batch: Any) -> Any:
 
 
 def _as_tensor(leaf: Any) -> Any:
-    code, array = view(leaf)
-    if code in dtypes.NATIVE:
-        return torch.from_numpy(array)
-    if _dtype_of(code) is not None:
-        return torch.from_dlpack(Tensor(array.view(dtypes.bits_dtype(code)), code))
-    return leaf
+    tensor = to_torch(torch, leaf)
+    return leaf if tensor is None else tensor
 
 
 @functools.cache

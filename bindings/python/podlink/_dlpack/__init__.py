@@ -187,6 +187,18 @@ def _import(tensor: Any, in_place: bool) -> tuple[int, NDArray]:
     return producer.code, array
 
 
+def to_torch(torch: Any, array: Any) -> Any:
+    """A torch tensor on an array's memory, or None if torch lacks its type."""
+    if type(array) is np.ndarray and dtypes.code_of(array.dtype) in dtypes.NATIVE:
+        return torch.from_numpy(array)
+    code, array = view(array)
+    if code in dtypes.NATIVE:
+        return torch.from_numpy(array)
+    if code in dtypes.EXTENDED and hasattr(torch, dtypes.EXTENDED[code]):
+        return torch.from_dlpack(Tensor(array.view(dtypes.bits_dtype(code)), code))
+    return None
+
+
 def is_torch(value: object) -> bool:
     return isinstance(value, frameworks.loaded_class("torch", "Tensor"))
 
