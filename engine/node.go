@@ -1,5 +1,5 @@
 // Package engine is podlink for Go programs. A Node listens on one address, keeps
-// links to peers, and serves feeds, KV caches, a master and pod state over them.
+// links to peers, and serves feeds, data sets, KV caches, a master and pod state over them.
 package engine
 
 import (
@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"podlink/engine/datadist"
+	"podlink/engine/dataset"
 	"podlink/engine/feed"
 	"podlink/engine/kvcache"
 	"podlink/engine/link"
@@ -27,6 +28,7 @@ type Node struct {
 	closing   sync.Once
 
 	feeds    *feed.Service
+	datasets *dataset.Service
 	caches   *kvcache.Service
 	master   *master.Service
 	pod      *pod.Service
@@ -47,7 +49,7 @@ func NewNode(options Options) (*Node, error) {
 	}
 	n := &Node{
 		hub: hub, fabric: options.fabricName(), clusterID: config.ClusterID, start: time.Now(),
-		feeds: feed.NewService(hub), caches: kvcache.NewService(hub),
+		feeds: feed.NewService(hub), datasets: dataset.NewService(hub), caches: kvcache.NewService(hub),
 		master: master.NewService(hub), pod: pod.NewService(hub), datadist: datadist.NewService(hub),
 	}
 	hub.Handle(statsMethod, rpc.Handler{Serve: n.serveStats, Repeatable: true})
@@ -86,6 +88,9 @@ func (n *Node) Links() *link.Handler { return n.hub.Links() }
 // Feeds serves and reads batches.
 func (n *Node) Feeds() *feed.Service { return n.feeds }
 
+// Datasets serves and reads data sets.
+func (n *Node) Datasets() *dataset.Service { return n.datasets }
+
 // Caches serves KV caches and moves their blocks.
 func (n *Node) Caches() *kvcache.Service { return n.caches }
 
@@ -101,7 +106,7 @@ func (n *Node) Close() {
 	n.closing.Do(func() {
 		// They close side by side, because each may wait a moment for its peers.
 		var services sync.WaitGroup
-		for _, closeService := range []func(){n.feeds.Close, n.caches.Close, n.master.Close, n.pod.Close, n.datadist.Close} {
+		for _, closeService := range []func(){n.feeds.Close, n.datasets.Close, n.caches.Close, n.master.Close, n.pod.Close, n.datadist.Close} {
 			services.Go(func() {
 				defer status.Recover(func(err error) { n.hub.Log().Error("could not close a service", "error", err) })
 				closeService()

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"podlink/engine/datadist"
+	"podlink/engine/dataset"
 	"podlink/engine/feed"
 	"podlink/engine/kvcache"
 	"podlink/engine/link"
@@ -31,6 +32,7 @@ type Stats struct {
 	Links       []LinkStats      `json:"links"`
 	LinkHandler LinkHandlerStats `json:"link_handler"`
 	Feeds       feed.Stats       `json:"feeds"`
+	Datasets    dataset.Stats    `json:"datasets"`
 	Caches      kvcache.Stats    `json:"caches"`
 	Master      master.Stats     `json:"master"`
 	Pod         pod.Stats        `json:"pod"`
@@ -66,7 +68,7 @@ func (n *Node) Stats() Stats {
 		Links:       []LinkStats{},
 		LinkHandler: LinkHandlerStats{handler.Requests, handler.Linked, handler.Unlinked, handler.Reconnections, handler.PeersLost},
 		Feeds:       n.feeds.Stats(), Caches: n.caches.Stats(), Master: n.master.Stats(), Pod: n.pod.Stats(),
-		DataDist:   n.datadist.Stats(),
+		DataDist: n.datadist.Stats(), Datasets: n.datasets.Stats(),
 		Goroutines: runtime.NumGoroutine(), Memory: memory.CurrentUsage(), Metrics: n.hub.Metrics().Snapshot(), HCCL: n.HCCLStats(),
 	}
 	for _, l := range n.Links().Links() {

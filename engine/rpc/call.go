@@ -8,6 +8,7 @@ import (
 
 	"podlink/engine/fabric"
 	"podlink/engine/internal/timers"
+	"podlink/engine/memory"
 	"podlink/engine/status"
 )
 
@@ -143,15 +144,21 @@ func (c *Call) complete(reply Message, err error) {
 
 // abandon ends a call that will get no answer. A socket may still be reading its buffers.
 func (c *Call) abandon(cause error) {
-	for _, b := range c.request.Buffers {
-		if segment, _ := b.Segment(); segment != nil && c.sent {
-			b.Retain().Abandon()
-		}
-	}
-	if !c.sent {
+	if c.sent {
+		abandonShared(c.request.Buffers)
+	} else {
 		cause = undelivered{cause}
 	}
 	c.complete(Message{}, cause)
+}
+
+// abandonShared keeps the memory that a socket may send without a copy from being used again.
+func abandonShared(buffers []memory.Buffer) {
+	for _, b := range buffers {
+		if segment, _ := b.Segment(); segment != nil {
+			b.Retain().Abandon()
+		}
+	}
 }
 
 // Call makes a call and waits. When ctx ends it cancels the call and returns at

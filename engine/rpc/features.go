@@ -62,6 +62,9 @@ func (set *featureSet) String() string {
 // Offer tells peers that this node has a feature. Call it before the hub listens or dials.
 func (h *Hub) Offer(f Feature) { h.features.add(f) }
 
+// Offers reports whether this node has offered a feature.
+func (h *Hub) Offers(f Feature) bool { return h.features.has(f) }
+
 // Has reports whether the peer has offered a feature. The answer holds for the whole session.
 func (s *Session) Has(f Feature) bool { return s.features.has(f) }
 

@@ -57,6 +57,7 @@ type Incoming struct {
 	ctx       context.Context
 	stop      func(cause error)
 	cancelled bool
+	kept      []memory.Buffer // of a Kept reply, whose references the response cache has
 	// wanted ends once nobody waits for the reply. It is made on first use.
 	wanted    context.Context
 	endWanted context.CancelFunc
@@ -130,6 +131,9 @@ func (r *Incoming) answer(reply Message, err error) {
 	if repeatable && !reply.large() {
 		s.forget(r)
 	}
+	if reply.Kept = reply.Kept && !repeatable && s.Err() == nil; reply.Kept {
+		r.kept = reply.Buffers
+	}
 	s.mu.Unlock()
 	if repeatable {
 		s.sendReply(r.conn, &frame{id: r.id, err: err}, reply)
@@ -168,6 +172,7 @@ const replyWeightBytes = 8 << 10
 func (s *Session) sendReply(conn fabric.Conn, f *frame, reply Message) {
 	f.kind = kindReply
 	m := reply.outgoing(f)
+	m.Kept = reply.Kept
 	weight := int64(1 + len(m.Header)/replyWeightBytes)
 	s.unsentReplies.Add(weight)
 	var spent *fabric.Pieces

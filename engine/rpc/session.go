@@ -11,8 +11,10 @@ import (
 	"time"
 
 	"podlink/engine/fabric"
+	"podlink/engine/internal/syncx"
 	"podlink/engine/memory"
 	"podlink/engine/respcache"
+	"podlink/engine/status"
 )
 
 const (
@@ -38,6 +40,9 @@ type Message struct {
 	// Pieces may be set in the reply of a repeatable method. It owns Scatter's list,
 	// and is freed once the reply has been sent.
 	Pieces *fabric.Pieces
+	// Kept, in the reply of a method that is not repeatable, promises that nobody writes to the
+	// buffers. A socket may then send them without a copy, as it does those of any request.
+	Kept bool
 }
 
 // Release drops the references to the buffers.
@@ -80,6 +85,10 @@ type Session struct {
 
 	mu   sync.Mutex
 	conn fabric.Conn // nil while there is none
+	// connected ends when conn breaks, and resumed announces the next.
+	connected  context.Context
+	disconnect context.CancelFunc
+	resumed    syncx.Cond
 	// As a caller:
 	lastID   uint64
 	calls    map[uint64]*Call // nil once the session has ended
@@ -119,6 +128,33 @@ func (s *Session) Context() context.Context { return s.ctx }
 // fabric.ErrPeerClosed if the peer left on purpose.
 func (s *Session) Err() error { return context.Cause(s.ctx) }
 
+// Connection waits until the session has a connection, and returns a context that ends when that
+// one breaks. It is for work that is better done elsewhere than waited for.
+func (s *Session) Connection(ctx context.Context) (context.Context, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for ; s.Err() == nil; s.resumed.Wait(ctx, &s.mu) {
+		if s.conn != nil {
+			return s.connected, nil
+		}
+		if ctx.Err() != nil {
+			return nil, status.FromContext(ctx)
+		}
+	}
+	return nil, s.Err()
+}
+
+// setConnection needs the lock. conn may be nil.
+func (s *Session) setConnection(conn fabric.Conn) {
+	if s.conn != nil {
+		s.disconnect()
+	}
+	if s.conn = conn; conn != nil {
+		s.connected, s.disconnect = context.WithCancel(s.ctx)
+	}
+	s.resumed.Broadcast()
+}
+
 func (s *Session) logBug(err error) { s.hub.log.Error("a call failed", "peer", s.name, "error", err) }
 
 func (s *Session) unanswered() []uint64 {
@@ -133,7 +169,8 @@ func (s *Session) resume(conn fabric.Conn) {
 	info := conn.Info()
 	s.info.Store(&info)
 	s.mu.Lock()
-	s.conn, s.acks = conn, nil // the open has acknowledged everything
+	s.setConnection(conn)
+	s.acks = nil // the open has acknowledged everything
 	var messages []fabric.Message
 	var discarded []Message
 	for _, c := range slices.SortedFunc(maps.Values(s.calls), func(a, b *Call) int { return cmp.Compare(a.id, b.id) }) {
@@ -161,7 +198,7 @@ func (s *Session) resume(conn fabric.Conn) {
 func (s *Session) suspend() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.conn = nil
+	s.setConnection(nil)
 }
 
 func (s *Session) send(conn fabric.Conn, m fabric.Message) {
@@ -188,12 +225,21 @@ func (s *Session) end(cause error) {
 	s.cancel(cause)
 	s.mu.Lock()
 	calls := s.calls
-	s.conn, s.calls = nil, nil
+	s.setConnection(nil)
+	s.calls = nil
+	var unacknowledged []memory.Buffer
+	for _, r := range s.requests {
+		if r != nil {
+			unacknowledged = append(unacknowledged, memory.RetainAll(r.kept)...)
+		}
+	}
 	clear(s.requests)
 	if s.ackTimer != nil {
 		s.ackTimer.Stop()
 	}
 	s.mu.Unlock()
+	abandonShared(unacknowledged)
+	memory.ReleaseAll(unacknowledged)
 	s.replies.Close()
 	for _, c := range calls {
 		c.abandon(cause)

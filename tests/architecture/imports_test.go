@@ -22,7 +22,7 @@ const root = "../.."
 var layers = [][]string{
 	{"capi"},
 	{"capi/internal/handle", "engine", "engine/master/graph", "engine/rpc/rpctest"},
-	{"engine/feed", "engine/kvcache", "engine/master", "engine/pod", "engine/datadist"},
+	{"engine/feed", "engine/dataset", "engine/kvcache", "engine/master", "engine/pod", "engine/datadist"},
 	{"engine/internal/mover", "engine/internal/delivery"},
 	{"engine/internal/call"},
 	{"engine/rpc"},

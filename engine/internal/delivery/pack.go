@@ -14,8 +14,8 @@ import (
 // large tensor is a buffer of its own, and is not copied.
 
 const (
-	// maxTensors equals the limit for one batch, so that any batch fits.
-	maxTensors = 1 << 16
+	// maxTensors lets any batch follow others that do not yet fill a delivery.
+	maxTensors = tensor.MaxBatchTensors + MaxWeight/TensorWeight
 	// The description of a tensor, and that of a run, take at least these many bytes.
 	leastSpecBytes = 3
 	leastRunBytes  = 12

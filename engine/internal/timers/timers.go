@@ -124,6 +124,28 @@ const (
 	FeedFarewell = time.Second
 )
 
+// Data sets.
+const (
+	// DatasetConnect is how long a reader waits for its first worker by default. It lets the workers
+	// start with the trainer, and still reports a mistyped address.
+	DatasetConnect = time.Minute
+	// DatasetGather is how long the other workers get to answer once the first has, so that one which
+	// disagrees is found before any batch is used.
+	DatasetGather = 250 * time.Millisecond
+	// DatasetLookup is how often a reader asks again which workers an address stands for.
+	DatasetLookup = time.Second
+	// DatasetPatience is how late a batch may be before it is asked of another worker too. It
+	// outlasts the pauses of a busy machine.
+	DatasetPatience = 250 * time.Millisecond
+	// DatasetCheck is how often a reader looks for late batches. It must be shorter than DatasetPatience.
+	DatasetCheck = 25 * time.Millisecond
+	// DatasetQuarantine is the pause before a batch is tried again under which two workers have died.
+	// Workers that are being ended together are gone by then, and are not counted against it.
+	DatasetQuarantine = 500 * time.Millisecond
+	// DatasetAlone is how long a reader waits with no worker before it logs why.
+	DatasetAlone = 5 * time.Second
+)
+
 // KV caches.
 const (
 	// KVTransfer is the default limit of a transfer. It must be longer than the default

@@ -1,0 +1,152 @@
+package dataset
+
+import (
+	"cmp"
+	"slices"
+	"time"
+)
+
+// Stats describes a service at one moment.
+type Stats struct {
+	Served  []ServedStats `json:"served"`
+	Readers []ReaderStats `json:"readers"`
+}
+
+// Stats returns the current figures.
+func (s *Service) Stats() Stats {
+	stats := Stats{Served: []ServedStats{}, Readers: []ReaderStats{}}
+	served, readers := s.members()
+	for _, each := range served {
+		stats.Served = append(stats.Served, each.Stats())
+	}
+	for _, d := range readers {
+		stats.Readers = append(stats.Readers, d.Stats())
+	}
+	slices.SortFunc(stats.Served, func(a, b ServedStats) int { return cmp.Compare(a.Name, b.Name) })
+	slices.SortFunc(stats.Readers, func(a, b ReaderStats) int { return cmp.Compare(a.Name, b.Name) })
+	return stats
+}
+
+// ServedStats describes a served data set at one moment.
+type ServedStats struct {
+	Name string `json:"name"`
+	Description
+	// Made counts the batches from the source, sent or not, and Failed the calls that gave none.
+	Made      int64 `json:"made"`
+	MadeBytes int64 `json:"made_bytes"`
+	Failed    int64 `json:"failed"`
+	// SourceSeconds is the time that the host's threads have spent on tasks.
+	SourceSeconds float64 `json:"source_seconds"`
+	// Queued counts the orders that are not answered yet.
+	Queued     int  `json:"queued"`
+	OpenSplits int  `json:"open_splits"`
+	Draining   bool `json:"draining"`
+}
+
+// Stats returns the current figures.
+func (s *Served) Stats() ServedStats {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	stats := ServedStats{
+		Name: s.name, Description: s.spec.Description(), Made: s.made, MadeBytes: s.madeBytes, Failed: s.failed,
+		SourceSeconds: s.spent.Seconds(), Queued: len(s.unfinished), Draining: s.draining,
+	}
+	for _, streams := range s.streams {
+		stats.OpenSplits += len(streams)
+	}
+	return stats
+}
+
+// ReaderStats describes a reader at one moment.
+type ReaderStats struct {
+	Name  string `json:"name"`
+	Epoch int64  `json:"epoch"`
+	// Taken counts the batches that the user has had, and Padded those of them that only filled its steps.
+	Taken  int64 `json:"taken"`
+	Padded int64 `json:"padded"`
+	// Reasked counts the times that work went to another worker, since the first was lost, late or busy.
+	Reasked int64 `json:"reasked"`
+	// ElapsedSeconds is how long a pass has been open, and WaitSeconds how much of that the user has waited.
+	WaitSeconds    float64 `json:"wait_seconds"`
+	ElapsedSeconds float64 `json:"elapsed_seconds"`
+	WaitShare      float64 `json:"wait_share"`
+	// Losses counts the times that a worker was lost. LastLosses describes the last 16.
+	Losses     int           `json:"losses"`
+	LastLosses []string      `json:"last_losses"`
+	Workers    []WorkerStats `json:"workers"`
+}
+
+// WorkerStats describes one address of a reader.
+type WorkerStats struct {
+	Address string `json:"address"`
+	// State is "connecting", "reading", "away", "refused", "disagreeing" or "delegating".
+	State  string `json:"state"`
+	Fabric string `json:"fabric"`
+	// Error says why it is not reading.
+	Error string `json:"error"`
+	// Batches counts those that it has sent, and SourceSeconds the time that it took to make them.
+	Batches       int64   `json:"batches"`
+	SourceSeconds float64 `json:"source_seconds"`
+	// BatchesPerSecond is over the elapsed time since it first answered.
+	BatchesPerSecond float64 `json:"batches_per_second"`
+}
+
+// Stats returns the current figures.
+func (d *Dataset) Stats() ReaderStats {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	now := time.Now()
+	elapsed, waited := d.reading.total(now), d.waiting.total(now)
+	stats := ReaderStats{
+		Name: d.name, Epoch: d.start.epoch, Taken: d.taken, Padded: d.padded, Reasked: d.reasked,
+		WaitSeconds: waited.Seconds(), ElapsedSeconds: elapsed.Seconds(), WaitShare: min(1, perSecond(waited.Seconds(), elapsed)),
+		Losses: d.losses, LastLosses: append([]string{}, d.lastLosses...), Workers: []WorkerStats{},
+	}
+	for _, w := range d.workers {
+		described := WorkerStats{
+			Address: w.address, State: string(w.state), Batches: w.batches, SourceSeconds: w.spent.Seconds(),
+			BatchesPerSecond: perSecond(float64(w.batches), elapsed-w.joinedAt),
+		}
+		if w.session != nil {
+			described.Fabric = w.session.Info().Fabric
+		}
+		if w.err != nil {
+			described.Error = w.err.Error()
+		}
+		stats.Workers = append(stats.Workers, described)
+	}
+	return stats
+}
+
+func perSecond(amount float64, elapsed time.Duration) float64 {
+	if elapsed <= 0 {
+		return 0
+	}
+	return amount / elapsed.Seconds()
+}
+
+// stopwatch adds up the time in which it has been started more often than stopped.
+type stopwatch struct {
+	running int
+	since   time.Time
+	sum     time.Duration
+}
+
+func (s *stopwatch) start(now time.Time) {
+	if s.running++; s.running == 1 {
+		s.since = now
+	}
+}
+
+func (s *stopwatch) stop(now time.Time) {
+	if s.running--; s.running == 0 {
+		s.sum += now.Sub(s.since)
+	}
+}
+
+func (s *stopwatch) total(now time.Time) time.Duration {
+	if s.running > 0 {
+		return s.sum + now.Sub(s.since)
+	}
+	return s.sum
+}
