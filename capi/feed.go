@@ -4,16 +4,32 @@ package main
 import "C"
 
 import (
+	"context"
 	"errors"
 	"unsafe"
 
+	"podlink/engine/dataset"
 	"podlink/engine/feed"
 	"podlink/engine/status"
+	"podlink/engine/tensor"
 )
+
+// batchReader is the reader of a feed, or a pass over a data set.
+type batchReader interface {
+	Next(ctx context.Context) (tensor.Batch, error)
+	Peek(ctx context.Context) ([]tensor.Batch, error)
+	Take() bool
+	PeekAhead(ctx context.Context, count int, known []feed.BatchID) ([]feed.BatchID, []tensor.Batch, error)
+	TakeID(id feed.BatchID) bool
+	Losses() int
+	Close()
+}
+
+func isEnd(err error) bool { return errors.Is(err, feed.ErrEnd) || errors.Is(err, dataset.ErrEnd) }
 
 var (
 	feeds   = newHandles("feed", (*feed.Feed).Close)
-	readers = newHandles("reader", (*feed.Reader).Close)
+	readers = newHandles("reader", batchReader.Close)
 )
 
 //export goPodlinkNodeServe
@@ -72,16 +88,19 @@ func importReadOptions(in *C.PodlinkReadOptions) feed.ReadOptions {
 	return options
 }
 
+func importAddresses(addresses **C.char, count C.size_t) (workers []string) {
+	for _, address := range array(addresses, count, "addresses") {
+		workers = append(workers, text(address, "an address"))
+	}
+	return workers
+}
+
 //export goPodlinkNodeRead
 func goPodlinkNodeRead(node C.PodlinkNode, name *C.char, addresses **C.char, count C.size_t, options *C.PodlinkReadOptions, out *C.PodlinkReader, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
 		output(out, "reader")
 		service, in := nodes.get(node).Feeds(), importReadOptions(optionsInput(options, "options"))
-		var workers []string
-		for _, address := range array(addresses, count, "addresses") {
-			workers = append(workers, text(address, "an address"))
-		}
-		r, err := service.Read(text(name, "name"), workers, in)
+		r, err := service.Read(text(name, "name"), importAddresses(addresses, count), in)
 		if err == nil {
 			*out = readers.add(r)
 		}
@@ -100,7 +119,7 @@ func goPodlinkReaderNext(handle C.PodlinkReader, timeout C.int64_t, cancellation
 		switch {
 		case err == nil:
 			*out = exportBatch(batch)
-		case errors.Is(err, feed.ErrEnd):
+		case isEnd(err):
 			*end, err = true, nil
 		}
 		return err
@@ -117,7 +136,7 @@ func goPodlinkReaderPeek(handle C.PodlinkReader, timeout C.int64_t, cancellation
 		r := readers.get(handle)
 		batches, err := r.Peek(ctx)
 		*out, *losses = exportBatchList(batches), C.int64_t(r.Losses())
-		if errors.Is(err, feed.ErrEnd) {
+		if isEnd(err) {
 			return nil
 		}
 		return err
@@ -154,7 +173,7 @@ func goPodlinkReaderPeekAhead(handle C.PodlinkReader, timeout C.int64_t, cancell
 		line, fresh, err := r.PeekAhead(ctx, len(room), batchIDs(known, count, "known"))
 		clear(room[copy(room, line):])
 		*out, *losses = exportBatchList(fresh), C.int64_t(r.Losses())
-		if errors.Is(err, feed.ErrEnd) {
+		if isEnd(err) {
 			return nil
 		}
 		return err
@@ -177,7 +196,12 @@ func goPodlinkReaderTakeId(handle C.PodlinkReader, id C.uint64_t, e *C.PodlinkEr
 func goPodlinkReaderStats(handle C.PodlinkReader, json *C.PodlinkBytes, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
 		output(json, "json")
-		*json = exportJSON(readers.get(handle).Stats())
+		switch r := readers.get(handle).(type) {
+		case *feed.Reader:
+			*json = exportJSON(r.Stats())
+		case *dataset.Pass:
+			*json = exportJSON(r.Dataset().Stats())
+		}
 		return nil
 	})
 }

@@ -66,11 +66,7 @@ func goPodlinkSourcePut(handle C.PodlinkSource, elements *C.PodlinkBatchList, ti
 			pool = s.Pool()
 		}
 		batches := importBatchList(elements, pool)
-		defer func() {
-			for _, b := range batches {
-				b.Release()
-			}
-		}()
+		defer func() { releaseBatches(batches) }()
 		ctx, stop := callContext(timeout, cancellation)
 		defer stop()
 		err := pushSource(handle).Put(ctx, batches...)

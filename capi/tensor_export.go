@@ -57,10 +57,14 @@ func isolate(batches []tensor.Batch) []tensor.Batch {
 
 func checkExport(err error, batches []tensor.Batch) {
 	if err != nil {
-		for _, b := range batches {
-			b.Release()
-		}
+		releaseBatches(batches)
 		check(err)
+	}
+}
+
+func releaseBatches(batches []tensor.Batch) {
+	for _, b := range batches {
+		b.Release()
 	}
 }
 

@@ -91,7 +91,8 @@ func (t *track) receive(a *arrival) {
 		if i < 0 {
 			break
 		}
-		a, t.early = t.early[i], slices.Delete(t.early, i, i+1)
+		a = t.early[i]
+		t.early = slices.Delete(t.early, i, i+1)
 		t.admit(a)
 	}
 	if !t.needsWork() {

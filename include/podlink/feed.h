@@ -57,7 +57,9 @@ PODLINK_API PodlinkCode PodlinkFeedClose(PodlinkFeed feed, PodlinkError *error);
 PODLINK_API PodlinkCode PodlinkFeedStats(PodlinkFeed feed, PodlinkBytes *json, PodlinkError *error);
 
 /* Releasing a reader gives back the batches that it has not taken, and waits up to a second for
- * the workers to hear of it. Calls blocked on it fail. Batches that were taken stay valid. */
+ * the workers to hear of it. Calls blocked on it fail. Batches that were taken stay valid.
+ *
+ * A pass over a data set is a reader too; see PodlinkDatasetBegin. */
 typedef PodlinkHandle PodlinkReader;
 
 /* With neither `has_consumer` nor `trainer`, a reader is first come, first served. */

@@ -5,6 +5,7 @@
 #include "podlink/compilation_cache.h"
 #include "podlink/core.h"
 #include "podlink/datadist.h"
+#include "podlink/dataset.h"
 #include "podlink/device.h"
 #include "podlink/feed.h"
 #include "podlink/kv.h"

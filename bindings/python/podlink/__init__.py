@@ -6,6 +6,8 @@ from podlink._dlpack import Tensor
 from podlink._master.callee import Call, current_call
 from podlink._master.cancellation import Cancellation
 from podlink.compilation_cache import CompilationCache
+from podlink.dataset_serving import ServedDataset
+from podlink.datasets import Dataset
 from podlink.errors import Code, Error
 from podlink.executor import Device, Devices, Executor, Step
 from podlink.feeds import Feed, FinishedFeedWarning, Reader, WorkerLostWarning
@@ -35,6 +37,7 @@ __all__ = [
     "Cancellation",
     "Code",
     "CompilationCache",
+    "Dataset",
     "Device",
     "Devices",
     "Error",
@@ -53,6 +56,7 @@ __all__ = [
     "RecentRequestIds",
     "ResponseCache",
     "RoundRobinTaskRunner",
+    "ServedDataset",
     "Step",
     "TaskRunner",
     "Tensor",

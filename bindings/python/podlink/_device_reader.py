@@ -1,4 +1,4 @@
-"""Reads a feed onto a GPU."""
+"""Reads a feed or a pass onto a GPU."""
 
 import ctypes
 import functools
@@ -16,7 +16,7 @@ from podlink._ffi.handle import Handle, Resource, owning
 from podlink._ffi.interrupts import is_interrupt
 from podlink._ffi.native import HANDLE, function, library
 from podlink.errors import Code, Error
-from podlink.feed_reader import Reader, seconds_to, wait_for_result
+from podlink.feed_reader import Batches, Reader, seconds_to, wait_for_result
 
 _AHEAD = 4  # how many batches a reader has on its device, or on their way there
 _Ids = c_uint64 * _AHEAD
@@ -41,8 +41,8 @@ def _take_id() -> Any:
     return ctypes.PyDLL("", handle=library()._handle).PodlinkReaderTakeId
 
 
-class DeviceReader(Reader):
-    """A reader that uploads the batches which are next in line, before it takes them."""
+class Uploading(Batches):
+    """An iterator that uploads the batches which are next in line, before it takes them."""
 
     def __init__(
         self, node: Resource, name: str, handle: Handle, timeout: float | None, allocator: Allocator
@@ -105,6 +105,10 @@ class DeviceReader(Reader):
         # OK is 0, so the first item of this list is forgotten and returned.
         forgotten = itertools.starmap(self._uploads.pop, map([(first, upload)].pop, taken))
         return map(operator.attrgetter("batch"), forgotten)
+
+
+class DeviceReader(Uploading, Reader):
+    """A reader that delivers on a GPU."""
 
 
 def load_torch_memory() -> Any:

@@ -1,4 +1,4 @@
-"""Reads a feed: the iterator, its warnings, and the waits that lose nothing to an interrupt."""
+"""Reads a feed or a pass: the iterator, its warnings, and waits that an interrupt cannot harm."""
 
 import contextlib
 import ctypes
@@ -8,18 +8,19 @@ import operator
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from ctypes import POINTER, c_int64
+from collections.abc import Callable, Iterable, Iterator
+from ctypes import POINTER, c_char_p, c_int64
 from typing import Any, TypeVar
 
 from podlink._batch.decoding import decode_list
 from podlink._batch.encoding import CBatchList
-from podlink._ffi.blocking import Draining, timed_out, watch
+from podlink._ffi.blocking import Draining, micros, timed_out, watch
 from podlink._ffi.handle import CBytes, Handle, Resource, fetch_json
-from podlink._ffi.native import HANDLE, function, library
+from podlink._ffi.native import HANDLE, function, invalid, library, text
 from podlink.errors import Code, Error
 
 _T = TypeVar("_T")
+_Self = TypeVar("_Self", bound="Batches")
 
 _peek = function(
     "PodlinkReaderPeek", HANDLE, c_int64, HANDLE, POINTER(CBatchList), POINTER(c_int64)
@@ -57,6 +58,19 @@ def seconds_to(deadline: float | None) -> float | None:
     if deadline is None:
         return None
     return min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)
+
+
+def encode_addresses(addresses: str | Iterable[str]) -> "ctypes.Array[c_char_p]":
+    if isinstance(addresses, (str, bytes)) or not isinstance(addresses, Iterable):
+        addresses = [addresses]
+    encoded = [text(address, "an address") for address in addresses]
+    return (c_char_p * len(encoded))(*encoded)
+
+
+def connect_micros(connect_timeout: float | None) -> int:
+    if not (result := micros(connect_timeout, "connect_timeout")):
+        raise invalid("connect_timeout must be above 0, or None to wait for ever")
+    return result
 
 
 def _peek_batches(reader: Handle, timeout_us: int, cancellation: int) -> tuple[list[Any], int]:
@@ -104,13 +118,16 @@ class WithStats(Draining):
         super().close()
 
 
-class Reader(WithStats):
-    """An iterator over a feed, from Node.read. Several threads may share it.
+class Losses:
+    """How many lost workers the user has been warned of."""
 
-    Closing it, or dropping it as `break` does in `for batch in node.read(...)`, gives back the
-    batches that it has not returned. Those that it has stay valid, and may be written to.
-    """
+    count = 0
 
+
+class Batches(WithStats):
+    """An iterator over a PodlinkReader. Several threads may share it."""
+
+    _kind: str
     _fetch_stats = staticmethod(_reader_stats)
 
     def __init__(self, node: Resource, name: str, handle: Handle, timeout: float | None) -> None:
@@ -121,21 +138,11 @@ class Reader(WithStats):
         self._refilling = threading.RLock()
         self._refills = 0
         self._ready: Iterator[Any] = iter(())
-        self._losses = 0
-        self._ended_on: int | None = None  # the thread that saw the end first
-        self._resumed = False  # iter() was called again in mid-stream, as islice() does
+        self._losses = Losses()
         # For adapters. A batch is converted before it is taken, so that an exception loses none.
         self._convert: Callable[[Any], Any] | None = None
-        self._on_reread: Callable[[str], None] = _warn_of_reread
 
-    def __iter__(self) -> "Reader":
-        if self._ended_on != threading.get_ident():
-            self._resumed = self._refills > 0
-        elif self._resumed:
-            self._resumed = False  # a loop over islice() stops at its first empty piece
-        else:
-            message = f"read feed {self._name!r}: this reader has ended, and has no more batches"
-            warnings.warn(message, FinishedFeedWarning, stacklevel=2)
+    def __iter__(self: _Self) -> _Self:
         return self
 
     def __next__(self) -> Any:
@@ -157,7 +164,7 @@ class Reader(WithStats):
             if not self._refilling.acquire(timeout=-1 if left is None else left):
                 raise Error(
                     Code.DEADLINE_EXCEEDED,
-                    f"wait for a batch of feed {self._name!r}: the deadline passed",
+                    f"wait for a batch of {self._kind} {self._name!r}: the deadline passed",
                 )
             if self._refills == refills:
                 self._peek_next(seconds_to(deadline))
@@ -170,16 +177,14 @@ class Reader(WithStats):
 
     def _peek_next(self, timeout: float | None) -> None:
         ended, losses = self._peek(timeout)
-        if losses > self._losses:
+        if losses > self._losses.count:
             self._warn_of_losses()
         if ended:
-            if self._ended_on is None:
-                self._check_end()
-                self._ended_on = threading.get_ident()
+            self._check_end()
             raise StopIteration
 
     def _peek(self, timeout: float | None) -> tuple[bool, int]:
-        """Returns whether the feed has ended, and how often a worker has been lost."""
+        """Returns whether it has ended, and how often a worker has been lost."""
         refills, self._ready = self._refills, iter(())
         peeked, losses = wait_for_result(functools.partial(_peek_batches, self._handle), timeout)
         ended = not peeked
@@ -191,17 +196,54 @@ class Reader(WithStats):
         return ended, losses
 
     def _check_end(self) -> None:
+        """Runs whenever the end is found."""
+
+    def _warn_of_losses(self) -> None:
+        stats = self.stats()
+        new, self._losses.count = stats["losses"] - self._losses.count, stats["losses"]
+        for loss in stats["last_losses"][-new:]:
+            warnings.warn(loss, WorkerLostWarning, stacklevel=5)
+
+    def close(self) -> None:
+        """Gives back the batches that were not returned. Closing again does nothing."""
+        super().close()
+        self._ready = iter(())
+
+
+class Reader(Batches):
+    """An iterator over a feed, from Node.read. Several threads may share it.
+
+    Closing it, or dropping it as `break` does in `for batch in node.read(...)`, gives back the
+    batches that it has not returned. Those that it has stay valid, and may be written to.
+    """
+
+    _kind = "feed"
+
+    def __init__(self, node: Resource, name: str, handle: Handle, timeout: float | None) -> None:
+        super().__init__(node, name, handle, timeout)
+        self._ended_on: int | None = None  # the thread that saw the end first
+        self._resumed = False  # iter() was called again in mid-stream, as islice() does
+        self._on_reread: Callable[[str], None] = _warn_of_reread
+
+    def __iter__(self) -> "Reader":
+        if self._ended_on != threading.get_ident():
+            self._resumed = self._refills > 0
+        elif self._resumed:
+            self._resumed = False  # a loop over islice() stops at its first empty piece
+        else:
+            message = f"read feed {self._name!r}: this reader has ended, and has no more batches"
+            warnings.warn(message, FinishedFeedWarning, stacklevel=2)
+        return self
+
+    def _check_end(self) -> None:
+        if self._ended_on is not None:
+            return
         if again := [worker["address"] for worker in self.stats()["workers"] if worker["reread"]]:
             self._on_reread(
                 f"read feed {self._name!r}: this node had read it to its end at"
                 f" {', '.join(again)}, and no new feed of that name has come, so it had no batches"
             )
-
-    def _warn_of_losses(self) -> None:
-        stats = self.stats()
-        new, self._losses = stats["losses"] - self._losses, stats["losses"]
-        for loss in stats["last_losses"][-new:]:
-            warnings.warn(loss, WorkerLostWarning, stacklevel=5)
+        self._ended_on = threading.get_ident()
 
     @property
     def name(self) -> str:
@@ -211,11 +253,6 @@ class Reader(WithStats):
     def missed(self) -> int:
         """How many batches left a cross-trainer cache before this trainer came to them."""
         return int(self.stats()["missed"])
-
-    def close(self) -> None:
-        """Gives back the batches that were not returned. Closing again does nothing."""
-        super().close()
-        self._ready = iter(())
 
     def __repr__(self) -> str:
         return f"<podlink.Reader {self.name!r}{', closed' * self.closed}>"

@@ -1,6 +1,5 @@
 """Feeds: batches served by workers and read by trainers."""
 
-import ctypes
 import functools
 from collections.abc import Callable, Iterable
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t
@@ -10,12 +9,12 @@ from podlink import _device_reader
 from podlink._ffi.blocking import micros
 from podlink._ffi.handle import CBytes, Handle, Resource
 from podlink._ffi.interrupts import is_interrupt
-from podlink._ffi.native import HANDLE, Sized, function, integer, invalid, text
+from podlink._ffi.native import HANDLE, Sized, function, integer, text
 from podlink._source.pump import Pump
 from podlink.errors import Code, Error
 from podlink.feed_reader import FinishedFeedWarning as FinishedFeedWarning
 from podlink.feed_reader import Reader as Reader
-from podlink.feed_reader import WithStats, wait_for_result
+from podlink.feed_reader import WithStats, connect_micros, encode_addresses, wait_for_result
 from podlink.feed_reader import WorkerLostWarning as WorkerLostWarning
 
 
@@ -98,13 +97,6 @@ def _stop(feed: int, pump: Pump) -> None:
 
 def _positive(value: int | None, name: str) -> int:
     return 0 if value is None else integer(value, name, 1)
-
-
-def _addresses(addresses: str | Iterable[str]) -> "ctypes.Array[c_char_p]":
-    if isinstance(addresses, (str, bytes)) or not isinstance(addresses, Iterable):
-        addresses = [addresses]
-    encoded = [text(address, "an address") for address in addresses]
-    return (c_char_p * len(encoded))(*encoded)
 
 
 class NodeFeeds(Resource):
@@ -202,11 +194,9 @@ class NodeFeeds(Resource):
             has_consumer=consumer is not None,
             allow_lost_workers=bool(allow_lost_workers),
             trainer=None if trainer is None else text(trainer, "trainer"),
-            connect_timeout_us=micros(connect_timeout, "connect_timeout"),
+            connect_timeout_us=connect_micros(connect_timeout),
         )
-        if options.connect_timeout_us == 0:
-            raise invalid("connect_timeout must be above 0, or None to wait for ever")
-        workers = _addresses(addresses)
+        workers = encode_addresses(addresses)
         arguments = (self._handle, text(name, "name"), workers, len(workers), options)
         if device is not None and (allocator := _device_reader.allocator_for(device)):
             return _device_reader.DeviceReader(

@@ -9,6 +9,7 @@ from podlink._ffi.blocking import Draining, interruptible, micros
 from podlink._ffi.handle import CBytes, Handle, fetch_bytes, fetch_json
 from podlink._ffi.log import shared_log
 from podlink._ffi.native import HANDLE, Sized, function, integer, invalid, raw_function, text
+from podlink.datasets import NodeDatasets
 from podlink.feeds import NodeFeeds
 from podlink.kv import NodeCaches, PeerCaches
 from podlink.master import NodeMaster, PeerFunctions
@@ -101,8 +102,8 @@ def _network_options(
     )
 
 
-class Node(NodeFeeds, NodeCaches, NodeMaster, NodePod, Draining):
-    """Listens on one address, holds links to peers, and serves feeds, caches, a master and a pod.
+class Node(NodeFeeds, NodeDatasets, NodeCaches, NodeMaster, NodePod, Draining):
+    """Listens on one address, holds links to peers, and serves data, caches, a master and a pod.
 
     Closing it ends its work and links. Batches and tensors that were received stay valid. A node
     that is still open is closed at exit. Any thread may use it, and times are in seconds.

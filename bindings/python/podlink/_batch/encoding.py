@@ -125,6 +125,10 @@ class Packer:
     def __len__(self) -> int:
         return len(self._layouts)
 
+    @property
+    def tensors(self) -> int:
+        return len(self._addresses)
+
     def add(self, value: Any) -> None:
         """Adds one value as a batch. If it is refused, the packer is as it was."""
         if type(value) is np.ndarray and value.dtype is self._dtype and value.shape == self._shape:

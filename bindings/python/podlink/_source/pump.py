@@ -52,7 +52,7 @@ def cardinality_of(iterable: object) -> int:
     return UNKNOWN_CARDINALITY if length is None else length
 
 
-def _describe(failure: BaseException, *, traced: bool) -> CError:
+def describe_failure(failure: BaseException, *, traced: bool) -> CError:
     """What readers are told of an iterator's exception. They may be in another process."""
     error = CError.describing(failure).exception()
     message, kind = error.message, error.type
@@ -124,7 +124,7 @@ class Pump:
     def cause_of(self, error: Error) -> BaseException | None:
         """The recent exception of the iterator that a reader has received as `error`, if any."""
         for failure in reversed(tuple(self._failures)):
-            if _describe(failure, traced=self._stop_at_error).exception().args == error.args:
+            if describe_failure(failure, traced=self._stop_at_error).exception().args == error.args:
                 return failure
         return None
 
@@ -157,7 +157,7 @@ class Pump:
             raise
         except BaseException as exception:
             self._failures.append(exception)
-            failure = _describe(exception, traced=self._stop_at_error)
+            failure = describe_failure(exception, traced=self._stop_at_error)
         with self._lock:
             self._send()
             self._stage = None

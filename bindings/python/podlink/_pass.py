@@ -1,0 +1,92 @@
+"""One iteration over a data set."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from ctypes import POINTER, c_bool, c_int64
+from typing import Any
+
+from podlink._batch.encoding import CBatchList, Packer
+from podlink._device_reader import Uploading
+from podlink._ffi.handle import Handle
+from podlink._ffi.native import HANDLE, function
+from podlink.errors import Code, Error
+from podlink.feed_reader import Batches, wait_for_result
+
+_put_keys = function(
+    "PodlinkReaderPutKeys",
+    HANDLE,
+    c_int64,
+    POINTER(CBatchList),
+    c_bool,
+    c_int64,
+    HANDLE,
+    POINTER(c_int64),
+    POINTER(c_int64),
+)
+
+
+class Keys:
+    """Hands a user's keys to a pass as it wants them. An interrupt skips none."""
+
+    def __init__(self, keys: Iterable[Any]) -> None:
+        self._counter = itertools.count()
+        self._numbered: Iterator[tuple[Any, int]] = zip(keys, self._counter, strict=False)
+        self._unsent: list[tuple[Any, int]] = []
+        self._read = 0
+        self._total: int | None = None
+        self._failure: BaseException | None = None
+
+    def supply(self, reader: Handle, timeout: float | None) -> None:
+        if self._failure is not None:  # a generator has ended with it, and would seem complete
+            message = f"the keys of this pass have failed: {self._failure!r}; start another"
+            raise Error(Code.ABORTED, message) from self._failure
+        following, wanted = self._send(reader, timeout)
+        if wanted:
+            self._fetch(following, wanted)
+            self._send(reader, timeout)
+
+    def _fetch(self, first: int, count: int) -> None:
+        skip = max(0, first - self._read)
+        try:
+            self._unsent.extend(itertools.islice(self._numbered, skip, skip + count))
+            self._read += skip + count
+            if len(self._unsent) < count:
+                self._total = next(self._counter)
+        except BaseException as failure:
+            self._failure = failure
+            raise
+
+    def _send(self, reader: Handle, timeout: float | None) -> tuple[int, int]:
+        """Returns the index of the key that the pass needs next, and how many it wants."""
+        packer, following, wanted = Packer(), c_int64(), c_int64()
+        for key, _ in self._unsent:
+            packer.add(key)
+        first = self._unsent[0][1] if self._unsent else self._total or 0
+        keys, last = packer.pack(), self._total is not None
+        wait_for_result(
+            lambda timeout_us, cancellation: _put_keys(
+                reader, first, keys, last, timeout_us, cancellation, following, wanted
+            ),
+            timeout,
+        )
+        self._unsent.clear()
+        return following.value, wanted.value
+
+
+class Pass(Batches):
+    """An iterator over one epoch, from iter() of a Dataset. Dropping it closes it."""
+
+    _kind = "data set"
+    _keys: Keys | None = None
+
+    def _peek_next(self, timeout: float | None) -> None:
+        if self._keys is not None:
+            self._keys.supply(self._handle, timeout)
+        super()._peek_next(timeout)
+
+    def __repr__(self) -> str:
+        return f"<pass over podlink.Dataset {self._name!r}{', closed' * self.closed}>"
+
+
+class DevicePass(Uploading, Pass):
+    """A pass that delivers on a GPU."""
