@@ -9,6 +9,8 @@
 package handle
 
 import (
+	"crypto/rand"
+	"encoding/binary"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -29,6 +31,14 @@ const (
 )
 
 func (h Handle) nextGeneration() Handle { return h&^generationMask | (h+MaxSlots)&generationMask }
+
+// firstGeneration is random, because a forked child may load a copy of the library, which must
+// refuse the handles that the child has inherited. Such a copy would draw the same from math/rand.
+var firstGeneration = sync.OnceValue(func() Handle {
+	var bits [8]byte
+	_, _ = rand.Read(bits[:]) // cannot fail
+	return Handle(binary.LittleEndian.Uint64(bits[:])) & generationMask
+})
 
 type kind struct {
 	name    string
@@ -122,7 +132,7 @@ func (t *Table[T]) takeSlot() (s *slot[T]) {
 	if t.slots%pageSlots == 0 {
 		t.pages[t.slots/pageSlots].Store(new(page[T]))
 	}
-	s = &slot[T]{latest: t.kind<<kindShift | Handle(t.slots)}
+	s = &slot[T]{latest: t.kind<<kindShift | firstGeneration() | Handle(t.slots)}
 	t.pages[t.slots/pageSlots].Load()[t.slots%pageSlots].Store(s)
 	t.slots++
 	return s

@@ -1,12 +1,11 @@
 """Carries the library's log to the logger "podlink", which is silent until it is configured."""
 
 import ctypes
-import functools
 import logging
 
 from podlink._ffi.blocking import FOREVER, cancellation
 from podlink._ffi.handle import CBytes, Handle
-from podlink._ffi.native import HANDLE, function
+from podlink._ffi.native import HANDLE, function, per_library
 from podlink._ffi.threads import Thread
 from podlink.errors import Error
 
@@ -41,7 +40,7 @@ def _forward(log: Handle, stop: Handle) -> None:
         logger.log(level.value, "%s", text.take().decode())
 
 
-@functools.cache
+@per_library
 def shared_log() -> Handle:
     """The PodlinkLog of all nodes. Being older than they are, it is closed after them at exit."""
     stop = cancellation()

@@ -5,7 +5,7 @@ import functools
 import operator
 import os
 from collections.abc import Callable
-from typing import Any, ClassVar, SupportsIndex
+from typing import Any, ClassVar, SupportsIndex, TypeVar
 
 from podlink.errors import Code, Error
 
@@ -30,10 +30,34 @@ def library_path() -> str:
     return os.environ.get("PODLINK_LIBRARY") or checkouts
 
 
-@functools.cache
+_T = TypeVar("_T")
+
+# Each of these forgets something that belongs to the loaded library.
+_forgetters: list[Callable[[], object]] = []
+_copy_path: str | None = None
+
+
+def per_library(make: Callable[[], _T]) -> Callable[[], _T]:
+    """Like functools.cache, for a result that is of no use once switch_to has been called."""
+    cached = functools.cache(make)
+    _forgetters.append(cached.cache_clear)
+    return cached
+
+
+def switch_to(copy_path: str) -> None:
+    """Sends all later calls to a copy of the library. See forking.py."""
+    global _copy_path
+    _copy_path = copy_path
+    while _bound:
+        vars(_bound.pop()).pop("bound", None)
+    for forget in _forgetters:
+        forget()
+
+
+@per_library
 def library() -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(library_path())
+        return ctypes.CDLL(_copy_path or library_path())
     except OSError as error:
         raise Error(
             Code.FAILED_PRECONDITION,
@@ -82,14 +106,23 @@ class Sized(ctypes.Structure):
         super().__init__(ctypes.sizeof(self), **fields)
 
 
+class _Binding:
+    """A cached_property without the lock that a forked child could find taken before 3.12."""
+
+    def __get__(self, declaration: "Declaration", owner: object = None) -> Any:
+        _bound.add(declaration)
+        return vars(declaration).setdefault("bound", declaration.bind())
+
+
 class Declaration:
     """A C function and its ctypes. Nothing is loaded until it is called."""
+
+    bound = _Binding()
 
     def __init__(self, name: str, result: Any, *arguments: Any) -> None:
         self.name, self.result, self.arguments = name, result, arguments
 
-    @functools.cached_property
-    def bound(self) -> Any:
+    def bind(self) -> Any:
         try:
             return ctypes.CFUNCTYPE(self.result, *self.arguments)((self.name, library()))
         except AttributeError:
@@ -100,6 +133,9 @@ class Declaration:
 
     def __call__(self, *values: Any) -> Any:
         return self.bound(*values)
+
+
+_bound: set[Declaration] = set()
 
 
 def raw_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
