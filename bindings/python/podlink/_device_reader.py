@@ -1,7 +1,6 @@
 """Reads a feed or a pass onto a GPU."""
 
 import ctypes
-import functools
 import itertools
 import operator
 import time
@@ -14,7 +13,7 @@ from podlink._batch.uploading import Allocator, Upload
 from podlink._ffi.blocking import timed_out
 from podlink._ffi.handle import Handle, Resource, owning
 from podlink._ffi.interrupts import is_interrupt
-from podlink._ffi.native import HANDLE, function, library
+from podlink._ffi.native import HANDLE, function, library, per_library
 from podlink.errors import Code, Error
 from podlink.feed_reader import Batches, Reader, seconds_to, wait_for_result
 
@@ -35,7 +34,7 @@ _peek_ahead = function(
 )
 
 
-@functools.cache
+@per_library
 def _take_id() -> Any:
     """PodlinkReaderTakeId, which keeps the GIL and converts nothing."""
     return ctypes.PyDLL("", handle=library()._handle).PodlinkReaderTakeId

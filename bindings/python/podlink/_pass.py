@@ -25,6 +25,23 @@ _put_keys = function(
 )
 
 
+def put_keys(
+    reader: Handle, first: int, keys: list[Any], last: bool, timeout: float | None
+) -> tuple[int, int]:
+    """Returns the index of the key that the pass needs next, and how many it wants."""
+    packer, following, wanted = Packer(), c_int64(), c_int64()
+    for key in keys:
+        packer.add(key)
+    packed = packer.pack()
+    wait_for_result(
+        lambda timeout_us, cancellation: _put_keys(
+            reader, first, packed, last, timeout_us, cancellation, following, wanted
+        ),
+        timeout,
+    )
+    return following.value, wanted.value
+
+
 class Keys:
     """Hands a user's keys to a pass as it wants them. An interrupt skips none."""
 
@@ -57,20 +74,11 @@ class Keys:
             raise
 
     def _send(self, reader: Handle, timeout: float | None) -> tuple[int, int]:
-        """Returns the index of the key that the pass needs next, and how many it wants."""
-        packer, following, wanted = Packer(), c_int64(), c_int64()
-        for key, _ in self._unsent:
-            packer.add(key)
         first = self._unsent[0][1] if self._unsent else self._total or 0
-        keys, last = packer.pack(), self._total is not None
-        wait_for_result(
-            lambda timeout_us, cancellation: _put_keys(
-                reader, first, keys, last, timeout_us, cancellation, following, wanted
-            ),
-            timeout,
-        )
+        keys = [key for key, _ in self._unsent]
+        answer = put_keys(reader, first, keys, self._total is not None, timeout)
         self._unsent.clear()
-        return following.value, wanted.value
+        return answer
 
 
 class Pass(Batches):

@@ -85,6 +85,24 @@ class NodeServedDatasets(Resource):
                 f"serve data set {name!r}: a {type(function).__name__} is not a function of an"
                 " epoch and an index; for a sequence, pass `lambda epoch, index: batches[index]`"
             )
+        served = self._offer_dataset(name, length, splits, version, keyed, threads)
+        try:
+            Maker(served._handle.value, function).start(threads)
+        except BaseException:
+            served._handle.close()
+            raise
+        return served
+
+    def _offer_dataset(
+        self,
+        name: str,
+        length: int | None,
+        splits: int | None,
+        version: str | int = "",
+        keyed: bool = False,
+        threads: int = 1,
+    ) -> ServedDataset:
+        """Serves a data set whose tasks the caller must have a Maker run."""
         if length is not None and splits is None:
             count = integer(length, "length", 0)
         elif splits is not None and length is None:
@@ -101,7 +119,6 @@ class NodeServedDatasets(Resource):
         handle = Handle.create(_serve, self._handle, text(name, "name"), spec)
         try:
             handle.close_with(self._handle)
-            Maker(handle.value, function).start(spec.threads)
         except BaseException:
             handle.close()
             raise

@@ -16,7 +16,7 @@ from podlink._batch.decoding import decode_list
 from podlink._batch.encoding import CBatchList
 from podlink._ffi.blocking import Draining, micros, timed_out, watch
 from podlink._ffi.handle import CBytes, Handle, Resource, fetch_json
-from podlink._ffi.native import HANDLE, function, invalid, library, text
+from podlink._ffi.native import HANDLE, function, invalid, library, per_library, text
 from podlink.errors import Code, Error
 
 _T = TypeVar("_T")
@@ -28,7 +28,7 @@ _peek = function(
 _reader_stats = function("PodlinkReaderStats", HANDLE, POINTER(CBytes))
 
 
-@functools.cache
+@per_library
 def _take() -> Any:
     """PodlinkReaderTake, which runs for every batch: it keeps the GIL and converts nothing."""
     return ctypes.PyDLL("", handle=library()._handle).PodlinkReaderTake

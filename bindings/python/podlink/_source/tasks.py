@@ -82,9 +82,9 @@ class Maker:
 
     def start(self, threads: int) -> None:
         for _ in range(threads):
-            Thread("dataset", self._run).start()
+            Thread("dataset", self.run).start()
 
-    def _run(self) -> None:
+    def run(self) -> None:
         task, info, keys = HANDLE(), _TaskInfo(), CBatchList()
         try:
             with contextlib.suppress(Error):  # it is closed
