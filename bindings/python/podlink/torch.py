@@ -8,13 +8,22 @@ import torch
 
 from podlink._batch.torch_memory import as_tensors, check_device
 from podlink._ffi.native import integer, invalid
+from podlink._loader.loader import DataLoader
+from podlink._loader.remote import serve_dataset
 from podlink._training.addresses import make_record, resolve
 from podlink._training.epochs import epoch_name, serve_in_turn, set_epoch
 from podlink.errors import Code, Error
 from podlink.feeds import Feed
 from podlink.node import Node
 
-__all__ = ["FeedDataset", "as_tensors", "exchange_addresses", "serve_epochs"]
+__all__ = [
+    "DataLoader",
+    "FeedDataset",
+    "as_tensors",
+    "exchange_addresses",
+    "serve_dataset",
+    "serve_epochs",
+]
 
 
 def serve_epochs(

@@ -1,0 +1,1 @@
+"""podlink.torch.DataLoader. Only podlink.torch imports this package, which needs torch."""
