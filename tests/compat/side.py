@@ -1,6 +1,8 @@
 """What the tests ask of a process. It runs on both releases, so it keeps to the first one's API."""
 
+import collections
 import contextlib
+import enum
 
 import numpy as np
 
@@ -17,6 +19,13 @@ def broken():
 
 def text():
     return np.array(["a"], object)
+
+
+def classes():
+    """Values that the first release sends, and reads in their plain form."""
+    level = enum.IntEnum("Level", "LOW").LOW
+    tokens = collections.UserDict(input_ids=[[1, 2, 3]] * 20, mask=np.ones(2))
+    return collections.OrderedDict(tokens=tokens, counts=collections.Counter(a=1), level=level)
 
 
 def until_cancelled():
@@ -83,6 +92,9 @@ class Side:
                 broken()
 
         self.feed = self.node.serve("feed", source(), **options)
+
+    def serve_classes(self):
+        self.serve([classes(), collections.UserDict(x=1)], {})
 
     def read(self, addresses, options):
         self.reader = self.node.read("feed", addresses, timeout=TIMEOUT, **options)

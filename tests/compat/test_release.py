@@ -124,6 +124,13 @@ def test_strings_are_kept_from_the_release(linked, old, new):
     assert linked[1].call("echo", [1]) == (1,)
 
 
+def test_the_release_reads_mappings_and_enums_in_their_plain_form(linked, old, new):
+    new.serve_classes()
+    old.read([new.address()], {})
+    tokens = {"input_ids": [[1, 2, 3]] * 20, "mask": np.ones(2)}
+    assert_same(old.take(), [{"tokens": tokens, "counts": {"a": 1}, "level": 1}, {"x": 1}])
+
+
 def test_a_sources_error_follows_its_batches(linked):
     worker, trainer = linked
     worker.serve([1, 2], {}, True)

@@ -43,9 +43,6 @@ REFUSED = {
     "masked": (lambda: torch.masked.masked_tensor(plain(), plain() > 20), "MaskedTensor.*get_mask"),
     "fake": (lambda: FakeTensorMode().from_tensor(plain()), "FakeTensor .* no storage"),
     "meta": (lambda: plain().to("meta"), "on device meta"),
-    "sparse": (lambda: plain().to_sparse_csr(), "sparse_csr.*to_dense"),
-    "nested": (lambda: torch.nested.nested_tensor([plain()]), "it is nested"),
-    "jagged": (lambda: torch.nested.nested_tensor([plain()], layout=torch.jagged), "NestedTensor"),
     "quantized": (lambda: torch.quantize_per_tensor(plain(), 1, 0, torch.qint8), "quantized"),
     "zero": (lambda: torch._efficientzerotensor((2, 2)), "storage"),
     "functional": (lambda: torch._to_functional_tensor(plain()), "storage"),
@@ -58,8 +55,6 @@ REFUSED = {
     "tf.variant": (lambda: tf.data.experimental.to_variant(tf.data.Dataset.range(2)), "tf.variant"),
     "tf.resource": (lambda: tf.Variable([1.0]).handle, "tf.resource"),
     "tf.qint8": (lambda: tf.constant([1], tf.qint8), "tf.qint8"),
-    "tf ragged": (lambda: tf.ragged.constant([["a"], []]), "RaggedTensor"),
-    "tf sparse": (lambda: tf.sparse.from_dense([1, 0]), "SparseTensor"),
     "jax key": (lambda: jax.random.key(0), "PRNGKeyArray"),
     "jax int4": (lambda: jax.numpy.ones(2, "int4"), "dtype int4"),
     "jax deleted": (deleted, "has been deleted"),
@@ -69,6 +64,22 @@ REFUSED = {
 @pytest.mark.parametrize(("make", "message"), REFUSED.values(), ids=REFUSED)
 def test_a_tensor_without_its_values_in_memory_is_refused(make, message):
     assert_refused(make(), message)
+
+
+ONLY_IN_BATCHES = {
+    "sparse": (lambda: plain().to_sparse_csr(), "sparse_csr.*to_dense"),
+    "nested": (lambda: torch.nested.nested_tensor([plain()]), "it is nested"),
+    "jagged": (lambda: torch.nested.nested_tensor([plain()], layout=torch.jagged), "NestedTensor"),
+    "tf ragged": (lambda: tf.ragged.constant([["a"], []]), "RaggedTensor"),
+    "tf sparse": (lambda: tf.sparse.from_dense([1, 0]), "SparseTensor"),
+}
+
+
+@pytest.mark.parametrize(("make", "message"), ONLY_IN_BATCHES.values(), ids=ONLY_IN_BATCHES)
+def test_a_cache_refuses_a_tensor_of_several_parts(make, message):
+    for way in as_a_response, registered:
+        with pytest.raises(podlink.Error, match=message):
+            way(make())
 
 
 @pytest.mark.parametrize("items", [[["one", "żółć"], ["", b"\xff\0"]], "scalar", []])

@@ -122,10 +122,10 @@ def test_columns_nest_as_deep_as_anything():
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ({"a": [1, {"b": {2}}]}, r"^at \['a'\]\[1\]\['b'\]: a batch cannot hold a set,"),
-        ({"ids": [*range(MANY), range(3)]}, rf"^at \['ids'\]\[{MANY}\]: .* a range,"),
+        ({"a": [1, {"b": ...}]}, r"^at \['a'\]\[1\]\['b'\]: a batch cannot hold a ellipsis,"),
+        ({"ids": [*range(MANY), object()]}, rf"^at \['ids'\]\[{MANY}\]: .* a object,"),
         ({"x": np.array([None])}, r"^at \['x'\]: an array of dtype object"),
-        ([{1: 0}] * 20 + [{True: 0}], r"^at \[20\]: .* the key True, a bool,"),
+        ([{1: 0}] * 20 + [{object(): 0}], r"^at \[20\].* a object,"),
         ({"x": [np.ones(1)] * MANY}, rf"^at \['x'\]: a list .* numpy.ndarray needs {MANY} tensors"),
         ({"x": [*range(MANY), bytearray()]}, r"^at \['x'\]: a list .* type bytearray needs"),
         (with_parents(), r"^at \[0\]\['parent'\].* contains itself"),

@@ -5,6 +5,7 @@ from podlink._batch.shared import share
 from podlink._dlpack import Tensor
 from podlink._master.callee import Call, current_call
 from podlink._master.cancellation import Cancellation
+from podlink.batch_types import register_type
 from podlink.compilation_cache import CompilationCache
 from podlink.dataset_serving import ServedDataset
 from podlink.datasets import Dataset
@@ -64,6 +65,7 @@ __all__ = [
     "WorkerLostWarning",
     "current_call",
     "pod_state",
+    "register_type",
     "share",
     "unique_request_id",
 ]

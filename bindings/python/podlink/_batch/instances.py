@@ -9,9 +9,9 @@ import weakref
 from typing import Any
 
 # Built-in types whose constructors only store what they are given.
-_BASES = (object, dict, list, tuple, int, float, complex, str, bytes, set, frozenset)
-_STANDARD = (collections.OrderedDict, collections.defaultdict, types.SimpleNamespace)
-_HEAP_TYPE = 1 << 9
+_BASES = (object, dict, list, tuple, int, float, complex, str, bytes)
+_STANDARD = (collections.OrderedDict, collections.defaultdict)
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # a class statement sets only the second
 
 _names: dict[type, str] = {}
 _named: dict[str, type] = {}
@@ -27,6 +27,11 @@ def default_name(cls: type) -> str:
 
 def give_name(cls: type, name: str) -> None:
     _names[cls], _named[name] = name, cls
+
+
+def has_name(cls: type) -> bool:
+    """Whether the user has registered it."""
+    return cls in _names
 
 
 def name_of(cls: type) -> str:
@@ -61,12 +66,12 @@ def base_of(cls: type) -> Any:
     if any("__del__" in vars(each) for each in cls.__mro__):
         return None
     for each in cls.__mro__:
-        if each in _BASES:
+        if each in _BASES or each is types.SimpleNamespace:
             return each
-        if each is types.SimpleNamespace:
-            return each
-        in_c = isinstance(vars(each).get("__new__"), types.BuiltinFunctionType)
-        if each not in _STANDARD and (in_c or not each.__flags__ & _HEAP_TYPE):
+        if each not in _STANDARD and (
+            each.__flags__ & (_IMMUTABLE_TYPE | _HEAP_TYPE) != _HEAP_TYPE
+            or isinstance(vars(each).get("__new__"), types.BuiltinFunctionType)
+        ):
             break
     return None
 
@@ -76,7 +81,7 @@ def make(cls: Any, contents: Any = None) -> Any:
     base = base_of(cls)
     if base in (object, types.SimpleNamespace):
         return base.__new__(cls)
-    if base not in (dict, list, set):
+    if base not in (dict, list):
         return base.__new__(cls, contents)
     instance = base.__new__(cls)
     if issubclass(cls, collections.OrderedDict):

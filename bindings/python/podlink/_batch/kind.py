@@ -48,14 +48,29 @@ def whole(name: str, matches: Callable[[type], bool], split: Convert, join: Conv
     return Kind(name, matches, lambda value, _: (None, split(value)), lambda _, parts: join(parts))
 
 
+def only(*classes: type) -> Callable[[type], bool]:
+    return classes.__contains__
+
+
 def one_of(module: str, *names: str) -> Callable[[type], bool]:
-    """Matches these classes of a module that the program may never import."""
+    """Like only, for classes of a module that the program may never import."""
     return lambda cls: any(cls is loaded_class(module, name) for name in names)
 
 
 def derived_from(module: str, *names: str) -> Callable[[type], bool]:
     """Like one_of, with their subclasses."""
     return lambda cls: any(issubclass(cls, loaded_class(module, name)) for name in names)
+
+
+def expect(part: Any, cls: type) -> Any:
+    if not isinstance(part, cls):
+        raise ValueError(f"a {type(part).__name__} stands in place of a {cls.__name__}")
+    return part
+
+
+def if_exact(value: Any, exact: bool) -> Split:
+    """The split of a type that programs count on getting in its plain form."""
+    return (None, value) if exact else None
 
 
 class Lacking(Error):

@@ -1,15 +1,32 @@
 """The one table of the types that a batch can hold besides its plain forms."""
 
+import enum
 import functools
 from typing import Any
 
-from podlink._batch.kind import Convert, Kind, Split, lacking
-from podlink._batch.kinds import classes, tensors
+from podlink._batch import instances
+from podlink._batch.kind import Convert, Kind, Split, expect, lacking, only
+from podlink._batch.kinds import (
+    arrow,
+    classes,
+    frames,
+    images,
+    nested,
+    sparse,
+    standard,
+    tensors,
+    times,
+)
 
+EACH = "each"  # one note for all the items of a list
 _REGISTERED = "registered"
 
 # The first that matches a class has it.
-_BUILT_IN = [*tensors.KINDS, *classes.KINDS]
+_BUILT_IN = [
+    kind
+    for family in (standard, times, tensors, nested, sparse, images, arrow, frames, classes)
+    for kind in family.KINDS
+]
 _by_name = {kind.name: kind for kind in _BUILT_IN}
 
 _users_by_class: dict[type, Kind] = {}
@@ -21,7 +38,17 @@ def kind_of(cls: type) -> Kind | None:
     return _users_by_class.get(cls) or next((k for k in _BUILT_IN if k.matches(cls)), None)
 
 
-def add(cls: type, name: str, split: Convert, join: Convert, whole: bool) -> None:
+def add_class(cls: type, name: str) -> bool:
+    """Returns whether its instances can be rebuilt with no functions of the user's."""
+    if instances.base_of(cls) is None and not issubclass(cls, enum.Enum):
+        return False
+    instances.give_name(cls, name)
+    _users_by_class.pop(cls, None)
+    kind_of.cache_clear()
+    return True
+
+
+def add_functions(cls: type, name: str, split: Convert, join: Convert, whole: bool) -> None:
     def take_apart(value: Any, exact: bool) -> Split:
         if (parts := split(value)) is value:
             raise ValueError("its split function returned the value itself")
@@ -32,7 +59,7 @@ def add(cls: type, name: str, split: Convert, join: Convert, whole: bool) -> Non
 
     _users_by_class[cls] = _users_by_name[name] = Kind(
         _REGISTERED,
-        lambda other: other is cls,
+        only(cls),
         take_apart,
         lambda _, parts: join(parts),
         None if whole else remake,
@@ -42,6 +69,12 @@ def add(cls: type, name: str, split: Convert, join: Convert, whole: bool) -> Non
 
 def join(name: str, detail: Any, parts: Any) -> Any:
     """Rebuilds a value from a note and parts that are not trusted."""
+    if name == EACH:
+        if (name := detail[0]) == EACH:
+            raise ValueError("a note on each item is directly inside another")
+        return [
+            part if part is None else join(name, detail[1], part) for part in expect(parts, list)
+        ]
     if name == _REGISTERED:
         if (kind := _users_by_name.get(detail)) is None:
             raise lacking(detail, "this process has not called podlink.register_type for it")

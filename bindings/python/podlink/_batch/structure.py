@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ import numpy as np
 from podlink import _dlpack
 from podlink._batch import columns, notes, registry, strings
 from podlink._batch.kind import Exact, Kind
+from podlink._batch.kinds.standard import PAIRS
 from podlink._dlpack import NDArray, dtypes
 from podlink._ffi.interrupts import is_interrupt
 from podlink._ffi.native import invalid
@@ -25,11 +27,13 @@ MAX_DEPTH = 32
 MAX_TENSORS = 65536  # PODLINK_MAX_BATCH_TENSORS
 MAX_NAMEDTUPLE_FIELDS = 1024
 MAX_NOTES = 8  # on one node
+_LEAST_ALIKE = 8
 
 Spec = tuple[int, tuple[int, ...]]  # a type code and a shape
 
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 _CONTAINERS = frozenset((dict, list, tuple))
+_KEYS = frozenset((str, int))
 PLAIN = frozenset((np.ndarray, *_CONTAINERS, *_NUMBERS, str, bytes, type(None)))
 
 
@@ -118,6 +122,12 @@ class Flattened:
     def _nested(self, value: Any, depth: int) -> Any:
         if depth == MAX_DEPTH:
             raise invalid(f"a batch nests more than {MAX_DEPTH} deep, or contains itself")
+        if (
+            type(value) is list
+            and len(value) >= _LEAST_ALIKE
+            and (tree := self._alike(value, depth))
+        ):
+            return tree
         unsupported = None
         if columns.is_worthwhile(value):
             try:
@@ -129,6 +139,33 @@ class Flattened:
         if (tensors := len(self.arrays) - before) > MAX_TENSORS:
             raise _too_many(value, tensors, unsupported)
         return tree
+
+    def _alike(self, items: list[Any], depth: int) -> Any:
+        """A list of one registered type, as the list of their parts, which may fit into columns."""
+        cls: type = type(items[0] if items[0] is not None else next(filter(_is_value, items), None))
+        if cls in PLAIN or (kind := registry.kind_of(cls)) is None:
+            return None
+        if not {cls, type(None)}.issuperset(map(type, items)):
+            return None
+        details = []
+        all_parts: list[Any] = []
+        for item in items:
+            parts = None
+            if item is not None:
+                try:
+                    detail, parts = self._split(kind, item) or (None, item)
+                except Error as error:
+                    if not is_interrupt(error):
+                        self._path.append(len(all_parts))
+                    raise
+                if parts is item or parts is None or type(parts) not in PLAIN:
+                    return None
+                details.append(detail)
+            all_parts.append(parts)
+        if details.count(details[0]) < len(details):
+            return None
+        tree = (self._node if kind.remake else self._exactly)(all_parts, depth, 0)
+        return self._with_note(notes.note(registry.EACH, [kind.name, details[0]]), tree)
 
     def _in_columns(self, value: Any, depth: int) -> Any:
         encoded = columns.Columns(value, MAX_DEPTH - depth)
@@ -142,7 +179,10 @@ class Flattened:
         if isinstance(value, list):
             head = ("list",)
         elif not isinstance(value, tuple):
-            keys = tuple(map(_key, value))
+            if (named := _keys(value, self._exact)) is None:
+                pairs = [(Exact(key), item) for key, item in value.items()]
+                return self._with_note(notes.note(PAIRS), self._container(pairs, depth))
+            keys = named
             head, value = ("dict", keys), value.values()
         elif fields := getattr(value, "_fields", None):
             keys = tuple(fields)
@@ -175,21 +215,26 @@ class Flattened:
         if not hasattr(value, "__dlpack__"):
             raise invalid(
                 f"a batch cannot hold a {_dlpack.type_name(type(value))}, since nothing is pickled;"
-                " use arrays, tensors, numbers, bytes, str and None, in tuples, lists and dicts"
+                " use arrays, numbers and strings in lists, dicts or dataclasses, or call"
+                " podlink.register_type for it"
             )
         code, array = _dlpack.view(value)
         return self._leaf("array", array, code)
 
 
-def _key(key: object) -> str | int:
-    if isinstance(key, str):
-        return key
-    if isinstance(key, (int, np.integer)) and not isinstance(key, bool):
-        return int(key)
-    raise invalid(
-        f"a dict in a batch has the key {key!r:.80}, a {_dlpack.type_name(type(key))}, but keys"
-        " must be str or int"
-    )
+_is_value = functools.partial(operator.is_not, None)
+
+
+def _keys(mapping: Any, exact: bool) -> tuple[str | int, ...] | None:
+    """The keys as a dict's node has them, or None if it cannot."""
+    keys = tuple(mapping)
+    if _KEYS.issuperset(map(type, keys)):
+        return keys
+    if exact or not all(
+        isinstance(k, (str, int, np.integer)) and type(k) is not bool for k in keys
+    ):
+        return None
+    return tuple(key if isinstance(key, str) else int(key) for key in keys)
 
 
 def _too_many(container: Any, tensors: int, unsupported: type | None) -> Error:
@@ -271,7 +316,7 @@ def _builder(tree: Any, reading: _Reading, depth: int) -> Builder:
     build = _plain_builder(tree, reading, depth)
     if not own:
         return build
-    if len(own) > 2 * MAX_NOTES:
+    if len(own) > MAX_NOTES + 1:  # the last may be that of a list's items or of a dict's keys
         raise ValueError(f"a node has {len(own)} notes")
 
     def build_noted(series: Iterator[list[Any]], n: int) -> Iterable[Any]:

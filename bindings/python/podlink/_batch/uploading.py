@@ -1,15 +1,21 @@
 """Copies received batches to a device, into memory that a framework allocates."""
 
 import ctypes
+import functools
 from ctypes import POINTER, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any, Protocol
+
+import numpy as np
 
 from podlink._batch.arrays import map_arrays
 from podlink._batch.decoding import decode
 from podlink._batch.encoding import CBatch, CTensor
+from podlink._batch.kind import Convert
+from podlink._batch.kinds.tensors import dress_as, is_dense
 from podlink._batch.structure import Spec
-from podlink._dlpack import NDArray, dtypes, view
+from podlink._dlpack import NDArray, Tensor, dtypes, is_torch, view
 from podlink._dlpack.cuda import CUDA
+from podlink._dlpack.frameworks import loaded_class
 from podlink._ffi.handle import releasing
 from podlink._ffi.native import HANDLE, function
 
@@ -45,30 +51,59 @@ class Upload:
 
     def __init__(self, described: CBatch, finalizer: object, allocator: Allocator) -> None:
         """`finalizer` releases the batch's owner."""
-        on_host = decode(described, finalizer)
+        self._on_host = decode(described, finalizer)
         arrays: list[tuple[int, NDArray]] = []
-        map_arrays(on_host, lambda array: arrays.append(view(array)))
-        places = allocator.allocate([(code, array.shape) for code, array in arrays])
-        in_order = iter(places)
-        self.batch = map_arrays(
-            on_host, lambda array: place[0] if (place := next(in_order)) else array
-        )
+
+        def collect(leaf: Any) -> Any:
+            arrays.append(view(leaf))
+            return leaf
+
+        _map_dense(self._on_host, collect)
+        self._places = places = allocator.allocate([(code, array.shape) for code, array in arrays])
         self.tensors = [place[0] for place in places if place]
         self._handle = _UploadHandle()
         self._handle.tensors = self.tensors
         self._finalizer = releasing(self._handle)
         pairs = zip(arrays, places, strict=True)
         copies = [(array, place[1]) for (_, array), place in pairs if place and array.size]
-        _start_copies(copies, described.owner, allocator.stream, self._handle)
+        _start_copies(copies, described, allocator.stream, self._handle)
 
     def wait(self, timeout_us: int, cancellation: int) -> None:
         _wait(self._handle, timeout_us, cancellation)
+        _ = self.batch  # so that nothing can fail once the batch is taken
+
+    @functools.cached_property
+    def batch(self) -> Any:
+        """It is built after the copy, since a user's join function may read its parts."""
+        places = iter(self._places)
+
+        def replace(leaf: Any) -> Any:
+            if (place := next(places)) is None:
+                return leaf
+            return dress_as(leaf, place[0]) if is_torch(leaf) else place[0]
+
+        return _map_dense(self._on_host, replace)
 
 
-def _start_copies(copies: list[tuple[NDArray, int]], owner: int, stream: int, out: HANDLE) -> None:
+def _map_dense(batch: Any, change: Convert) -> Any:
+    """Like map_arrays, with the torch tensors of a batch that was sent exactly."""
+    return map_arrays(
+        batch,
+        lambda leaf: leaf if is_torch(leaf) and not is_dense(leaf) else change(leaf),
+        (np.ndarray, Tensor, loaded_class("torch", "Tensor")),
+    )
+
+
+def _start_copies(
+    copies: list[tuple[NDArray, int]], batch: CBatch, stream: int, out: HANDLE
+) -> None:
+    received = (CTensor * batch.count).from_address(batch.tensors or 0)
+    owned = {(tensor.data, tensor.data_bytes) for tensor in received}
+    arrays = [np.ascontiguousarray(array) for array, _ in copies]
     sources = (CTensor * len(copies))()
-    for source, (array, _) in zip(sources, copies, strict=True):
-        source.data, source.data_bytes, source.owner = array.ctypes.data, array.nbytes, owner
+    for source, array in zip(sources, arrays, strict=True):
+        source.data, source.data_bytes = memory = array.ctypes.data, array.nbytes
+        source.owner = batch.owner if memory in owned else 0  # a user's function made the rest
         source.dtype, source.rank, source.shape = _BYTE, 1, ctypes.pointer(c_int64(array.nbytes))
     destinations = (c_void_p * len(copies))(*[address for _, address in copies])
     _start(CBatch(ctypes.addressof(sources), len(copies)), CUDA, destinations, stream, out)

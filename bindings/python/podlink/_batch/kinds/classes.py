@@ -14,7 +14,7 @@ from podlink._batch.kind import Convert, Kind, Lacking, Split, lacking
 from podlink._dlpack.frameworks import loaded_class
 
 _PLAIN: tuple[Any, ...] = (dict, list, tuple, int, float, complex, str, bytes)
-_FACTORIES = {each.__name__: each for each in (*_PLAIN, bool, set, collections.Counter)}
+_FACTORIES = {each.__name__: each for each in (*_PLAIN, bool, set)}
 _MAX_LITERALS = 64
 
 
@@ -57,13 +57,17 @@ def _remake(value: Any, convert: Convert) -> Any:
     return instances.set_attributes(copy, {name: once(item) for name, item in held.items()})
 
 
-# Dataclasses
+# Dataclasses, and the ordinary classes that users have registered
 
 
 def _is_record(cls: Any) -> bool:
     return (
         instances.base_of(cls) in (object, types.SimpleNamespace)
-        and (dataclasses.is_dataclass(cls) or issubclass(cls, types.SimpleNamespace))
+        and (
+            dataclasses.is_dataclass(cls)
+            or issubclass(cls, types.SimpleNamespace)
+            or instances.has_name(cls)
+        )
         and not hasattr(cls, "__dlpack__")
     )
 
@@ -84,7 +88,7 @@ def _join_record(detail: Any, attributes: Any) -> Any:
     if (cls := instances.find(name)) is None:
         raise not_loaded(name)
     if not _is_record(cls):
-        raise lacking(name, "here that class is not a dataclass without __del__")
+        raise lacking(name, "this process has not called podlink.register_type for it")
     if fields != _fields(cls):
         raise lacking(
             name,
@@ -107,18 +111,20 @@ def _plain_value(member: Any) -> Any:
 
 
 def _split_member(member: Any, exact: bool) -> Split:
-    detail = [instances.name_of(type(member)), member._name_, isinstance(member, _PLAIN)]
-    return detail, _plain_value(member)
+    # A number may mean another member where the receiver's code differs, so its name goes too.
+    is_plain = isinstance(member, _PLAIN)
+    name = member._name_ if is_plain or isinstance(member, enum.Flag) else None
+    return [instances.name_of(type(member)), name, is_plain], _plain_value(member)
 
 
 def _join_member(detail: Any, value: Any) -> Any:
     name, member_name, is_plain = detail
     cls = instances.find(name)
     if cls is not None and issubclass(cls, enum.Enum):
-        member = cls._member_map_.get(member_name)
+        member = cls._member_map_.get(member_name := member_name or value)
         if member is None and issubclass(cls, enum.Flag) and type(value) is int:
             member = vars(enum.Flag)["_missing_"].__func__(cls, value)  # a union of members
-            if member._name_ and member_name and member._name_ != member_name:
+            if type(member_name) is str and member._name_ not in (None, member_name):
                 member = None
         if member is not None and _plain_value(member) == value:
             return member
@@ -170,7 +176,7 @@ def _describe_mapping(mapping: Any, attributes: dict[str, Any], exact: bool) -> 
         if items is None:
             return None
         detail["holder"] = holder
-    elif list(dict.values(items := mapping)) and not _shows_its_items(mapping):
+    elif not _shows_its_items(items := mapping):
         return None
     if instances.own_dict(mapping) is mapping:
         detail["own_dict"] = True
@@ -178,8 +184,10 @@ def _describe_mapping(mapping: Any, attributes: dict[str, Any], exact: bool) -> 
         detail["mirrored"] = same
         for name in same:
             del attributes[name]
-    if isinstance(mapping, collections.defaultdict) and mapping.default_factory is not None:
-        if (factory := attributes.pop("default_factory")) not in _FACTORIES.values():
+    if isinstance(mapping, collections.defaultdict) and (
+        factory := attributes.pop("default_factory")
+    ):
+        if factory not in _FACTORIES.values():
             return None
         detail["factory"] = factory.__name__
     encoding = loaded_class("transformers.tokenization_utils_base", "BatchEncoding")
@@ -200,7 +208,7 @@ def _split_subclass(value: Any, exact: bool) -> Split:
     attributes, detail = instances.attributes(value), {}
     if isinstance(value, Mapping):
         # Programs count on being able to change what they receive.
-        if not (exact or isinstance(value, MutableMapping)):
+        if not (exact or isinstance(value, MutableMapping) or instances.has_name(cls)):
             return None
         if (detail := _describe_mapping(value, attributes, exact)) is None:
             return None
@@ -209,7 +217,7 @@ def _split_subclass(value: Any, exact: bool) -> Split:
         return detail, value
     if _is_literal(attributes):
         return {**detail, "attributes": attributes}, value
-    if not exact:
+    if not (exact or instances.has_name(cls)):
         return None
     return {**detail, "apart": True}, {"value": _plain_copy(value), "attributes": attributes}
 
