@@ -1,6 +1,8 @@
 """Feeds that are read onto a device, with DeviceArray in place of PyTorch's memory."""
 
+import collections
 import ctypes
+import dataclasses
 import itertools
 import sys
 import threading
@@ -14,7 +16,8 @@ from helpers import TIMEOUT, eventually, raises
 
 import podlink
 from podlink import Code, _device_reader
-from podlink._batch import uploading
+from podlink._batch import exact, uploading
+from podlink._batch.encoding import CBatch
 from podlink._dlpack import dtypes
 from podlink._ffi.native import PACKAGE_PREFIX
 
@@ -112,6 +115,41 @@ def test_arrays_arrive_on_the_device_and_other_leaves_stay(worker, read):
     assert words.tolist() == ["de", ""]
     assert (type(empty), empty.shape) == (DeviceArray, (0, 3))
     assert (strings.tolist(), plain, others) == (["ab", "c"], [7, "s", None], [5, ()])
+
+
+@dataclasses.dataclass
+class Sample:
+    tokens: object
+    more: object
+
+
+def test_arrays_arrive_on_the_device_inside_their_classes(worker, read):
+    class Reversed:
+        def __init__(self, values):
+            self.values = values
+            self.sum = (values.read() if isinstance(values, DeviceArray) else values).sum()
+
+    class Whole(Reversed):
+        pass
+
+    podlink.register_type(Reversed, lambda own: own.values[::-1], Reversed)
+    podlink.register_type(Whole, lambda own: own.values, Whole, whole=True)
+    x = np.arange(LARGE)
+    worker.serve("f", [Sample(collections.UserDict(ids=x), [Reversed(x), Whole(x)])])
+    [batch] = read()
+    own, whole = batch.more
+    assert (type(batch), type(batch.tokens)) == (Sample, collections.UserDict)
+    assert (batch.tokens["ids"].read() == x).all() and (own.values.read() == x).all()
+    assert own.sum == x.sum() and type(whole.values) is np.ndarray
+
+
+def test_torch_tensors_that_were_sent_exactly_go_to_the_device(worker, read):
+    torch = pytest.importorskip("torch")
+    x = torch.arange(1.0, 4)
+    worker.serve("f", [exact([x, x.to_sparse(), torch.nn.utils.rnn.pack_sequence([x])])])
+    [(dense, sparse, packed)] = read()
+    assert dense.read().tolist() == packed.data.read().tolist() == sparse.to_dense().tolist()
+    assert packed.batch_sizes.equal(torch.ones(3, dtype=torch.int64))
 
 
 @pytest.mark.parametrize("items", [SMALL, LARGE])
@@ -284,4 +322,4 @@ def test_a_destination_that_is_not_device_memory_is_refused(place):
     source, short = np.ones(64 << 20, np.uint8), DeviceArray(np.zeros(8, np.uint8))
     address = {"null": 0, "host": source.ctypes.data, "too short": short.address}[place]
     with raises(Code.INVALID_ARGUMENT, "upload tensor 0"):
-        uploading._start_copies([(source, address)], 0, 0, ctypes.c_uint64())
+        uploading._start_copies([(source, address)], CBatch(), 0, ctypes.c_uint64())

@@ -15,6 +15,7 @@ from helpers import raises
 from PIL import Image
 from ways_in import fed, through_library
 
+import podlink
 from podlink import Code
 from podlink._batch import exact, registry
 from podlink._batch.arrays import map_arrays
@@ -142,6 +143,21 @@ def test_malformed_arrow_is_refused():
             received("pyarrow", "Table", np.frombuffer(data, np.uint8))
 
 
+def test_mutated_arrow_gives_a_sound_table_or_an_error():
+    seed = np.frombuffer(stream_of(TABLE.append_column("tensor", TENSORS)), np.uint8)
+    random, refusals = np.random.default_rng(0), 0
+    for _ in range(1000):
+        mutant = seed.copy()
+        mutant[random.integers(len(seed))] = random.integers(256)
+        try:
+            got = received("pyarrow", "Table", mutant)
+        except podlink.Error:
+            refusals += 1
+        else:
+            assert got.combine_chunks().num_rows == got.num_rows
+    assert 0 < refusals < 1000
+
+
 class Unpickling(pa.ExtensionType):
     calls = 0
 
@@ -201,6 +217,7 @@ COLUMNS = {
     "months": pd.PeriodIndex(["2024-01", None, "2024-03"], freq="M").array,
     "intervals": pd.interval_range(0, 3, closed="left").array,
     "sparse": pd.arrays.SparseArray([0, 0, 2]),
+    "sparse text": pd.arrays.SparseArray(np.array(["a", np.nan, "b"], object)),
     "sparse nan": pd.arrays.SparseArray([np.nan, 1, np.nan], kind="block"),
 }
 FRAME = pd.DataFrame(COLUMNS)
@@ -235,6 +252,14 @@ def test_a_frame(sent):
     options = {"check_index_type": True, "check_column_type": True}
     pd.testing.assert_frame_equal(got, sent, check_exact=True, **options)
     assert got.attrs == sent.attrs
+
+
+@pytest.mark.parametrize(
+    "freq", [pd.DateOffset(months=1), pd.offsets.CustomBusinessDay(holidays=["2024-01-02"])]
+)
+def test_a_frequency_with_no_name_is_refused(freq):
+    with raises(Code.INVALID_ARGUMENT, "set its freq to None"):
+        back(pd.date_range("2024", periods=3, freq=freq))
 
 
 def test_a_received_frame_can_be_changed():
@@ -276,8 +301,9 @@ def test_a_scalar(sent):
         (FRAME[["float"]], {"columns": pd.RangeIndex(9)}),
         (FRAME["float"], {"index": pd.RangeIndex(9)}),
         (pd.MultiIndex.from_arrays([[1]]), {"codes": [np.array([5])]}),
+        (pd.Series([{}]), {"index": pd.Index(["__array_interface__"])}),
     ],
-    ids=["codes", "mask", "rows", "columns", "series", "levels"],
+    ids=["codes", "mask", "rows", "columns", "series", "levels", "interface"],
 )
 def test_malformed_pandas_is_refused(value, changes):
     with malformed():

@@ -71,7 +71,7 @@ class Level(enum.IntEnum):
     LOW = 1
 
 
-class Word(str, enum.Enum):  # noqa: UP042 (Python 3.10 has no StrEnum)
+class Word(str, enum.Enum):
     YES = "y"
 
 
@@ -182,6 +182,24 @@ def test_mappings_keep_their_ways():
     attributes["b"] = 2
     assert (counts["new"], attributes.b, mirror.source) == (0, 2, "disk")
     assert mirror.a is mirror["a"]
+
+
+class Doubling(list):
+    def __iter__(self):
+        return (2 * item for item in super().__iter__())
+
+
+class Prefixed(dict):
+    def __iter__(self):
+        return (f"x{key}" for key in super().__iter__())
+
+    def items(self):
+        return zip(self, self.values(), strict=True)
+
+
+def test_a_container_that_shows_other_items_than_it_stores_arrives_as_what_it_shows():
+    numbers, mapping = through_library(Doubling([1]), Prefixed(a=1))
+    assert (list(numbers), list(mapping)) == ([2], ["xa"])
 
 
 def with_attribute(value):
@@ -307,6 +325,9 @@ def test_a_peer_cannot_have_any_other_class_made(name):
         ("dataclass", [f"{HERE}:Sample", ["image", "label"]], {"__class__": 1}),
         ("each", ["each", ["date", None]], [[]]),
         ("pairs", None, [(1.5, 1), (1.5, 2)]),
+        ("pairs", None, [("__array_interface__", {})]),
+        ("dataclass", ["types:SimpleNamespace", []], {"__array_interface__": {}}),
+        ("subclass", {"class": f"{HERE}:Tokens", "attributes": {"__array_interface__": {}}}, []),
     ],
 )
 def test_a_malformed_note_is_refused(name, detail, parts):

@@ -1,10 +1,12 @@
 """A C++ process sees the keys of Python's batches, and Python sees the names that C++ gives."""
 
 import collections
+import datetime
 import os
 import random
 import re
 import subprocess
+import types
 
 import numpy as np
 import pytest
@@ -100,6 +102,15 @@ def test_a_cpp_trainer_names_each_tensor_as_a_python_trainer_would(peer):
         assert [name for name, _ in tensors] == [name for name, _ in wanted]
         for (name, data), (_, value) in zip(tensors, wanted, strict=True):
             assert holds(data, value), name
+
+
+def test_a_cpp_trainer_names_the_tensors_inside_registered_types(peer):
+    tokens = collections.UserDict(input_ids=np.ones(2, np.uint8), lengths=[3] * 8)
+    with podlink.Node() as worker:
+        worker.serve("train", [types.SimpleNamespace(text=tokens, day=datetime.date(2024, 1, 2))])
+        [seen] = map(dict, printed(peer, "read", worker.address))
+    assert list(seen) == ["text.input_ids", *(f"text.lengths[{i}]" for i in range(8)), "day"]
+    assert (seen["text.input_ids"], seen["day"]) == (b"\1\1", b"2024-01-02")
 
 
 def test_lists_with_too_many_values_for_a_tensor_each_arrive_as_named_columns(peer):

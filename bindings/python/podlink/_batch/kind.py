@@ -68,6 +68,12 @@ def expect(part: Any, cls: type) -> Any:
     return part
 
 
+def check_names(names: str) -> None:
+    """Keys and attributes must not give a rebuilt object the means to point NumPy at an address."""
+    if "array_interface__" in names:
+        raise ValueError("a key or an attribute is named after the array interface")
+
+
 def if_exact(value: Any, exact: bool) -> Split:
     """The split of a type that programs count on getting in its plain form."""
     return (None, value) if exact else None

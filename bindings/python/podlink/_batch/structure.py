@@ -16,7 +16,7 @@ import numpy as np
 
 from podlink import _dlpack
 from podlink._batch import columns, notes, registry, strings
-from podlink._batch.kind import Exact, Kind
+from podlink._batch.kind import Exact, Kind, check_names
 from podlink._batch.kinds.standard import PAIRS
 from podlink._dlpack import NDArray, dtypes
 from podlink._ffi.interrupts import is_interrupt
@@ -290,6 +290,8 @@ def plan(structure: bytes, tensors: int) -> Plan:
         _check_depth(noted)
     tree = json.loads(structure.decode()) if structure else ["list", *["array"] * tensors]
     reading = _Reading(notes.read(noted))
+    if noted:
+        check_names(notes.dumps([tree, reading.notes]))
     build, opaque = _builder(tree, reading, 0), reading.opaque
     if reading.notes:
         raise ValueError("it has a note on a node that does not exist")

@@ -84,6 +84,7 @@ def _join(form: Any, data: Any) -> Any:
     if (checked := _without_unsafe_types(pa, schema)) != schema:
         stream = pa.py_buffer(checked + stream[len(schema) :].to_pybytes())
     reader = pa.ipc.open_stream(stream)
+    _ = reader.schema.names  # validation does not check that they are UTF-8
     batches = list(reader)
     for batch in batches:
         batch.validate(full=True)

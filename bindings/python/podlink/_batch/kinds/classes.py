@@ -197,14 +197,18 @@ def _describe_mapping(mapping: Any, attributes: dict[str, Any], exact: bool) -> 
 
 
 def _shows_its_items(mapping: dict[Any, Any]) -> bool:
-    """A dict that shows other values than it stores, as a multi-dict does, cannot be refilled."""
-    return set(map(id, mapping.values())) == set(map(id, dict.values(mapping)))
+    """A dict that shows other items than it stores, as a multi-dict does, cannot be refilled."""
+    return len(mapping) == dict.__len__(mapping) and all(
+        dict.get(mapping, key, mapping) is item for key, item in mapping.items()
+    )
 
 
 def _split_subclass(value: Any, exact: bool) -> Split:
     cls: type = type(value)
-    if instances.base_of(cls) not in (object, *_PLAIN):
+    if (base := instances.base_of(cls)) not in (object, *_PLAIN):
         return None
+    if base in (list, tuple) and type(value).__iter__ is not base.__iter__:
+        return None  # what it shows may not be what it stores
     attributes, detail = instances.attributes(value), {}
     if isinstance(value, Mapping):
         # Programs count on being able to change what they receive.

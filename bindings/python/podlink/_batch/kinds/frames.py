@@ -6,7 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from podlink._batch.kind import Convert, Kind, derived_from, expect, library, one_of, whole
+from podlink._batch.kind import (
+    Convert,
+    Kind,
+    check_names,
+    derived_from,
+    expect,
+    library,
+    one_of,
+    whole,
+)
 from podlink._batch.kinds.times import describe_zone, rebuild_zone
 
 _MASKED = ("BooleanArray", "FloatingArray", "IntegerArray")
@@ -63,6 +72,8 @@ def _split_series(series: Any) -> dict[str, Any]:
 def _join_series(pd: Any, parts: Any) -> Any:
     series = _series(pd, parts["values"], name=parts["name"])
     series.index, series.attrs = parts["index"], parts["attrs"]
+    if series.dtype == object and "__array_interface__" in series.index:  # labels are attributes
+        check_names("__array_interface__")
     return series
 
 
@@ -74,7 +85,7 @@ def _split_index(index: Any) -> dict[str, Any]:
         return {"range": (index.start, index.stop, index.step), "name": index.name}
     parts = {"values": _values(index), "name": index.name}
     if isinstance(index, (pd.DatetimeIndex, pd.TimedeltaIndex)) and index.freq is not None:
-        if pd.tseries.frequencies.to_offset(index.freqstr) != index.freq:
+        if index.freqstr[0] == "<" or pd.tseries.frequencies.to_offset(index.freqstr) != index.freq:
             raise ValueError(f"its frequency, {index.freq}, has no name; set its freq to None")
         parts["freq"] = index.freqstr
     return parts
@@ -149,9 +160,10 @@ def _split_interval(value: Any) -> dict[str, Any]:
 
 
 def _split_sparse(array: Any) -> dict[str, Any]:
-    dense = np.asarray(array, array.dtype.subtype if array.dtype.subtype.kind != "O" else None)
+    dense = np.asarray(array)  # which has a wider type if the fill value needs one
     return {
         "values": dense.tolist() if dense.dtype == object else dense,
+        "subtype": np.empty(0, array.dtype.subtype),
         "fill_value": array.fill_value,
         "kind": array.kind,
     }
@@ -159,7 +171,7 @@ def _split_sparse(array: Any) -> dict[str, Any]:
 
 def _join_sparse(pd: Any, parts: Any) -> Any:
     dense = _array(parts["values"])
-    dtype = pd.SparseDtype(dense.dtype, parts["fill_value"])
+    dtype = pd.SparseDtype(parts["subtype"].dtype, parts["fill_value"])
     return pd.arrays.SparseArray(dense, kind=parts["kind"], dtype=dtype)
 
 

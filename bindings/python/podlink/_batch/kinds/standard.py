@@ -8,7 +8,7 @@ import types
 import uuid
 from typing import Any
 
-from podlink._batch.kind import Convert, Kind, expect, if_exact, only, whole
+from podlink._batch.kind import Convert, Kind, check_names, expect, if_exact, only, whole
 
 PAIRS = "pairs"
 
@@ -33,6 +33,7 @@ def _as_list(cls: type) -> Kind:
 def _join_pairs(_: Any, pairs: Any) -> dict[Any, Any]:
     if len(joined := dict(pairs)) != len(pairs):
         raise ValueError("a dict has a key twice")
+    check_names("".join(key for key in joined if isinstance(key, str)))
     return joined
 
 
