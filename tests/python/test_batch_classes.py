@@ -161,6 +161,12 @@ def test_every_way_keeps_classes(way):
     assert got.image["x"].tolist() == [0, 1, 2]
 
 
+def test_a_data_set_keeps_classes(node):
+    node.serve_dataset("samples", lambda epoch, index: Sample(index, Color.BLUE), length=3)
+    with node.dataset("samples", [node.address]) as data:
+        assert list(data) == [Sample(index, Color.BLUE) for index in range(3)]
+
+
 def test_a_step_keeps_classes(node):
     with podlink.Master({"swap": lambda s: Sample(s.label, s.image)}) as master:
         node.serve_master(master)
