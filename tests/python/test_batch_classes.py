@@ -229,6 +229,11 @@ def test_a_mapping_that_is_read_only_or_cannot_be_rebuilt_arrives_as_a_dict(valu
     assert (type(got := back(value)), got) == (dict, {"a": 1})
 
 
+def test_batches_do_not_share_a_mappings_attributes():
+    back(with_attribute([1])).extra.append(2)
+    assert back(with_attribute([1])).extra == [1]
+
+
 @pytest.mark.filterwarnings("ignore:the matrix subclass")
 def test_what_is_sent_exactly_keeps_even_those_types():
     sent = [Frozen(a=1), types.MappingProxyType({"a": 1}), bytearray(b"a"), np.matrix([[1]])]

@@ -1,6 +1,7 @@
 """Users' own classes: dataclasses, enums, mappings, and subclasses of the plain forms."""
 
 import collections
+import copy
 import dataclasses
 import enum
 import functools
@@ -44,17 +45,17 @@ def _remake(value: Any, convert: Convert) -> Any:
             if isinstance(value, collections.OrderedDict)
             else dict.items
         )
-        copy = instances.make(cls, {key: once(item) for key, item in items(value)})
+        made = instances.make(cls, {key: once(item) for key, item in items(value)})
     elif base in (list, tuple):
-        copy = instances.make(cls, [once(item) for item in value])
+        made = instances.make(cls, [once(item) for item in value])
     elif base in (object, types.SimpleNamespace):
-        copy = instances.make(cls)
+        made = instances.make(cls)
     else:
         return value
     if instances.own_dict(value) is value:
-        object.__setattr__(copy, "__dict__", copy)
+        object.__setattr__(made, "__dict__", made)
     held = instances.attributes(value)
-    return instances.set_attributes(copy, {name: once(item) for name, item in held.items()})
+    return instances.set_attributes(made, {name: once(item) for name, item in held.items()})
 
 
 # Dataclasses, and the ordinary classes that users have registered
@@ -245,7 +246,8 @@ def _fits(cls: type, value: Any, detail: dict[str, Any]) -> bool:
 
 
 def _join_subclass(detail: Any, value: Any) -> Any:
-    attributes = dict(detail.get("attributes", ()))
+    # The detail is remembered, and serves every batch of this structure.
+    attributes = copy.deepcopy(detail["attributes"]) if "attributes" in detail else {}
     if "apart" in detail:
         value, attributes = value["value"], value["attributes"]
     cls = instances.find(detail["class"])
