@@ -36,6 +36,7 @@ type Feed struct {
 	name     string
 	mode     mode
 	id       identity
+	serial   int64
 	window   int // bounds the weight of the unsettled deliveries to one reader
 	pool     *memory.Pool
 	source   *taskrunner.Source

@@ -14,6 +14,7 @@ import (
 	"podlink/engine/internal/syncx"
 	"podlink/engine/internal/timers"
 	"podlink/engine/link"
+	"podlink/engine/metrics"
 	"podlink/engine/status"
 )
 
@@ -50,6 +51,7 @@ type ReadOptions struct {
 type Reader struct {
 	service        *Service
 	name           string
+	serial         int64
 	opening        opening
 	connectTimeout time.Duration
 	allowLost      bool
@@ -82,6 +84,9 @@ type Reader struct {
 	// wantedAt numbers, from 1, the batch that the user last found missing. watchedAt is what it
 	// was when starvationAlarm was set, so the alarm can tell whether it is still the same wait.
 	wantedAt, watchedAt int64
+
+	// elapsed runs from the user's first request to the end, and waited while any call is blocked.
+	elapsed, waited metrics.Stopwatch
 
 	taken, missed int64
 	losses        int
@@ -117,7 +122,7 @@ func (s *Service) Read(name string, addresses []string, options ReadOptions) (*R
 func (s *Service) newReader(name string, addresses []string, options ReadOptions) (_ *Reader, err error) {
 	r := &Reader{
 		service: s, name: name, allowLost: options.AllowLostWorkers, pace: delivery.Pace{Credit: 1},
-		connectTimeout: cmp.Or(options.ConnectTimeout, DefaultConnectTimeout),
+		serial: s.lastSerial.Add(1), connectTimeout: cmp.Or(options.ConnectTimeout, DefaultConnectTimeout),
 	}
 	if err := checkName("its name", name); err != nil {
 		return nil, err
@@ -191,6 +196,7 @@ func (r *Reader) outcome() error {
 // finish makes err the answer to every later read, and leaves the workers. It needs the lock.
 func (r *Reader) finish(err error) {
 	r.final = cmp.Or(r.final, err)
+	r.elapsed.Set(false)
 	r.stop()
 	r.progressAlarm.stop()
 	r.starvationAlarm.stop()

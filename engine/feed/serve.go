@@ -49,7 +49,7 @@ func (s *Service) Serve(name string, source *taskrunner.Source, options ServeOpt
 func (s *Service) newFeed(name string, source *taskrunner.Source, options ServeOptions) (_ *Feed, err error) {
 	f := &Feed{
 		service: s, name: name, id: identity(random.Uint64()), window: delivery.WindowWeight, pool: options.Pool, source: source,
-		policies: map[string]policy{}, subscriptions: map[*subscription]struct{}{},
+		serial: s.lastSerial.Add(1), policies: map[string]policy{}, subscriptions: map[*subscription]struct{}{},
 	}
 	if err := checkName("its name", name); err != nil {
 		return nil, err

@@ -19,6 +19,7 @@ type Service struct {
 	hub           *rpc.Hub
 	meters        meters
 	activeReaders atomic.Int64
+	lastSerial    atomic.Int64 // of a feed or a reader, for their statistics
 	ends          endHistory
 	resolve       func(ctx context.Context, address string) ([]netip.AddrPort, error)
 

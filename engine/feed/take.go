@@ -84,6 +84,7 @@ func (r *Reader) noteDecoded() {
 // await returns nil once a batch is ready.
 func (r *Reader) await(ctx context.Context, wanted int) error {
 	for r.final == nil {
+		r.elapsed.Set(true)
 		if r.lockstep != nil {
 			r.lockstep.merge(wanted)
 		}
@@ -111,9 +112,12 @@ func (r *Reader) await(ctx context.Context, wanted int) error {
 		}
 		start := time.Now()
 		r.waiting++
+		r.waited.Start(start)
 		r.changed.Wait(ctx, &r.mu)
 		r.waiting--
-		waited := time.Since(start)
+		now := time.Now()
+		r.waited.Stop(now)
+		waited := now.Sub(start)
 		r.pace.Waited += waited
 		r.service.meters.readWait.Observe(waited)
 	}
@@ -149,7 +153,9 @@ func (r *Reader) takeFirst() {
 	r.service.meters.readBytes.Add(first.batch().PayloadBytes())
 	switch {
 	case a.taken == len(a.batches):
-		r.pace.Measure(time.Now(), r.service.period())
+		now := time.Now()
+		a.from.worker.lastTakenAt = r.elapsed.Total(now)
+		r.pace.Measure(now, r.service.period())
 		a.settle()
 	case a.taken == a.reported+1:
 		r.unreported = append(r.unreported, a)

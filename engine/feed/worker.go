@@ -3,6 +3,7 @@ package feed
 import (
 	"cmp"
 	"context"
+	"time"
 
 	"podlink/engine/internal/backoff"
 	"podlink/engine/internal/call"
@@ -35,6 +36,8 @@ type worker struct {
 	err, loss, lostEarlier error
 	taken                  int64
 	reread                 bool
+	// By the reader's elapsed time: when it first answered, and when the user last finished one of its deliveries.
+	joinedAt, lastTakenAt time.Duration
 }
 
 func (w *worker) describe(err error) error {
@@ -140,6 +143,9 @@ func (w *worker) setUpstream(u *upstream) {
 		u.missed = max(earlier.missed, u.missed)
 	} else {
 		w.lostEarlier = cmp.Or(w.lostEarlier, w.loss)
+	}
+	if w.upstream == nil {
+		w.joinedAt = r.elapsed.Total(time.Now())
 	}
 	w.upstream, w.state, w.err, w.loss = u, reading, nil, nil
 	if r.final != nil {

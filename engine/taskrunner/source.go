@@ -8,6 +8,7 @@ import (
 
 	"podlink/engine/internal/syncx"
 	"podlink/engine/memory"
+	"podlink/engine/metrics"
 	"podlink/engine/status"
 	"podlink/engine/tensor"
 )
@@ -52,6 +53,8 @@ type Source struct {
 	stopAtError   bool
 	cancelled     error
 	taken, closed bool
+	blocked       int // producers that wait for room
+	busy          metrics.Stopwatch
 }
 
 // listener is a runner as its source sees it. Every method needs the lock.
@@ -151,6 +154,7 @@ func (s *Source) finish(failure error) {
 	if s.queue.final == nil && s.cancelled == nil {
 		s.queue.final = unwrapEnd(failure)
 		s.noteFailure(failure)
+		s.timeProducer()
 		s.room.Broadcast()
 		s.changed()
 	}
@@ -185,8 +189,26 @@ func (s *Source) awaitRoom(ctx context.Context) error {
 		case ctx.Err() != nil:
 			return status.Annotate(status.FromContext(ctx), "wait for room in a source")
 		}
+		s.blocked++
+		s.timeProducer()
 		s.room.Wait(ctx, &s.mu)
+		s.blocked--
+		s.timeProducer()
 	}
+}
+
+// timeProducer follows every change to whether the producer is free to work. Timing the pauses,
+// and not each element, keeps the clock off the path of a put that finds room.
+func (s *Source) timeProducer() {
+	s.busy.Set(s.runner != nil && s.blocked == 0 && s.queue.final == nil && s.cancelled == nil)
+}
+
+// Busy returns how long the producer has spent making elements: the time from the runner's start
+// to the end of the stream, less that in which it waited for room.
+func (s *Source) Busy() time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.busy.Total(time.Now())
 }
 
 // pop takes the next outcome, which must be ready.
@@ -271,6 +293,7 @@ func (s *Source) start(runner listener, options Options, roundSize int64) error 
 	if failure := s.queue.lastFailure(); failure != nil && s.isFinal(failure) {
 		s.queue.makeLastFailureFinal()
 	}
+	s.timeProducer()
 	s.room.Broadcast()
 	if s.iterator != nil {
 		go s.run()
@@ -310,6 +333,7 @@ func (s *Source) cancel(reason error) {
 		return
 	}
 	s.cancelled = reason
+	s.timeProducer()
 	for s.queue.outcomes.count > 0 {
 		s.mu.ReleaseLater(s.popElement().Batch)
 	}

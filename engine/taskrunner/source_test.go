@@ -87,6 +87,44 @@ func TestPrefetchIsBounded(t *testing.T) {
 	}
 }
 
+func TestBusyIsTheTimeSpentMakingElements(t *testing.T) {
+	for _, kind := range []string{"pulled", "pushed"} {
+		t.Run(kind, func(t *testing.T) {
+			simulate(t, func(w *world) {
+				it := &funcIterator{next: func(_ context.Context, pull int64) (tensor.Batch, error) {
+					if time.Sleep(time.Second); pull == 5 {
+						return tensor.Batch{}, ErrEnd
+					}
+					return w.number(pull), nil
+				}}
+				s := Pull(it, UnknownCardinality)
+				if kind == "pushed" {
+					s = Push(UnknownCardinality)
+				}
+				time.Sleep(time.Hour)
+				r := w.own(NewFCFS(s, Options{PrefetchElements: 2, StopAtEnd: true}))
+				if kind == "pushed" {
+					go func() {
+						defer s.End()
+						for batch, err := it.Next(w.Context()); err == nil; batch, err = it.Next(w.Context()) {
+							assert.NoError(w, s.Put(w.Context(), batch))
+						}
+					}()
+				}
+				time.Sleep(time.Second / 2)
+				assert.Equal(w, time.Second/2, s.Busy(), "in the middle of an element")
+				time.Sleep(time.Hour)
+				assert.Equal(w, 3*time.Second, s.Busy(), "with two elements queued and one waiting for room")
+				for range 6 {
+					w.ask(r, Request{})
+					time.Sleep(time.Hour)
+				}
+				assert.Equal(w, 6*time.Second, s.Busy(), "long after the end")
+			})
+		})
+	}
+}
+
 func TestEndedSourceIsNotPulledFarAhead(t *testing.T) {
 	simulate(t, func(w *world) {
 		again, once := w.counter(3), w.counter(3)
