@@ -11,6 +11,7 @@ import (
 	"podlink/engine/internal/syncx"
 	"podlink/engine/internal/timers"
 	"podlink/engine/memory"
+	"podlink/engine/metrics"
 	"podlink/engine/status"
 )
 
@@ -58,6 +59,7 @@ func (o *Options) checkAgainst(spec Spec) error {
 // Dataset reads one data set from any number of workers. Its methods may be called from any goroutine.
 type Dataset struct {
 	service    *Service
+	serial     int64
 	name       string
 	options    Options
 	keyPool    *memory.Pool
@@ -97,7 +99,7 @@ type Dataset struct {
 	check               *time.Timer
 	checkIsSet          bool
 
-	waiting, reading       stopwatch
+	waiting, reading       metrics.Stopwatch
 	taken, padded, reasked int64
 	losses                 int
 	lastLosses             []string
@@ -110,7 +112,7 @@ func (s *Service) Open(name string, addresses []string, options Options) (*Datas
 	options.ConnectTimeout = cmp.Or(options.ConnectTimeout, DefaultConnectTimeout)
 	addresses, err := parseAddresses(addresses)
 	err = cmp.Or(checkName(name), options.check(), err)
-	d := &Dataset{service: s, name: name, options: options, pace: delivery.Pace{Credit: 1}}
+	d := &Dataset{service: s, name: name, serial: s.lastSerial.Add(1), options: options, pace: delivery.Pace{Credit: 1}}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	s.mu.Lock()
@@ -166,10 +168,10 @@ func (d *Dataset) await(ctx context.Context, ready func() error) error {
 			d.changed.Wait(ctx, &d.mu)
 			continue
 		}
-		d.waiting.start(start)
+		d.waiting.Start(start)
 		d.changed.Wait(ctx, &d.mu)
 		now := time.Now()
-		d.waiting.stop(now)
+		d.waiting.Stop(now)
 		d.pace.Waited += now.Sub(start)
 		d.service.meters.readWait.Observe(now.Sub(start))
 	}
@@ -273,7 +275,7 @@ func (d *Dataset) Begin() *Pass {
 			t.retry() // what failed ahead of its epoch may work now
 		}
 		p.moves, d.current, d.passes = d.moves, p, append(d.passes, p)
-		d.reading.start(time.Now())
+		d.reading.Start(time.Now())
 		if d.closed != nil {
 			p.finish(d.closed)
 		}

@@ -165,7 +165,7 @@ func (p *Pass) finish(err error) {
 	d.mu.Later(func() { releaseBatches(keys) })
 	if i := slices.Index(d.passes, p); i >= 0 {
 		d.passes = slices.Delete(d.passes, i, i+1)
-		d.reading.stop(time.Now())
+		d.reading.Stop(time.Now())
 	}
 }
 

@@ -27,6 +27,7 @@ type Served struct {
 	service *Service
 	name    string
 	id      uint64
+	serial  int64
 	spec    Spec
 	threads int
 	pool    *memory.Pool
@@ -63,7 +64,7 @@ type stream struct {
 // Serve offers a data set under a name. The host makes its batches; see NextTask.
 func (s *Service) Serve(name string, options ServeOptions) (*Served, error) {
 	served := &Served{
-		service: s, name: name, id: random.Uint64() | 1, spec: options.Spec, threads: cmp.Or(options.Threads, 1),
+		service: s, name: name, id: random.Uint64() | 1, serial: s.lastSerial.Add(1), spec: options.Spec, threads: cmp.Or(options.Threads, 1),
 		unfinished: map[*Task]struct{}{}, stopped: make(chan struct{}), streams: map[*rpc.Session]map[uint64]*stream{},
 	}
 	err := cmp.Or(checkName(name), options.check(), checkRange("threads", served.threads, 1, MaxThreads))

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"podlink/engine/fabric"
 	"podlink/engine/link"
@@ -17,9 +18,10 @@ import (
 
 // Service is the data sets that a node serves and reads.
 type Service struct {
-	hub     *rpc.Hub
-	meters  meters
-	resolve func(ctx context.Context, address string) ([]netip.AddrPort, error)
+	hub        *rpc.Hub
+	meters     meters
+	lastSerial atomic.Int64 // of a data set or a reader, for their statistics
+	resolve    func(ctx context.Context, address string) ([]netip.AddrPort, error)
 
 	mu        sync.Mutex // no other lock is taken under it
 	closed    bool

@@ -2,6 +2,7 @@ package dataset
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"time"
 )
@@ -10,11 +11,16 @@ import (
 type Stats struct {
 	Served  []ServedStats `json:"served"`
 	Readers []ReaderStats `json:"readers"`
+	// Delegated has the ports of the workers that stand behind a name; see Service.Delegate.
+	Delegated map[string][]uint16 `json:"delegated,omitempty"`
 }
 
 // Stats returns the current figures.
 func (s *Service) Stats() Stats {
 	stats := Stats{Served: []ServedStats{}, Readers: []ReaderStats{}}
+	s.mu.Lock()
+	stats.Delegated = maps.Clone(s.delegated)
+	s.mu.Unlock()
 	served, readers := s.members()
 	for _, each := range served {
 		stats.Served = append(stats.Served, each.Stats())
@@ -29,13 +35,15 @@ func (s *Service) Stats() Stats {
 
 // ServedStats describes a served data set at one moment.
 type ServedStats struct {
+	// ID tells a node's data sets and readers from earlier ones, and from others of the same name.
+	ID   int64  `json:"id"`
 	Name string `json:"name"`
 	Description
 	// Made counts the batches from the source, sent or not, and Failed the calls that gave none.
 	Made      int64 `json:"made"`
 	MadeBytes int64 `json:"made_bytes"`
 	Failed    int64 `json:"failed"`
-	// SourceSeconds is the time that the host's threads have spent on tasks.
+	// SourceSeconds is the time that the host's threads have spent on tasks, finished or not.
 	SourceSeconds float64 `json:"source_seconds"`
 	// Queued counts the orders that are not answered yet.
 	Queued     int  `json:"queued"`
@@ -49,8 +57,15 @@ func (s *Served) Stats() ServedStats {
 	defer s.mu.Unlock()
 	stats := ServedStats{
 		Name: s.name, Description: s.spec.Description(), Made: s.made, MadeBytes: s.madeBytes, Failed: s.failed,
-		SourceSeconds: s.spent.Seconds(), Queued: len(s.unfinished), Draining: s.draining,
+		ID: s.serial, Queued: len(s.unfinished), Draining: s.draining,
 	}
+	spent := s.spent
+	for t := range s.unfinished {
+		if !t.begun.IsZero() {
+			spent += time.Since(t.begun)
+		}
+	}
+	stats.SourceSeconds = spent.Seconds()
 	for _, streams := range s.streams {
 		stats.OpenSplits += len(streams)
 	}
@@ -59,6 +74,7 @@ func (s *Served) Stats() ServedStats {
 
 // ReaderStats describes a reader at one moment.
 type ReaderStats struct {
+	ID    int64  `json:"id"`
 	Name  string `json:"name"`
 	Epoch int64  `json:"epoch"`
 	// Taken counts the batches that the user has had, and Padded those of them that only filled its steps.
@@ -96,9 +112,9 @@ func (d *Dataset) Stats() ReaderStats {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	now := time.Now()
-	elapsed, waited := d.reading.total(now), d.waiting.total(now)
+	elapsed, waited := d.reading.Total(now), d.waiting.Total(now)
 	stats := ReaderStats{
-		Name: d.name, Epoch: d.start.epoch, Taken: d.taken, Padded: d.padded, Reasked: d.reasked,
+		ID: d.serial, Name: d.name, Epoch: d.start.epoch, Taken: d.taken, Padded: d.padded, Reasked: d.reasked,
 		WaitSeconds: waited.Seconds(), ElapsedSeconds: elapsed.Seconds(), WaitShare: min(1, perSecond(waited.Seconds(), elapsed)),
 		Losses: d.losses, LastLosses: append([]string{}, d.lastLosses...), Workers: []WorkerStats{},
 	}
@@ -123,30 +139,4 @@ func perSecond(amount float64, elapsed time.Duration) float64 {
 		return 0
 	}
 	return amount / elapsed.Seconds()
-}
-
-// stopwatch adds up the time in which it has been started more often than stopped.
-type stopwatch struct {
-	running int
-	since   time.Time
-	sum     time.Duration
-}
-
-func (s *stopwatch) start(now time.Time) {
-	if s.running++; s.running == 1 {
-		s.since = now
-	}
-}
-
-func (s *stopwatch) stop(now time.Time) {
-	if s.running--; s.running == 0 {
-		s.sum += now.Sub(s.since)
-	}
-}
-
-func (s *stopwatch) total(now time.Time) time.Duration {
-	if s.running > 0 {
-		return s.sum + now.Sub(s.since)
-	}
-	return s.sum
 }

@@ -217,7 +217,7 @@ func (w *worker) consider(session *rpc.Session, m offer, leave context.CancelFun
 		w.setState(delegating, nil) // one node has several addresses
 	default:
 		if w.session == nil {
-			w.joinedAt = d.reading.total(time.Now())
+			w.joinedAt = d.reading.Total(time.Now())
 		}
 		w.session, w.served, w.threads, w.leave, w.loss, w.pace = session, m.served, m.threads, leave, nil, 0
 		w.setState(reading, nil)
