@@ -83,6 +83,7 @@ func (d *Dataset) LoadState(ctx context.Context, text []byte) error {
 func parseStates(text []byte, name string) ([]state, error) {
 	each := []json.RawMessage{text}
 	if bytes.HasPrefix(bytes.TrimSpace(text), []byte("[")) {
+		each = nil // or it would be decoded over the text
 		if err := json.Unmarshal(text, &each); err != nil || len(each) == 0 {
 			return nil, invalid("the list of states is empty, or is not JSON")
 		}

@@ -2,11 +2,14 @@
 
 import contextlib
 import itertools
+import threading
 import time
 import types
 from collections.abc import Callable, Generator, Iterator
 from ctypes import POINTER, c_bool, c_int64, c_uint64
 from typing import Any
+
+import numpy as np
 
 from podlink._batch.decoding import decode_list
 from podlink._batch.encoding import CBatchList, Packer
@@ -16,6 +19,7 @@ from podlink._ffi.native import HANDLE, CError, Sized, function
 from podlink._ffi.threads import Thread, block_signals, unblock_signals
 from podlink._source.iterables import begin, to_full_length
 from podlink._source.pump import describe_failure
+from podlink._source.stage import Stage, kind_of
 from podlink.errors import Error
 
 
@@ -45,12 +49,64 @@ _finish = function("PodlinkTaskFinish", HANDLE, c_bool, POINTER(CError))
 _GROUP_BYTES = 512 << 10
 _GROUP_TENSORS = 4096
 _GROUP_SECONDS = 0.004
+# A task of at least this many batches is worth a stage, which holds as much as a task can have.
+_STAGED_COUNT = 16
+_STAGE_ROWS, _STAGE_BYTES = 1024, 1 << 20
 
 _Values = Generator[Any, None, None]
 
 
+class _Staging(threading.local):
+    """The kind of array with which the thread's last task began, and a stage once that repeats."""
+
+    kind: tuple[Any, ...] | None = None
+    stage: Stage | None = None
+
+    def stage_for(self, value: Any) -> Stage | None:
+        if (kind := kind_of(value)) is None or kind != self.kind:
+            self.kind, self.stage = kind, None
+        elif self.stage is None:
+            self.stage = Stage(value, _STAGE_ROWS, _STAGE_BYTES, lend=True)
+        else:
+            self.stage.renew()
+        return self.stage
+
+
+_staging = _Staging()
+
+
 def _fill(task: HANDLE, values: Iterator[Any], count: int) -> bool:
     """Puts values until the task has enough, or returns True at their end."""
+    if count < _STAGED_COUNT:
+        return _fill_varied(task, values, count)
+    for first in values:
+        values = itertools.chain([first], values)
+        if stage := _staging.stage_for(first):
+            return _fill_alike(task, values, count, stage)
+        return _fill_varied(task, values, count)
+    return True
+
+
+def _fill_alike(task: HANDLE, values: Iterator[Any], count: int, stage: Stage) -> bool:
+    rows, filled, most, now = stage.rows, 0, min(count, stage.capacity), time.monotonic
+    array, dtype, shape, due = np.ndarray, rows.dtype, rows.shape[1:], now() + _GROUP_SECONDS
+    try:
+        for value in values:
+            if type(value) is not array or value.shape != shape or value.dtype != dtype:
+                break
+            rows[filled] = value
+            filled += 1
+            if filled == most or now() > due:
+                return False
+        else:
+            return True
+    finally:
+        stage.filled = filled
+        _put(task, stage.unsent(), c_bool())
+    return _fill_varied(task, itertools.chain([value], values), count - filled)
+
+
+def _fill_varied(task: HANDLE, values: Iterator[Any], count: int) -> bool:
     more, now = c_bool(True), time.monotonic
     while more:
         group, due, full = Packer(owner_of), now() + _GROUP_SECONDS, False
