@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from feed import contenders
-from harness import Process, Sample, Target, compare, summarize, take_turns
+from harness import Process, Sample, Target, summarize, take_turns
 from suite_feed import FABRICS, FIRST_COME, TF, Field
 
 import podlink
@@ -124,11 +124,12 @@ def resuming(settings, work):
     with Process(SmallWorker) as worker, Process(SmallTrainer, worker.call("address")) as trainer:
 
         def turn(step):
-            return Sample(1e3 * np.median([trainer.call("resume", step) for _ in range(21)]))
+            return Sample(1e3 * trainer.call("resume", step))
 
         turns = {f"at step {s:,}": functools.partial(turn, s) for s in (EARLY_STEP, LATE_STEP)}
         early, late = turns
-        return compare(settings, work, "ms", turns, [Target(late, early, at_most=1.1)])
+        samples = take_turns(turns, 40 * settings.turns)
+    return summarize(work, "ms", samples, [Target(late, early, at_most=1.1)])
 
 
 def run(settings):
