@@ -250,8 +250,8 @@ func TestANameThatIsServedAnewIsCheckedAgain(t *testing.T) {
 	w := serve(t, source{length: 100})
 	p := open(t, Options{Prefetch: 1}, w).Begin()
 	take(t, p, 3)
-	w.Served.Close()
-	w.node.serve(source{length: 99})
+	w.Close()
+	w.serve(source{length: 99})
 	testkit.RequireCode(t, status.FailedPrecondition, testkit.ErrOf(takeUntil(t, p, -1)), "length 100", "length 99")
 }
 

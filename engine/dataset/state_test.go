@@ -29,7 +29,7 @@ func TestAResumedPassIsTheRestOfTheSamePass(t *testing.T) {
 			from.lengths = rapid.SliceOfN(rapid.Int64Range(min(1, o.Steps), 5), 1, 12).Draw(r, "lengths")
 		}
 		w := host.serve(from)
-		defer w.Served.Close()
+		defer w.Close()
 		d := reader.open(o, w)
 		require.NoError(r, d.SetEpoch(3))
 		want := rest(t, d.Begin())
@@ -66,7 +66,7 @@ func TestEachBatchComesOnceAcrossChangesOfWorldSize(t *testing.T) {
 			from.lengths = rapid.SliceOfN(rapid.Int64Range(0, 5), 1, 12).Draw(r, "lengths")
 		}
 		w := host.serve(from)
-		defer w.Served.Close()
+		defer w.Close()
 		var got []label
 		var states []string
 		for job := range 4 {
