@@ -64,14 +64,16 @@ class Keys:
 
     def _fetch(self, first: int, count: int) -> None:
         skip = max(0, first - self._read)
+        wanted = itertools.islice(self._numbered, skip, skip + count)
         try:
-            self._unsent.extend(itertools.islice(self._numbered, skip, skip + count))
-            self._read += skip + count
-            if len(self._unsent) < count:
-                self._total = next(self._counter)
+            self._unsent += wanted  # no call, so any exception has passed through the keys
         except BaseException as failure:
             self._failure = failure
             raise
+        self._read += skip + count
+        if len(self._unsent) < count:
+            for self._total in self._counter:  # noqa: B020 (a handler could run after next())
+                break
 
     def _send(self, reader: Handle, timeout: float | None) -> tuple[int, int]:
         first = self._unsent[0][1] if self._unsent else self._total or 0
