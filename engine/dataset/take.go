@@ -27,6 +27,7 @@ func (p *Pass) Next(ctx context.Context) (tensor.Batch, error) {
 	}
 	batch, err := d.service.handOut(p.tracks[0].held[0].Batch)
 	if err == nil {
+		p.peeked = 0 // a Peek may have returned during the wait
 		p.takeFirst()
 	}
 	return batch, err
