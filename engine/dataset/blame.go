@@ -27,10 +27,26 @@ type loss struct {
 
 // blame is the record of the workers that died while they owed a track's batches.
 type blame struct {
-	// shared fall on the batches before until, and own on the next one alone.
-	shared, own []*loss
-	until       int64
-	small       bool
+	// shared fall on several batches, and own on the next one alone.
+	shared []sharedLoss
+	own    []*loss
+	small  bool
+}
+
+// sharedLoss falls on the batches before until.
+type sharedLoss struct {
+	*loss
+	until int64
+}
+
+// sharedFrom returns those of the shared losses that fall on a position or a later one.
+func (b *blame) sharedFrom(position int64) (shared []sharedLoss) {
+	for _, l := range b.shared {
+		if position < l.until {
+			shared = append(shared, l)
+		}
+	}
+	return shared
 }
 
 // charge records a loss against the track of an attempt that has orders out. Workers that were asked side
@@ -41,23 +57,19 @@ func (a *attempt) charge(l *loss) {
 	case a.alone:
 		t.own = append(t.own, l)
 	default:
-		t.shared, t.until = append(t.shared, l), max(t.until, t.next+int64(a.owed))
+		t.shared = append(t.shared, sharedLoss{l, t.next + int64(a.owed)})
 		t.small = t.split < 0 && a.worker.owed <= fewBatches
 	}
 }
 
 // acquit follows the arrival of a batch.
-func (t *track) acquit() {
-	if t.own = nil; t.next >= t.until {
-		t.shared = nil
-	}
-}
+func (t *track) acquit() { t.shared, t.own = t.sharedFrom(t.next), nil }
 
-func (b *blame) losses() []*loss {
-	if b.shared == nil && b.own == nil {
-		return nil
+func (b *blame) losses() (losses []*loss) {
+	for _, l := range b.shared {
+		losses = append(losses, l.loss)
 	}
-	return slices.DeleteFunc(slices.Concat(b.shared, b.own), func(l *loss) bool { return l.cleared })
+	return slices.DeleteFunc(append(losses, b.own...), func(l *loss) bool { return l.cleared })
 }
 
 func (b *blame) deaths() int { return len(b.losses()) }

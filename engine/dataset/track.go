@@ -129,9 +129,7 @@ func (t *track) admit(a *arrival) {
 func (t *track) cut(n int) *track {
 	at := t.next + int64(n)
 	rest := &track{pass: t.pass, split: -1, taken: at, next: at, limit: t.limit}
-	if at < t.until {
-		rest.blame = blame{shared: slices.Clone(t.shared), until: t.until, small: t.small}
-	}
+	rest.blame = blame{shared: t.sharedFrom(at), small: t.small}
 	t.limit = at
 	return rest
 }

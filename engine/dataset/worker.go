@@ -219,6 +219,9 @@ func (w *worker) consider(session *rpc.Session, m offer, leave context.CancelFun
 		if w.session == nil {
 			w.joinedAt = d.reading.Total(time.Now())
 		}
+		if w.loss != nil && w.served == m.served {
+			w.loss.cleared = true // it was only out of reach
+		}
 		w.session, w.served, w.threads, w.leave, w.loss, w.pace = session, m.served, m.threads, leave, nil, 0
 		w.setState(reading, nil)
 		if w.newcomer = m.spec.Splits; w.newcomer {
