@@ -71,6 +71,7 @@ func (a *attempt) order(count int, alone bool, now time.Time) {
 	if w.owed == 0 {
 		w.since = now
 	}
+	w.orders++
 	w.owed += m.count
 	if a.orders == 0 {
 		a.startClock(now)
@@ -118,6 +119,7 @@ func (a *attempt) settle(m *order, reply made, err error) {
 		}
 		a.orders--
 		a.owed -= m.count
+		w.orders--
 		w.owed -= m.count
 		w.reserved = w.reserved && w.owed > 0
 		if err == nil {

@@ -173,8 +173,8 @@ func (t *track) scheduleSplit(chunk, window int, now time.Time) {
 		chunk, window = 1, len(t.held)+min(1, window-len(t.held))
 	}
 	for _, a := range t.attempts {
-		for a.inReach() && (len(t.held)+a.owed+chunk <= window || len(t.held)+a.owed == 0) {
-			if w := a.worker; w.reserved || alone && w.owed > 0 {
+		for a.inReach() && (t.arrived()+a.owed+chunk <= window || len(t.held)+a.owed == 0) {
+			if w := a.worker; w.isFull() || alone && w.owed > 0 {
 				a.block(now)
 				break
 			}
@@ -196,7 +196,7 @@ func (d *Dataset) choose(t *track, now time.Time, cost func(w *worker, pace time
 	var least time.Duration
 	for _, final := range []bool{false, true} {
 		for _, w := range d.usable {
-			if w.reserved || !t.couldUse(w, now) {
+			if w.isFull() || !t.couldUse(w, now) {
 				continue
 			}
 			switch c := max(cost(w, w.paceAt(now)), 1); {

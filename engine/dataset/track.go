@@ -53,6 +53,15 @@ func (t *track) isUntouched() bool {
 // needsWork reports whether there is anything left to order.
 func (t *track) needsWork() bool { return t.next < t.limit && t.failure == nil }
 
+// arrived counts the batches that have come and are not taken.
+func (t *track) arrived() int {
+	count := len(t.held)
+	for _, a := range t.early {
+		count += len(a.batches)
+	}
+	return count
+}
+
 // name says which batch is at a position.
 func (t *track) name(position int64) string {
 	if t.split < 0 {

@@ -17,8 +17,12 @@ import (
 	"podlink/engine/status"
 )
 
-// keptLosses bounds ReaderStats.LastLosses.
-const keptLosses = 16
+const (
+	// keptLosses bounds ReaderStats.LastLosses.
+	keptLosses = 16
+	// maxOrders bounds those that a worker has not answered, so that its link has room for other calls.
+	maxOrders = rpc.MaxCalls / 8
+)
 
 // workerState is where a reader stands with one address.
 type workerState string
@@ -51,11 +55,11 @@ type worker struct {
 	leave   context.CancelFunc
 	loss    *loss // the break that it has not come back from
 
-	// It owes that many batches, and has that many splits open. If it is reserved it gets no more orders.
-	owed, streams int
-	reserved      bool
-	newcomer      bool   // it has joined and may need splits
-	placed        uint64 // Dataset.placed as of its latest attempt
+	// It has that many orders, owed batches and open splits. If it is reserved it gets no more orders.
+	orders, owed, streams int
+	reserved              bool
+	newcomer              bool   // it has joined and may need splits
+	placed                uint64 // Dataset.placed as of its latest attempt
 	// since is its latest answer, or the order that ended its idleness. That answer took latency, and
 	// a batch takes about pace.
 	since         time.Time
@@ -65,6 +69,9 @@ type worker struct {
 	spent    time.Duration
 	joinedAt time.Duration // on the data set's clock of reading
 }
+
+// isFull reports whether the worker must answer before it gets another order.
+func (w *worker) isFull() bool { return w.reserved || w.orders >= maxOrders }
 
 func (w *worker) setState(state workerState, err error) {
 	d := w.dataset
