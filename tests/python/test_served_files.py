@@ -13,7 +13,7 @@ from test_cli import _scratch, ending, read, run, served, started  # noqa: F401
 import podlink
 from podlink import _demo_task
 from podlink._files import arrays as files
-from podlink._files import npy
+from podlink._files import stored
 from podlink._files.arrays import ArrayFile
 
 # ruff: noqa: F811 (the fixtures above)
@@ -91,13 +91,12 @@ def test_a_file_need_not_fit_in_memory(node):
     [slice(5, 37), slice(19_990, 20_022), slice(1, 90, 3), [3, 1, 2, 0], [19_999, 0, 7000]],
     ids=str,
 )
-def test_rows_are_read_from_the_disk(monkeypatch, order, dtype, rows):
-    monkeypatch.setattr(files, "_LOADED_BYTES", 0)
+def test_rows_are_read_from_the_disk(order, dtype, rows):
     array = np.arange(20_000 * 6).reshape(-1, 2, 3).astype(dtype, order=order)
     np.save("a.npy", array)
-    stored = ArrayFile("a.npy").open(["data"])["data"]
-    got = stored[rows if isinstance(rows, slice) else np.array(rows)]
-    assert isinstance(stored, npy.StoredArray)
+    left = ArrayFile("a.npy").open(["data"])["data"]
+    got = left[rows if isinstance(rows, slice) else np.array(rows)]
+    assert isinstance(left, stored.StoredArray)
     assert (got.dtype, got.tolist()) == (dtype[1:], array[rows].tolist())
 
 

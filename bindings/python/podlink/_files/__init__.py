@@ -1,1 +1,1 @@
-"""Reads the .npy and .npz files that `podlink serve` and the demo take."""
+"""Reads the .npy, .npz and .safetensors files that `podlink serve` and the demo take."""

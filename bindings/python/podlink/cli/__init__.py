@@ -22,7 +22,7 @@ _EPILOG = """\
 `podlink COMMAND --help` describes a command.
 
 Exit codes: 0 success, 1 the work failed, 2 a mistake in the arguments or files,
-130 Ctrl-C, 143 SIGTERM."""
+130 Ctrl-C, 143 SIGTERM (but 0 if that drains a data set)."""
 
 
 class _Parser(argparse.ArgumentParser):

@@ -5,7 +5,7 @@ import codecs
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from podlink.errors import Code, Error
@@ -49,6 +49,12 @@ def byte_count(typed: str) -> int:
         if nbytes := int(float(number) * step**power):
             return nbytes
     raise argparse.ArgumentTypeError(f"{typed!r} is not a size such as 4096, 64KiB or 1.5GB")
+
+
+def first_given(arguments: argparse.Namespace, options: Iterable[str]) -> str | None:
+    """The flag of the first of these options that was typed. Their defaults must be None."""
+    given = (option for option in options if getattr(arguments, option) is not None)
+    return next(("--" + option.replace("_", "-") for option in given), None)
 
 
 def _secret_in(path: str) -> bytes:
