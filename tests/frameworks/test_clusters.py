@@ -65,3 +65,14 @@ def test_ray_actors_learn_every_batch_once_though_two_are_restarted():
     assert re.search("trainers restarted: [12]\n", output)
     assert "2000 of 2000 batches were learnt exactly once" in output
     assert "weights [3.0, -2.0, 0.5]" in output
+
+
+def test_a_data_set_on_pre_empted_ray_actors_gives_the_batches_of_an_undisturbed_run():
+    with tempfile.TemporaryDirectory() as folder:
+        output = run_python(EXAMPLES / "ray_dataset.py", RAY_TMPDIR=folder)
+    runs = re.findall(r"(\S+) run: (\d+) batches from (\d+) processes, digest (\w+)", output)
+    (calm, count, processes, digest), (disturbed, *figures) = runs
+    assert (calm, disturbed, count) == ("undisturbed", "pre-empted", "300")
+    assert figures[::2] == [count, digest]
+    assert int(processes) <= 2 < int(figures[1])
+    assert "the same weights: [3.0, -2.0, 0.5]" in output
