@@ -345,9 +345,11 @@ def test_a_peers_text_cannot_steer_the_terminal(run, node, words):
     node.serve(name, [1])
     node.allocate_cache(name, 1, (1,), "uint8")
     node.expose(name, print)
+    node.serve_dataset(name, print, length=1, version=name)
     output = status(run, node.address, "--interval", "0", *words)
     assert all(line.isprintable() for line in output.split("\n"))
-    assert output.count(json.dumps(name) if words else r"é\x1b[2J\x9b\x07\r\n\x7f\u202e") == 3
+    shown = json.dumps(name) if words else r"é\x1b[2J\x9b\x07\r\n\x7f\u202e"
+    assert output.count(shown) == (5 if words else 7)
 
 
 def test_status_of_another_release(run, node, monkeypatch):

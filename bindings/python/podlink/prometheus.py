@@ -1,6 +1,7 @@
 """A collector for prometheus_client, which the extra `prometheus` installs."""
 
 import contextlib
+import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,11 +9,15 @@ from typing import Any
 from prometheus_client import Metric, registry
 from prometheus_client.utils import floatToGoString
 
+from podlink._training.epochs import without_epoch
+from podlink._training.pace import Reading, Serving, readings, servings
 from podlink.errors import Error
 from podlink.node import Node
 
 # A family's name and type, then the sample's suffix, labels and value.
 _Sample = tuple[str, str, str, dict[str, str], float]
+# A series, as its family's name and its labels.
+_Series = tuple[str, tuple[tuple[str, str], ...]]
 
 
 class Collector(registry.Collector):
@@ -22,23 +27,76 @@ class Collector(registry.Collector):
     """
 
     def __init__(self, *nodes: Node) -> None:
-        self._nodes = nodes
+        self._paces = {node: _Pace() for node in nodes}
+        self._lock = threading.Lock()  # a later scrape must not take in earlier statistics
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, Metric] = {}
-        for stats in self._stats():
-            node = stats["address"] or f"cluster-{stats['cluster_id']}"
-            for name, kind, suffix, labels, value in _samples(stats):
+        with self._lock:
+            nodes = list(self._samples())
+        for node, samples in nodes:
+            for name, kind, suffix, labels, value in samples:
                 full = f"podlink_{name}"
                 if full not in families:
                     families[full] = Metric(full, name.replace("_", " "), kind)
                 families[full].add_sample(full + suffix, {"node": node, **labels}, value)
         return families.values()
 
-    def _stats(self) -> Iterator[dict[str, Any]]:
-        for node in self._nodes:
+    def _samples(self) -> Iterator[tuple[str, list[_Sample]]]:
+        for node, pace in self._paces.items():
             with contextlib.suppress(Error):  # it is closed
-                yield node.stats()
+                stats = node.stats()
+                label = stats["address"] or f"cluster-{stats['cluster_id']}"
+                yield label, [*_samples(stats), *pace.samples(stats)]
+
+
+class _Pace:
+    """The series of one node's feeds and data sets.
+
+    Readers of one name share a series, as do the epochs of a feed. So that its counters do not fall
+    when one of them closes, they keep that one's part for as long as the series has any other.
+    """
+
+    def __init__(self) -> None:
+        self._parts: dict[_Series, dict[int, float]] = {}  # at the last scrape, by id
+        self._totals: dict[_Series, float] = {}
+
+    def samples(self, stats: dict[str, Any]) -> Iterator[_Sample]:
+        parts: dict[_Series, dict[int, float]] = {}
+        for each, name, labels, value in _figures(stats):
+            subject = without_epoch(each.name) if each.kind == "feed" else each.name
+            series = name, (("kind", each.kind), ("name", subject), *labels.items())
+            parts.setdefault(series, {})[each.id] = value
+        totals = {}
+        for series, values in parts.items():
+            name, labels = series[0], dict(series[1])
+            if name.endswith("_total"):
+                earlier = self._parts.get(series, {})
+                rises = (max(0, value - earlier.get(key, 0)) for key, value in values.items())
+                totals[series] = self._totals.get(series, 0) + sum(rises)
+                yield name.removesuffix("_total"), "counter", "_total", labels, totals[series]
+            else:
+                yield name, "gauge", "", labels, values[max(values)]  # that of the newest
+        self._parts, self._totals = parts, totals
+
+
+def _figures(
+    stats: dict[str, Any],
+) -> Iterator[tuple[Reading | Serving, str, dict[str, str], float]]:
+    for served in servings(stats):
+        yield served, "served_batches_total", {}, served.batches
+        yield served, "served_source_seconds_total", {}, served.source_seconds
+    for reader in readings(stats):
+        yield reader, "reader_batches_total", {}, reader.batches
+        yield reader, "reader_wait_seconds_total", {}, reader.wait_seconds
+        yield reader, "reader_elapsed_seconds_total", {}, reader.elapsed_seconds
+        yield reader, "reader_wait_share", {}, reader.wait_share
+        for address, worker in reader.workers.items():
+            labels = {"worker": address}
+            yield reader, "reader_worker_batches_total", labels, worker.batches
+            yield reader, "reader_worker_batches_per_second", labels, worker.batches_per_second
+            if worker.source_seconds is not None:
+                yield reader, "reader_worker_source_seconds_total", labels, worker.source_seconds
 
 
 def _samples(stats: dict[str, Any]) -> Iterator[_Sample]:

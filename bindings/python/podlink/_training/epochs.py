@@ -4,6 +4,7 @@ Each has a name of its own, so that a trainer which comes late still finds the e
 """
 
 import inspect
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,6 +16,11 @@ from podlink.feeds import Feed
 
 def epoch_name(name: str, epoch: int) -> str:
     return f"{name}/{epoch}" if epoch else name
+
+
+def without_epoch(name: str) -> str:
+    """Undoes epoch_name."""
+    return re.sub(r"(?<=.)/[0-9]+\Z", "", name)
 
 
 def set_epoch(source: object, epoch: int) -> None:

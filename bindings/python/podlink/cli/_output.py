@@ -29,6 +29,10 @@ def rate(bytes_per_second: float) -> str:
     return _scaled(bytes_per_second, 1000, ("B/s", "kB/s", "MB/s", "GB/s"))
 
 
+def duration(seconds: float) -> str:
+    return _scaled(seconds * 1e6, 1000, ("us", "ms", "s"))
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     """Indented lines with the columns aligned, or none if there is no row."""
     cells = [list(header), *([printable(cell) for cell in row] for row in rows)]

@@ -2,15 +2,19 @@
 
 import argparse
 import datetime
+import functools
 import json
 import time
+from collections.abc import Callable
 from typing import Any
 
 from podlink.cli._options import add_network_arguments, open_node, seconds
 from podlink.cli._output import printable, rate, size, table
+from podlink.cli._pace import pace
 from podlink.errors import Code, Error
+from podlink.node import Node
 
-SUMMARY = "Shows a running node's links, feeds, caches and rates."
+SUMMARY = "Shows a running node: whether its trainer waits, its workers, links and caches."
 DETAILS = """\
 It links like any peer, so it needs the node's secret or a certificate.
 
@@ -24,6 +28,8 @@ _Stats = dict[str, Any]
 _WORK = {
     "batches served": ("feed_batches_served_total", "feed_served_bytes_total"),
     "batches read": ("feed_batches_read_total", "feed_read_bytes_total"),
+    "data set batches made": ("dataset_batches_made_total", "dataset_made_bytes_total"),
+    "data set batches read": ("dataset_batches_read_total", "dataset_read_bytes_total"),
     "KV pulls": ("kv_pull_succeeded_total", "kv_pull_bytes_total"),
     "KV pushes": ("kv_push_succeeded_total", "kv_push_bytes_total"),
     "KV pushes received": ("kv_receive_succeeded_total", "kv_receive_bytes_total"),
@@ -35,6 +41,8 @@ _FAULTS = {
     "workers lost": "feed_workers_lost_total",
     "sources failed": "feed_sources_failed_total",
     "feeds read again after their end": "feed_rereads_total",
+    "data set workers lost": "dataset_workers_lost_total",
+    "data set batches failed": "dataset_batches_failed_total",
     "handshakes refused": "fabric_handshakes_refused_total",
     "checksum failures": "fabric_checksum_failures_total",
     "holds expired": "kv_holds_expired_total",
@@ -57,14 +65,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_network_arguments(parser, "on hccl, the address to dial from")
 
 
+def _same_run(before: _Stats | None, after: _Stats) -> _Stats | None:
+    """The earlier statistics, unless the node has restarted since."""
+    if before and before.get("cluster_id") == after["cluster_id"]:
+        return before if before["uptime_seconds"] < after["uptime_seconds"] else None
+    return None
+
+
+def _fetch(node: Node, arguments: argparse.Namespace) -> _Stats:
+    """A node's statistics, with those of the worker processes that it supervises."""
+    stats = node.remote_stats(arguments.address, arguments.timeout)
+    host = arguments.address.rpartition(":")[0].strip()
+    for ports in stats.get("datasets", {}).get("delegated", {}).values():
+        for address in (f"{host}:{port:d}" for port in ports):
+            try:
+                theirs = node.remote_stats(address, arguments.timeout)
+            except Error as error:
+                theirs = {"error": str(error)}
+            stats.setdefault("processes", {})[address] = theirs
+    return stats
+
+
+def _pace(before: _Stats | None, stats: _Stats) -> list[str]:
+    lines = pace(before, stats)
+    earlier = (before or {}).get("processes", {})
+    for address, theirs in stats.get("processes", {}).items():
+        if "error" in theirs:
+            lines.append(printable(f"  the worker at {address} does not answer: {theirs['error']}"))
+        else:
+            lines += pace(_same_run(earlier.get(address), theirs), theirs, f" at {address}")
+    return lines
+
+
 def _rates(before: _Stats | None, after: _Stats) -> _Stats:
-    """How fast each counter rose. After a restart, that is since the start."""
+    """How fast each counter rose."""
     elapsed, earlier = after["uptime_seconds"], {}
-    if (
-        before
-        and before["cluster_id"] == after["cluster_id"]
-        and before["uptime_seconds"] < elapsed
-    ):
+    if before:
         elapsed, earlier = elapsed - before["uptime_seconds"], before["metrics"]["counters"]
     counters = after["metrics"]["counters"].items()
     rises = {name: (value - earlier.get(name, 0)) / elapsed for name, value in counters}
@@ -100,6 +136,35 @@ def _read(stats: _Stats) -> list[str]:
         for w in reader["workers"] or []
     )
     return table(("NAME", "MODE", "WORKER", "FABRIC", "STATE", "TAKEN"), rows)
+
+
+def _datasets(stats: _Stats, side: str) -> list[_Stats]:
+    return stats.get("datasets", {}).get(side) or []  # an older node has none
+
+
+def _datasets_served(stats: _Stats) -> list[str]:
+    def row(served: _Stats) -> list[object]:
+        splits = served["splits"]
+        extent = f"{served['length']} batches" if splits is None else f"{splits} splits"
+        counts = (served[key] for key in ("made", "failed", "queued"))
+        state = "draining" if served["draining"] else "serving"
+        return [served["name"], extent, *counts, state, served["version"]]
+
+    header = ("NAME", "SIZE", "MADE", "FAILED", "QUEUED", "STATE", "VERSION")
+    return table(header, map(row, _datasets(stats, "served")))
+
+
+def _datasets_read(stats: _Stats) -> list[str]:
+    rows = (
+        [
+            *(reader[key] for key in ("name", "epoch")),
+            *(worker[key] for key in ("address", "fabric", "state", "batches")),
+            f"{worker['error']:.300}",
+        ]
+        for reader in _datasets(stats, "readers")
+        for worker in reader["workers"] or []
+    )
+    return table(("NAME", "EPOCH", "WORKER", "FABRIC", "STATE", "BATCHES", "ERROR"), rows)
 
 
 def _caches(stats: _Stats) -> list[str]:
@@ -148,18 +213,22 @@ def _faults(stats: _Stats) -> list[str]:
     return table(("FAULT", "TOTAL"), rows)
 
 
-def render(stats: _Stats) -> str:
+def render(before: _Stats | None, stats: _Stats) -> str:
     uptime = datetime.timedelta(seconds=round(stats["uptime_seconds"]))
     mapped = size(stats["memory"]["mapped_bytes"])
     title = f"node {stats['address']}: fabric {stats['fabric']}, up {uptime}, {mapped} mapped"
-    sections = {
+    period = f"over {stats['rates']['seconds']:.1f} s"
+    sections: dict[str, Callable[[_Stats], list[str]]] = {
+        f"pace {period}": functools.partial(_pace, before),
         "links": _links,
         "feeds served": _served,
         "feeds read": _read,
+        "data sets served": _datasets_served,
+        "data sets read": _datasets_read,
         "caches": _caches,
         "caches read": _sources,
         "other services": _services,
-        f"rates over {stats['rates']['seconds']:.1f} s": _work,
+        f"rates {period}": _work,
         "faults": _faults,
     }
     lines = [printable(title)]
@@ -169,17 +238,22 @@ def render(stats: _Stats) -> str:
     return "\n".join(lines)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def _report(arguments: argparse.Namespace) -> str:
     with open_node(arguments) as node:
-        before, stats = None, node.remote_stats(arguments.address, arguments.timeout)
+        before, stats = None, _fetch(node, arguments)
         if arguments.interval:
             time.sleep(arguments.interval)
-            before, stats = stats, node.remote_stats(arguments.address, arguments.timeout)
+            before, stats = stats, _fetch(node, arguments)
         own_id = node.stats()["cluster_id"]
+    before = _same_run(before, stats)
+    stats["links"] = [link for link in stats["links"] if link["cluster_id"] != own_id]
+    stats["rates"] = _rates(before, stats)
+    return json.dumps(stats, indent=2) if arguments.json else render(before, stats)
+
+
+def run(arguments: argparse.Namespace) -> int:
     try:
-        stats["links"] = [link for link in stats["links"] if link["cluster_id"] != own_id]
-        stats["rates"] = _rates(before, stats)
-        report = json.dumps(stats, indent=2) if arguments.json else render(stats)
+        report = _report(arguments)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise Error(
             Code.UNIMPLEMENTED,
