@@ -36,10 +36,10 @@ func (a *attempt) delay(now time.Time) time.Duration {
 	return a.debt + now.Sub(a.since) - muchSlower*typical*time.Duration(a.queued)
 }
 
-// patience doubles with each worker that was asked in vain, since the batch itself may be slow. A split
+// patience grows fourfold with each worker that was asked in vain, since the batch itself may be slow. A split
 // is also given the time that another worker would need to reach its position.
 func (t *track) patience() time.Duration {
-	patience := timers.DatasetPatience << min(t.hedges, 16)
+	patience := timers.DatasetPatience << min(2*t.hedges, 16)
 	if t.split >= 0 {
 		patience += time.Duration(min(float64(t.next)*float64(t.dataset().typical), float64(time.Hour)))
 	}

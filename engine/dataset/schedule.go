@@ -15,6 +15,8 @@ const (
 	// A worker that has been idle for staleAfter of its answers is tried as if it were fast. If it
 	// is still slow, that costs the user one part in as many.
 	staleAfter = 20
+	// stretch is how many windows ahead idle workers go while the next batch is missing.
+	stretch = 8
 	// muchSlower is the ratio of paces from which a worker counts as slow.
 	muchSlower = 4
 )
@@ -109,15 +111,18 @@ func (p *Pass) scheduleRuns(window int, now time.Time) (spare int) {
 		if alone {
 			n = 1
 		}
-		// The first one is ordered whatever the window, which may have shrunk.
-		if t.next > p.step && t.next-p.step+int64(n) > int64(window) || !t.mayRetry(now) {
+		ahead := t.next - p.step + int64(n)
+		if t.next == p.step {
+			ahead = 0 // the window may have shrunk
+		}
+		if ahead > int64(p.stretched(window)) || !t.mayRetry(now) {
 			return 0
 		}
 		w := d.choose(t, now, func(w *worker, pace time.Duration) time.Duration { return time.Duration(w.owed+n) * pace })
 		if w == nil && len(t.attempts) > 0 {
 			continue
 		}
-		if w == nil || alone && w.owed > 0 {
+		if w == nil || alone && w.owed > 0 || ahead > int64(window) && w.owed >= 2*chunk*w.threads {
 			return 0
 		}
 		if t.next+int64(n) < t.limit {
@@ -126,6 +131,15 @@ func (p *Pass) scheduleRuns(window int, now time.Time) (spare int) {
 		t.addAttempt(w).order(n, alone, now)
 	}
 	return window - int(min(p.steps-p.step, int64(window)))
+}
+
+// stretched is the window for workers that would otherwise be idle.
+func (p *Pass) stretched(window int) int {
+	d, first := p.dataset, p.tracks[0]
+	if d.options.Prefetch > 0 || d.weight == 0 || p == d.ahead || len(first.held) > 0 || !first.needsWork() {
+		return window
+	}
+	return max(window, min(stretch*window, min(d.threads()*delivery.WindowWeight, maxAheadBytes)/d.weight))
 }
 
 // scheduleSplits keeps up to slots splits open. One whose end has arrived leaves its slot to the next,
@@ -160,9 +174,9 @@ func (t *track) scheduleSplit(chunk, window int, now time.Time) {
 	}
 	d := t.dataset()
 	if t.needsAttempt() {
-		// A split stays with its worker, so they are spread evenly over those that are not slow.
+		// A split stays with its worker, so small differences in pace are not trusted.
 		w := d.choose(t, now, func(w *worker, pace time.Duration) time.Duration {
-			return time.Duration(w.streams+1) * max(pace, muchSlower*d.typical)
+			return time.Duration(w.streams+1) * max(pace, d.typical*3/2)
 		})
 		if w != nil {
 			t.addAttempt(w)
@@ -217,7 +231,7 @@ func (w *worker) paceAt(now time.Time) time.Duration {
 	switch {
 	case w.owed > 0:
 		return max(cmp.Or(w.pace, typical), silence/time.Duration(w.owed))
-	case w.pace == 0 || silence > staleAfter*w.latency:
+	case w.pace == 0 || silence > staleAfter*min(w.latency, timers.DatasetPatience):
 		return typical
 	default:
 		return w.pace
@@ -230,7 +244,9 @@ func (d *Dataset) measure(w *worker, got *arrival, reply *made, now time.Time) {
 	w.batches += int64(len(got.batches))
 	w.spent += max(reply.spent, 0)
 	if count := time.Duration(reply.count); count > 0 {
-		w.pace = blend(w.pace, max(w.latency/count, 1))
+		// One slow answer says more about its batches, or about warming up, than about the worker.
+		sample := max(w.latency/count, 1)
+		w.pace, w.lastPace = blend(w.pace, min(sample, cmp.Or(w.lastPace, d.typical, sample))), sample
 		d.sourceTime = blend(d.sourceTime, max(reply.spent/count, 1))
 		d.typical = w.pace
 		for _, other := range d.usable {

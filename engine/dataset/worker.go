@@ -61,9 +61,9 @@ type worker struct {
 	newcomer              bool   // it has joined and may need splits
 	placed                uint64 // Dataset.placed as of its latest attempt
 	// since is its latest answer, or the order that ended its idleness. That answer took latency, and
-	// a batch takes about pace.
-	since         time.Time
-	latency, pace time.Duration
+	// lastPace for each batch. A batch takes about pace.
+	since                   time.Time
+	latency, lastPace, pace time.Duration
 
 	batches  int64
 	spent    time.Duration
@@ -229,7 +229,8 @@ func (w *worker) consider(session *rpc.Session, m offer, leave context.CancelFun
 		if w.loss != nil && w.served == m.served {
 			w.loss.cleared = true // it was only out of reach
 		}
-		w.session, w.served, w.threads, w.leave, w.loss, w.pace = session, m.served, m.threads, leave, nil, 0
+		w.session, w.served, w.threads, w.leave, w.loss = session, m.served, m.threads, leave, nil
+		w.pace, w.lastPace = 0, 0
 		w.setState(reading, nil)
 		if w.newcomer = m.spec.Splits; w.newcomer {
 			d.checkLater()
