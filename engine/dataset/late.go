@@ -47,9 +47,15 @@ func (t *track) patience() time.Duration {
 }
 
 func (a *attempt) noteAnswer(now time.Time) {
+	a.judge(now)
 	a.debt = max(0, a.delay(now))
-	a.late = a.debt > a.track.patience()
 	a.startClock(now)
+}
+
+// judge keeps an attempt late until it has made up its delay, although the patience has grown meanwhile.
+func (a *attempt) judge(now time.Time) {
+	delay := a.delay(now)
+	a.late = delay > a.track.patience() || a.late && delay > 0
 }
 
 // couldUse reports whether a worker might do better on the track than those that are at it. One that
@@ -96,7 +102,7 @@ func (d *Dataset) lookForLate() {
 	for t := range d.tracks {
 		for _, a := range t.attempts {
 			if a.orders > 0 || a.blocked {
-				a.late = a.delay(now) > t.patience()
+				a.judge(now)
 				d.checkLater()
 			}
 		}

@@ -152,6 +152,24 @@ func TestSplitsOfTheNextEpochOpenAsThoseOfThisOneEnd(t *testing.T) {
 	assert.ElementsMatch(t, from.all(1), w.madeIn(1))
 }
 
+func TestWorkersGoOnPastASlowBatch(t *testing.T) {
+	// These batches are ordered one at a time, and the window is 16.
+	from, reached := source{length: 100, threads: 4, size: delivery.MaxWeight * 2 / 3}, make(chan struct{})
+	from.before = func(ctx context.Context, l label) error {
+		switch l {
+		case label{index: 60}:
+			close(reached)
+		case label{index: 5}:
+			select {
+			case <-reached:
+			case <-ctx.Done():
+			}
+		}
+		return nil
+	}
+	assert.Equal(t, from.all(0), rest(t, open(t, Options{}, serve(t, from)).Begin()))
+}
+
 func TestBatchesThatSuddenlyGrowDoNotFillMemory(t *testing.T) {
 	const firstLarge = 20_000
 	n := newNode(t, inproc.Name)

@@ -97,6 +97,9 @@ func (s *Service) serveDescribe(_ *rpc.Session, name string) (offer, error) {
 		return offer{ports: ports}, nil
 	}
 	others := slices.AppendSeq(slices.Collect(maps.Keys(s.names)), maps.Keys(s.delegated))
+	if len(others) == 0 {
+		return offer{}, status.Errorf(status.NotFound, "the worker serves no data sets; `podlink serve` does with --dataset")
+	}
 	slices.Sort(others)
 	return offer{}, status.Errorf(status.NotFound, "the worker serves no data set of that name; its data sets include %.100q", others[:min(len(others), 8)])
 }
