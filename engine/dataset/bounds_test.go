@@ -24,9 +24,10 @@ type largeFirst struct {
 
 func (it *largeFirst) Next(context.Context) (tensor.Batch, error) {
 	size := 0
-	if it.at == 0 {
+	switch it.at {
+	case 0:
 		size = 1 << 20
-	} else if it.at == 1000 {
+	case 1000:
 		return tensor.Batch{}, taskrunner.ErrEnd
 	}
 	it.at++
