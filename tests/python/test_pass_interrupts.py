@@ -1,13 +1,14 @@
 """Exceptions from signal handlers, at any point of a pass over a data set."""
 
 import functools
+import gc
 import itertools
 import signal
 import time
 
 import numpy as np
 import pytest
-from helpers import TIMEOUT, linked_nodes, raises
+from helpers import TIMEOUT, eventually, linked_nodes, raises
 from storms import EXACT_RETURNS, OWN_TIMER, raising
 
 import podlink
@@ -105,6 +106,29 @@ def test_a_batch_that_ends_a_long_wait_together_with_an_interrupt_is_kept(storm,
     take = functools.partial(next_of, begin())
     got = [until_it_returns(storm, take, 1e6) for _ in range(LENGTH + 1)]
     assert got == [*([0, index] for index in range(LENGTH)), END]
+
+
+@pytest.mark.parametrize("storm", [KeyboardInterrupt], indirect=True)
+@pytest.mark.parametrize("kind", ["data set", "feed"])
+def test_an_interrupt_leaks_no_batch(storm, node, kind):
+    def pooled():
+        gc.collect()
+        return node.stats()["memory"]["mapped_bytes"]
+
+    before, large = pooled(), np.zeros(300_000, np.uint8)
+    with linked_nodes("tcp") as (far, near, _):
+        if kind == "feed":
+            far.serve("f", itertools.repeat(large))
+            batches = near.read("f", far.address)
+        else:
+            far.serve_dataset("d", lambda epoch, index: large, length=10**9)
+            batches = iter(near.dataset("d", far.address))
+        for _ in storm.lasting(500):
+            storm.call(next, batches)
+        batches.close()
+    storm.raised = None
+    # The process keeps one slab for small blocks.
+    eventually(lambda: pooled() <= before + (4 << 20), "the batches to be released")
 
 
 def test_keys_that_an_interrupt_has_ended_are_not_taken_for_complete(stack):

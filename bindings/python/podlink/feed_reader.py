@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from podlink._batch.decoding import decode_list
 from podlink._batch.encoding import CBatchList
 from podlink._ffi.blocking import Draining, micros, timed_out, watch
-from podlink._ffi.handle import CBytes, Handle, Resource, fetch_json
+from podlink._ffi.handle import CBytes, Handle, Resource, fetch_json, owning
 from podlink._ffi.native import HANDLE, function, invalid, library, per_library, text
 from podlink.errors import Code, Error
 
@@ -76,8 +76,9 @@ def connect_micros(connect_timeout: float | None) -> int:
 def _peek_batches(reader: Handle, timeout_us: int, cancellation: int) -> tuple[list[Any], int]:
     """The next batches, which are not yet taken, and how often a worker has been lost."""
     batches, losses = CBatchList(), c_int64()
+    finalizer = owning(batches)  # it comes first, in case an interrupt follows the call
     _peek(reader, timeout_us, cancellation, batches, losses)
-    return decode_list(batches) if batches.count else [], losses.value
+    return decode_list(batches, finalizer) if batches.count else [], losses.value
 
 
 def _taking(reader: Handle, peeked: list[Any]) -> Iterator[Any]:

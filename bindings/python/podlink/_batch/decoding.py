@@ -186,9 +186,9 @@ def decode(batch: CBatch, finalizer: object = None) -> Any:
 _REPEATS_OFFSET = CBatch.repeats_layout.offset
 
 
-def decode_list(batches: CBatchList) -> list[Any]:
+def decode_list(batches: CBatchList, finalizer: object = None) -> list[Any]:
     """Like decode, for a whole list."""
-    whole, count = _own(batches.owner), batches.count
+    whole, count = _sharing(finalizer) if finalizer else _own(batches.owner), batches.count
     described = _read(batches.batches or 0, 8 * BATCH_WORDS * count)
     words = described.cast("Q")
     repeats = described.tobytes()[_REPEATS_OFFSET :: 8 * BATCH_WORDS] + b"\0"
