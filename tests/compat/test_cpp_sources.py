@@ -34,6 +34,30 @@ void Use(std::ostream &out, podlink::LocalMaster *master, std::vector<std::strin
 """
 
 
+# Common names, of the program's own and of a framework, that data sets must leave unambiguous.
+OWN_NAMES = """
+#include <podlink/podlink.hpp>
+
+using namespace podlink;
+namespace framework {
+struct Dataset {};
+struct DatasetOptions {};
+namespace datasets {}
+}
+using namespace framework;
+using namespace datasets;
+struct Task {};
+struct Worker {};
+struct Request {};
+struct Options {};
+struct Pass {};
+struct Remainder {};
+void Delegate(Dataset, DatasetOptions, Task, Worker, Request, Options, Pass, Remainder);
+auto *delegate = &Delegate;
+"""
+OWN_GLOBAL = "Dataset dataset; Dataset *Get() { return &dataset; }"
+
+
 @pytest.fixture
 def release():
     try:
@@ -51,8 +75,15 @@ def compile_against(tree, *sources):
 @pytest.mark.timeout(900)
 def test_a_programs_own_helpers_do_not_clash_with_later_names(release, tmp_path):
     source = tmp_path / "helpers.cc"
-    source.write_text(OWN_HELPERS)
+    source.write_text(OWN_HELPERS + OWN_NAMES + OWN_GLOBAL)
     compile_against(release, source)
+    compile_against(ROOT, source)
+
+
+@pytest.mark.timeout(900)
+def test_a_program_that_takes_up_data_sets_keeps_its_own_names(tmp_path):
+    source = tmp_path / "names.cc"
+    source.write_text("#include <podlink/dataset.hpp>" + OWN_NAMES + "dataset::Dataset *theirs;")
     compile_against(ROOT, source)
 
 

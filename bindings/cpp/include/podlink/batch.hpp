@@ -2,6 +2,7 @@
 #ifndef PODLINK_BATCH_HPP
 #define PODLINK_BATCH_HPP
 
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
@@ -76,6 +77,13 @@ namespace internal {
 
 inline std::string StructureOf(const PodlinkBatch &batch) {
   return std::string(batch.structure, batch.structure + batch.structure_bytes);
+}
+
+// One of a list of batches from the library, which `owner` keeps alive.
+inline Batch ShareBatch(const PodlinkBatch &batch, const std::shared_ptr<const Handle> &owner) {
+  std::vector<Tensor> tensors;
+  for (size_t i = 0; i < batch.count; i++) tensors.emplace_back(batch.tensors[i], owner);
+  return Batch(std::move(tensors), StructureOf(batch));
 }
 
 }  // namespace internal

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <functional>
 #include <iterator>
 #include <memory>
 #include <optional>
@@ -16,6 +17,19 @@
 #include "podlink/upload.hpp"
 
 namespace podlink {
+namespace internal {
+
+// They are valid as long as `addresses` is.
+inline StatusOr<std::vector<const char *>> AddressTexts(const std::vector<std::string> &addresses) {
+  std::vector<const char *> texts;
+  for (const std::string &address : addresses) {
+    PODLINK_RETURN_IF_ERROR(CheckText(address, "an address"));
+    texts.push_back(address.c_str());
+  }
+  return texts;
+}
+
+}  // namespace internal
 
 // The fields of PodlinkServeOptions. Zero selects the default.
 struct ServeOptions {
@@ -88,16 +102,17 @@ class Reader {
  public:
   class iterator;
 
+  // Takes over a reader of the C interface, such as a pass over a data set. `prepare`, if set, runs
+  // before each wait for a batch, which fails if it does.
+  explicit Reader(Handle handle, std::function<Status(Within)> prepare = {})
+      : handle_(std::move(handle)), prepare_(std::move(prepare)) {}
+
   // Does not wait for the workers, so reading reports their faults.
   static StatusOr<Reader> Open(const Node &node, const std::string &name,
                                const std::vector<std::string> &addresses,
                                const ReadOptions &options = {}) {
     PODLINK_RETURN_IF_ERROR(internal::CheckText(name, "the feed's name"));
-    std::vector<const char *> workers;
-    for (const std::string &address : addresses) {
-      PODLINK_RETURN_IF_ERROR(internal::CheckText(address, "an address"));
-      workers.push_back(address.c_str());
-    }
+    PODLINK_ASSIGN_OR_RETURN(auto workers, internal::AddressTexts(addresses));
     auto in = PODLINK_INIT(PodlinkReadOptions);
     PODLINK_RETURN_IF_ERROR(internal::OptionText(options.trainer, "trainer", &in.trainer));
     in.consumer = options.consumer.value_or(0);
@@ -127,6 +142,7 @@ class Reader {
   // Waits for a batch, and makes `line` the next ones, up to `count` of 16 at most, or none at the
   // end. Pass the same `line` each time. It takes none, so call Take before you use the first.
   Status PeekAhead(std::vector<PeekedBatch> &line, size_t count, Within within = {}) const {
+    if (prepare_) PODLINK_RETURN_IF_ERROR(prepare_(within));
     std::vector<uint64_t> known(std::min(count, kMaxAhead)), ids(known.size());
     for (size_t i = 0; i < std::min(known.size(), line.size()); i++) known[i] = line[i].id;
     PodlinkBatchList fresh{};
@@ -141,10 +157,7 @@ class Reader {
         next.push_back(line[static_cast<size_t>(at - known.begin())]);
         continue;
       }
-      const PodlinkBatch &batch = *fresh.batches++;
-      std::vector<Tensor> tensors;
-      for (size_t j = 0; j < batch.count; j++) tensors.emplace_back(batch.tensors[j], owner);
-      next.push_back({ids[i], Batch(std::move(tensors), internal::StructureOf(batch))});
+      next.push_back({ids[i], internal::ShareBatch(*fresh.batches++, owner)});
     }
     line = std::move(next);
     return {};
@@ -173,6 +186,7 @@ class Reader {
   Status Next(Result &batch, bool &end_of_sequence, Within within, Take take) const {
     batch = Result();
     end_of_sequence = false;
+    if (prepare_) PODLINK_RETURN_IF_ERROR(prepare_(within));
     PodlinkBatch taken{};
     PODLINK_RETURN_IF_ERROR(internal::Call(PodlinkReaderNext, handle(), within.timeout_us(),
                                            within.cancellation(), &taken, &end_of_sequence));
@@ -181,6 +195,7 @@ class Reader {
   }
 
   Handle handle_;
+  std::function<Status(Within)> prepare_;
 };
 
 class Reader::iterator {

@@ -1,4 +1,7 @@
-// The whole C++ interface of podlink: C++17, header-only, over the C interface.
+// The C++ interface of podlink: C++17, header-only, over the C interface.
+//
+// Include podlink/dataset.hpp beside it for data sets. Its `dataset` is a common name, and would
+// become ambiguous in programs that say `using namespace podlink`.
 #ifndef PODLINK_PODLINK_HPP
 #define PODLINK_PODLINK_HPP
 

@@ -12,6 +12,44 @@
 #include "podlink/task_iterator.hpp"
 
 namespace podlink {
+namespace internal {
+
+// Reads a user's iterator, and describes its elements for the C interface.
+class Puller {
+ public:
+  static StatusOr<std::unique_ptr<Puller>> Create(std::unique_ptr<AnyTaskIterator> iterator) {
+    std::vector<std::string> names = iterator->TensorNames();
+    auto puller = std::make_unique<Puller>();
+    puller->iterator_ = std::move(iterator);
+    puller->name_count_ = names.size();
+    if (!names.empty()) {
+      PODLINK_ASSIGN_OR_RETURN(puller->structure_, StructureFromNames(names));
+    }
+    return puller;
+  }
+
+  // *end starts false. *batch is valid until the next call.
+  Status Next(PodlinkBatch *batch, bool *end) {
+    element_.clear();
+    PODLINK_RETURN_IF_ERROR(iterator_->NextForLibrary(element_, *end));
+    if (!*end && name_count_ > 0 && element_.size() != name_count_)
+      return errors::InvalidArgument("the iterator gave ", element_.size(), " tensors, but has ",
+                                     name_count_, " TensorNames");
+    if (*end) element_.clear();
+    PODLINK_ASSIGN_OR_RETURN(*batch, DescribeBatch(element_, room_, structure_));
+    return {};
+  }
+  void Cancel() noexcept { iterator_->OnCancel(); }
+
+ private:
+  std::unique_ptr<AnyTaskIterator> iterator_;
+  size_t name_count_ = 0;
+  std::string structure_;
+  std::vector<Tensor> element_;
+  std::vector<PodlinkTensor> room_;
+};
+
+}  // namespace internal
 
 // Serves one runner or feed, and may be destroyed once that has taken it.
 class Source {
@@ -25,13 +63,8 @@ class Source {
   static StatusOr<Source> FromIterator(std::unique_ptr<AnyTaskIterator> iterator,
                                        int64_t cardinality) {
     if (!iterator) return errors::InvalidArgument("the source's iterator is null");
-    std::vector<std::string> names = iterator->TensorNames();
-    std::unique_ptr<Puller> puller(new Puller{std::move(iterator), names.size(), {}, {}, {}});
-    if (!names.empty()) {
-      PODLINK_ASSIGN_OR_RETURN(puller->structure, StructureFromNames(names));
-    }
-    PodlinkIterator table{sizeof table, puller.get(), Puller::GetNext, Puller::Cancel,
-                          Puller::Destroy};
+    PODLINK_ASSIGN_OR_RETURN(auto puller, internal::Puller::Create(std::move(iterator)));
+    PodlinkIterator table{sizeof table, puller.get(), GetNext, Cancel, Destroy};
     Source source;
     PODLINK_RETURN_IF_ERROR(
         internal::Call(PodlinkSourceFromIterator, &table, cardinality, source.handle_.out()));
@@ -73,33 +106,13 @@ class Source {
   PodlinkSource handle() const { return handle_.get(); }
 
  private:
-  struct Puller {
-    std::unique_ptr<AnyTaskIterator> iterator;
-    size_t name_count;
-    std::string structure;
-    std::vector<Tensor> element;
-    std::vector<PodlinkTensor> room;
-
-    static PodlinkCode GetNext(void *context, PodlinkBatch *batch, bool *end,
-                               PodlinkError *error) noexcept {
-      return internal::Report(error, [&]() -> Status {
-        auto &self = *static_cast<Puller *>(context);
-        self.element.clear();
-        PODLINK_RETURN_IF_ERROR(self.iterator->NextForLibrary(self.element, *end));
-        if (!*end && self.name_count > 0 && self.element.size() != self.name_count)
-          return errors::InvalidArgument("the iterator gave ", self.element.size(),
-                                         " tensors, but has ", self.name_count, " TensorNames");
-        if (*end) self.element.clear();
-        PODLINK_ASSIGN_OR_RETURN(*batch,
-                                 internal::DescribeBatch(self.element, self.room, self.structure));
-        return {};
-      });
-    }
-    static void Cancel(void *context) noexcept {
-      static_cast<Puller *>(context)->iterator->OnCancel();
-    }
-    static void Destroy(void *context) noexcept { delete static_cast<Puller *>(context); }
-  };
+  static PodlinkCode GetNext(void *puller, PodlinkBatch *batch, bool *end,
+                             PodlinkError *error) noexcept {
+    return internal::Report(
+        error, [&] { return static_cast<internal::Puller *>(puller)->Next(batch, end); });
+  }
+  static void Cancel(void *puller) noexcept { static_cast<internal::Puller *>(puller)->Cancel(); }
+  static void Destroy(void *puller) noexcept { delete static_cast<internal::Puller *>(puller); }
 
   Source() = default;
 

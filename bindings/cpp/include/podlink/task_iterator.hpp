@@ -19,6 +19,10 @@ namespace model {
 class Model;  // tf.data's autotuning model, of which podlink has none
 }
 
+namespace internal {
+class Puller;
+}
+
 // What runners and feeds take. Derive from TaskIterator, or from a twin in an optional header.
 class AnyTaskIterator {
  public:
@@ -32,7 +36,7 @@ class AnyTaskIterator {
   virtual std::shared_ptr<model::Model> model() const { return nullptr; }
 
  private:
-  friend class Source;
+  friend class internal::Puller;
   virtual Status NextForLibrary(std::vector<Tensor> &element, bool &end_of_sequence) = 0;
 };
 
