@@ -3,7 +3,7 @@
 # The sanitizers of the other C tests cannot see what Go does, and capi has no Go tests.
 
 RACE_LIBRARY := out/race/libpodlink.so
-RACE_C_TESTS := core owner keeping node tensor feed task_runner kv master pod response_cache
+RACE_C_TESTS := core owner keeping node tensor feed dataset task_runner kv master pod response_cache
 RACE_PYTHON_TESTS := node feeds task_runners kv kv_processes master master_processes pod pod_state response_cache
 
 # A race ends its process at once. Its report goes to a file, because a test may expect a child

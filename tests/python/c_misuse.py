@@ -23,11 +23,12 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))  # the shared helpers
 
 import c_abi
 from c_headers import FUNCTIONS, HANDLE_KINDS, SIZED_STRUCTS, sizes
-from helpers import TIMEOUT
+from helpers import TIMEOUT, eventually
 
 import podlink
-from podlink import Code
+from podlink import Code, dataset_serving
 from podlink._ffi import native
+from podlink._ffi.handle import fetch_json
 
 LIBRARY = native.library()
 # Enabled after loading, this makes a nil dereference in Go fatal, where it would be recovered.
@@ -89,6 +90,50 @@ def transfer():
 
 
 RECIPES.update(PodlinkEntryRef=cache_entry, PodlinkCache=kv_cache, PodlinkTransfer=transfer)
+
+
+SERVER.serve_dataset("plain", lambda epoch, index: index, length=100)
+
+
+def data_set():
+    data = SERVER.dataset("plain", SERVER.address, timeout=TIMEOUT)
+    data._handle._finalizer.detach()
+    data.describe()
+    return data
+
+
+def data_set_pass():
+    begun = iter(SERVER.dataset("plain", SERVER.address))
+    begun._handle._finalizer.detach()
+    return begun
+
+
+def served_data_set():
+    """One that no thread serves, with a reader's order and its key in the queue."""
+    name, handle = next(NAMES), WORD()
+    spec = dataset_serving._Spec(count=1, keyed=True)
+    dataset_serving._serve(SERVER._handle, name, spec, handle)
+    keyed = SERVER.dataset(name.decode(), SERVER.address, timeout=TIMEOUT).read(["key"])
+    keyed._keys.supply(keyed._handle, TIMEOUT)
+    eventually(lambda: fetch_json(dataset_serving._stats, handle)["queued"])
+    return types.SimpleNamespace(_handle=handle, keyed=keyed)
+
+
+def task():
+    served, handle = served_data_set(), WORD()
+    info = (WORD * 16)(sizes()["PodlinkTaskInfo"])
+    wait, results = (WORD(TIMEOUT * 10**6), WORD(0)), (ctypes.byref(handle), info, None, None)
+    assert LIBRARY.PodlinkServedDatasetNextTask(served._handle, *wait, *results) == Code.OK
+    return types.SimpleNamespace(_handle=handle, served=served)
+
+
+def keyed_pass():
+    served = served_data_set()
+    served.keyed._handle._finalizer.detach()
+    return served.keyed
+
+
+RECIPES.update(PodlinkDataset=data_set, PodlinkServedDataset=served_data_set, PodlinkTask=task)
 
 
 def release(handle):
@@ -291,6 +336,16 @@ def close_racing_with_use():
             time.sleep(delay)
             release(call.arguments[at])
             call.finish(running)
+
+
+def readers_that_are_passes():
+    """A pass over a data set has the handle and the functions of a feed's reader."""
+    wanted = ("PodlinkReader", "PodlinkCancellationCreate")
+    FUNCTIONS[:] = [function for function in FUNCTIONS if function.name.startswith(wanted)]
+    for RECIPES["PodlinkReader"] in (data_set_pass, keyed_pass):
+        null_pointers()
+        extreme_numbers()
+        close_racing_with_use()
 
 
 def forked_child():

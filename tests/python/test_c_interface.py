@@ -65,6 +65,7 @@ def test_pythons_declarations_agree_with_the_headers():
         "short_struct_size",
         "first_fields",
         "close_racing_with_use",
+        "readers_that_are_passes",
         "forked_child",
     ],
 )
