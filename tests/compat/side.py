@@ -111,6 +111,15 @@ class Side:
         self.feed.wait(TIMEOUT)
         return self.feed.stats()["taken"]
 
+    # Data sets, which the first release lacks
+
+    def serve_dataset(self, length):
+        self.node.serve_dataset("feed", lambda _epoch, index: index, length=length)
+
+    def read_dataset(self, addresses):
+        with self.node.dataset("feed", addresses, timeout=TIMEOUT) as data:
+            return list(data)
+
     # KV caches
 
     def make_cache(self, memory, contents):

@@ -1,5 +1,6 @@
 """A process of the first release and one of this checkout work together, in each role."""
 
+import contextlib
 import os
 
 import numpy as np
@@ -72,6 +73,22 @@ def test_a_request_that_the_release_cannot_serve_says_so(old, new):
     refusal = f'UNIMPLEMENTED peer "{address}" cannot serve {{}}: it runs an older release'
     assert method.startswith(refusal.format('"feed.ping"'))
     assert feature.startswith(refusal.format("a list in columns"))
+
+
+def test_a_data_set_cannot_be_read_from_the_release(old, new, fabric):
+    with contextlib.closing(old), contextlib.closing(new):
+        address = old.open({"fabric": fabric})
+        old.serve([0, 1, 2], {})  # a feed of the same name
+        ours = new.open({"fabric": fabric})
+        code, _, message = new.failure("read_dataset", [address])
+        assert code == "UNIMPLEMENTED"
+        assert address in message
+        assert "it runs an older release" in message
+
+        new.serve_dataset(3)
+        assert new.read_dataset([address, ours]) == [0, 1, 2]
+        new.read([address], {})
+        assert new.take() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
