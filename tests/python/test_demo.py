@@ -1,3 +1,4 @@
+import json
 import pickle
 import re
 import sys
@@ -19,13 +20,45 @@ def accuracy(output):
     return float(re.search(r"accuracy +([\d.]+)%", output)[1])
 
 
-def test_the_digits_arrive_once_and_are_learnt():
+def test_the_digits_are_learnt_alike_with_and_without_kills():
     result = run_demo()
     assert (result.returncode, result.stderr) == (0, "")
     assert re.search(r"fabric +shm\n", result.stdout)
-    assert re.search(r"exactly once.* = 1797\n", result.stdout)
+    assert re.search(r"worker was killed.*\n.*trainers were killed", result.stdout)
+    assert re.search(r"weights +the same in both runs, bit for bit", result.stdout)
+    assert re.search(r"each of 1438 .* exactly once per epoch\n", result.stdout)
     assert re.search(r"speed +[\d.]+ GB/s", result.stdout)
     assert accuracy(result.stdout) > 95
+
+
+def test_the_demo_fails_if_the_trainers_resume_one_step_late(tmp_path, monkeypatch, capsys):
+    start_trainers = demo._Job.start_trainers
+
+    def skip_a_step_and_start(job, *arguments):
+        for path in job.checkpoints.iterdir():
+            saved = json.loads(path.read_text())
+            saved["data"]["done"] += 2
+            path.write_text(json.dumps(saved))
+        return start_trainers(job, *arguments)
+
+    monkeypatch.setattr(demo._Job, "start_trainers", skip_a_step_and_start)
+    np.savez(tmp_path / "data.npz", x=np.arange(600.0).reshape(200, 3), y=np.arange(200) % 4)
+    assert demo.main(["--data", str(tmp_path / "data.npz")]) == 1
+    output = capsys.readouterr()
+    assert "the weights differ" in output.err
+    assert "bit for bit" not in output.out
+
+
+def test_the_weights_show_the_order_of_the_batches():
+    def train(*order):
+        model = _demo_task.Model(_demo_task.Dataset("", X, Y))
+        for start in order:
+            model.descend(model.gradient(X[start::3], Y[start::3]))
+        return demo.Training(model)
+
+    demo._require_same_weights(train(0, 1, 2), [train(0, 1, 2)])
+    with pytest.raises(podlink.Error, match="the weights differ"):
+        demo._require_same_weights(train(0, 1, 2), [train(0, 1, 2), train(0, 2, 1)])
 
 
 def test_a_users_file_over_tcp(tmp_path):

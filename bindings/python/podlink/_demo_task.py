@@ -14,6 +14,9 @@ _MAX_CLASSES = 1000
 _MAX_INPUTS = 4096
 _HIDDEN = 384
 _SAMPLE_FOR_SCALE = 2048
+_LEAST_VARIANCE = 0.1
+_RATE = 0.03
+_MOMENTUM = 0.9
 
 
 @dataclasses.dataclass
@@ -90,9 +93,9 @@ def _inputs(samples: NDArray) -> NDArray:
 
 
 class Model:
-    """Ridge regression on random ReLU features.
+    """Softmax regression on random ReLU features, trained by gradient descent with momentum.
 
-    One pass fits it, and two models that saw different samples add up to one that saw them all.
+    Its weights depend on every batch, and on their order.
     """
 
     def __init__(self, data: Dataset) -> None:
@@ -102,23 +105,38 @@ class Model:
         random = np.random.default_rng(0)
         self._projection = random.normal(size=(some.shape[1], _HIDDEN)) / scale
         self._bias = random.normal(size=_HIDDEN)
-        self._gram = np.zeros((_HIDDEN, _HIDDEN))
-        self._moments = np.zeros((_HIDDEN, data.classes.max() + 1))
+        # Features of about equal variance are learnt in a few epochs.
+        hidden = self._hidden(some)
+        self._offset = hidden.mean(axis=0)
+        covariance = np.cov(hidden, rowvar=False) + _LEAST_VARIANCE * np.eye(_HIDDEN)
+        self._whitening = np.linalg.inv(np.linalg.cholesky(covariance)).T
+        # All that training changes: the weights, and then their velocity.
+        self.parameters = np.zeros((2, _HIDDEN, data.classes.max() + 1))
+
+    @property
+    def weights(self) -> NDArray:
+        return np.asarray(self.parameters[0])
+
+    def _hidden(self, inputs: NDArray) -> NDArray:
+        return np.asarray(((inputs - self._mean) @ self._projection + self._bias).clip(0, 1e6))
 
     def _features(self, samples: NDArray) -> NDArray:
-        hidden = (_inputs(samples) - self._mean) @ self._projection + self._bias
-        return np.asarray(hidden.clip(0, 1e6))
+        return np.asarray((self._hidden(_inputs(samples)) - self._offset) @ self._whitening)
 
-    def learn(self, samples: NDArray, classes: NDArray) -> None:
-        if len(samples):
-            features = self._features(samples)
-            self._gram += features.T @ features
-            np.add.at(self._moments.T, classes, features)
+    def gradient(self, samples: NDArray, classes: NDArray) -> NDArray:
+        if not len(samples):
+            return np.zeros_like(self.weights)
+        features = self._features(samples)
+        scores = features @ self.weights
+        errors = np.exp(scores - scores.max(axis=1, keepdims=True))
+        errors /= errors.sum(axis=1, keepdims=True)
+        errors[np.arange(len(classes)), classes] -= 1
+        return np.asarray(features.T @ errors / len(classes))
 
-    def absorb(self, other: "Model") -> None:
-        self._gram += other._gram
-        self._moments += other._moments
+    def descend(self, gradient: NDArray) -> None:
+        weights, velocity = self.parameters
+        velocity[...] = _MOMENTUM * velocity + gradient
+        weights -= _RATE * velocity
 
     def predict(self, samples: NDArray) -> NDArray:
-        weights = np.linalg.solve(self._gram + np.eye(_HIDDEN), self._moments)
-        return np.asarray((self._features(samples) @ weights).argmax(axis=1))
+        return np.asarray((self._features(samples) @ self.weights).argmax(axis=1))

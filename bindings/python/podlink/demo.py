@@ -1,160 +1,51 @@
-"""Two worker processes feed two trainer processes, and a connection is cut half way."""
+"""Trains a model twice, and compares the weights. The second time, a worker and both trainers are
+killed.
+"""
 
 import argparse
 import collections
 import contextlib
-import dataclasses
-import multiprocessing
-import multiprocessing.connection
-import os
 import signal
 import sys
-import threading
-import time
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from podlink import _demo_roles as roles
+from podlink._demo_processes import SPAWN, Child, exit_codes, gather
+from podlink._demo_roles import EPOCHS, TRAINERS, WORKERS, Plan, Trainer, Training
 from podlink._demo_task import Dataset, Model, dataset_from, default_dataset
-from podlink._dlpack import NDArray
 from podlink.errors import Code, Error
-from podlink.node import Node
 
-_WORKERS = _TRAINERS = 2
-_LARGE_BATCHES = 250  # from each worker
-_LARGE_WORDS = (4 << 20) // 8
-_WORDS_IN_A_CACHE_LINE = 8
-_TIMEOUT = 60.0
-
-_SPAWN = multiprocessing.get_context("spawn")
+_BATCH = 16
+_LEAST_STEPS, _MOST_STEPS = 30, 100  # in an epoch
 
 
-def _large_batch() -> NDArray:
-    return np.arange(_LARGE_WORDS, dtype=np.uint64)
+class _Job:
+    """The workers, and the trainers that come and go. `stack` ends them all."""
+
+    def __init__(self, stack: contextlib.ExitStack, plan: Plan, *data: object) -> None:
+        self._stack, self.plan = stack, plan
+        self.doom = SPAWN.Semaphore(0)
+        self.workers = [self._start(roles.work, plan, *data, self.doom) for _ in range(WORKERS)]
+        self.addresses = gather(self.workers)
+        self.checkpoints = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+
+    def start_trainers(self, role: Callable[..., Iterator[object]], *more: object) -> list[Child]:
+        ends = [self._stack.enter_context(end) for end in SPAWN.Pipe()]
+        trainers = [Trainer(self.plan, self.addresses, rank, end) for rank, end in enumerate(ends)]
+        return [self._start(role, trainer, *more) for trainer in trainers]
+
+    def _start(self, *arguments: Any) -> Child:
+        return self._stack.enter_context(contextlib.closing(Child(*arguments)))
 
 
-def _read_through(batch: NDArray) -> int:
-    return int(batch[::_WORDS_IN_A_CACHE_LINE].sum())
-
-
-def _fingerprints(samples: NDArray) -> list[int]:
-    return [zlib.crc32(samples[i : i + 1].tobytes()) for i in range(len(samples))]
-
-
-def _work(fabric: str, index: int, shard: dict[str, NDArray]) -> Iterator[str]:
-    """A worker. It yields its address, and stays until both its feeds are read."""
-    size = min(32, max(1, len(shard["id"]) // 16))
-    batches = (
-        {key: column[start : start + size] for key, column in shard.items()}
-        for start in range(0, len(shard["id"]), size)
-    )
-    large = _large_batch()
-    numbers = range(index * _LARGE_BATCHES, (index + 1) * _LARGE_BATCHES)
-    with Node(fabric=fabric) as node:
-        feeds = [node.serve("train", batches), node.serve("large", ((n, large) for n in numbers))]
-        yield node.address
-        for feed in feeds:
-            feed.wait(readers=_TRAINERS)
-
-
-@dataclasses.dataclass
-class _Training:
-    """What one trainer saw."""
-
-    model: Model
-    arrivals: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # id, fingerprint
-    fabrics: set[str] = dataclasses.field(default_factory=set)
-    cut_at: int = 0
-    reconnections: int = 0
-
-
-@dataclasses.dataclass
-class _Transfer:
-    """One trainer's share of the large batches."""
-
-    start: float
-    end: float
-    arrivals: list[tuple[int, int]]  # number, sum
-
-
-def _train(
-    fabric: str, addresses: list[str], model: Model, total: int, progress: Any, together: Any
-) -> Iterator[_Training | _Transfer]:
-    """A trainer. Whichever takes the count of samples past the half cuts one of its connections."""
-    result = _Training(model)
-    with Node(listen=None, fabric=fabric) as node:
-        peers = [node.link(address, _TIMEOUT) for address in addresses]
-        together.wait()
-        for batch in node.read("train", addresses, connect_timeout=_TIMEOUT):
-            learnable = ~batch["held_out"]
-            model.learn(batch["sample"][learnable], batch["class"][learnable])
-            result.arrivals += zip(
-                batch["id"].tolist(), _fingerprints(batch["sample"]), strict=True
-            )
-            with progress.get_lock():
-                before = progress.value
-                progress.value = after = before + len(learnable)
-            if before < total / 2 <= after:
-                peers[0].reconnect()
-                result.cut_at = after
-        deadline = time.monotonic() + _TIMEOUT
-        while result.cut_at and not result.reconnections and time.monotonic() < deadline:
-            result.reconnections = node.stats()["link_handler"]["reconnections"]
-            time.sleep(0.001)
-        result.fabrics = {peer.fabric for peer in peers}
-        yield result
-
-        together.wait()
-        start = time.monotonic()
-        large = node.read("large", addresses, connect_timeout=_TIMEOUT)
-        arrivals = [(number, _read_through(batch)) for number, batch in large]
-        yield _Transfer(start, time.monotonic(), arrivals)
-
-
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
-def _run_child(pipe: Any, role: Callable[..., Iterator[object]], *arguments: object) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C, and ends this process
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    try:
-        for result in role(*arguments):
-            pipe.send(result)
-    except Error as error:
-        pipe.send(error)
-
-
-class _Child:
-    def __init__(self, role: Callable[..., Iterator[object]], *arguments: object) -> None:
-        self.pipe, far_end = _SPAWN.Pipe(duplex=False)
-        self.process = _SPAWN.Process(target=_run_child, args=(far_end, role, *arguments))
-        self.process.start()
-        far_end.close()
-
-    def close(self) -> None:
-        self.process.kill()
-        self.process.join()
-        self.pipe.close()
-
-
-def _gather(children: Sequence[_Child]) -> list[Any]:
-    """The next result of each. One that fails is noticed even while the others wait for it."""
-    results = {}
-    waiting: dict[Any, _Child] = {child.pipe: child for child in children}
-    while waiting:
-        child = waiting.pop(multiprocessing.connection.wait(waiting)[0])
-        try:
-            results[child] = child.pipe.recv()
-        except EOFError:
-            raise Error(Code.UNAVAILABLE, f"process {child.process.pid} died") from None
-        if isinstance(results[child], Error):
-            raise results[child]
-    return [results[child] for child in children]
+def _say(topic: str, finding: str) -> None:
+    print(f"{topic:<10} {finding}", flush=True)
 
 
 def _require_once(what: str, arrivals: list[tuple[int, int]], contents: Sequence[int]) -> None:
@@ -168,68 +59,66 @@ def _require_once(what: str, arrivals: list[tuple[int, int]], contents: Sequence
         )
 
 
-def _say(topic: str, finding: str) -> None:
-    print(f"{topic:<10} {finding}", flush=True)
+def _checksum(run: Training) -> str:
+    return f"{zlib.crc32(run.model.weights.tobytes()):08x}"
 
 
-def _report_training(data: Dataset, held_out: NDArray, results: list[_Training]) -> None:
-    total = len(data.samples)
-    _say("fabric", ", ".join(sorted({name for result in results for name in result.fabrics})))
-    cutter = max(results, key=lambda result: result.cut_at)
-    if not cutter.reconnections:
-        raise Error(Code.INTERNAL, "no connection was cut and restored")
-    _say("fault", f"a connection was cut after {cutter.cut_at} of {total} samples, and came back")
-
-    arrivals = [arrival for result in results for arrival in result.arrivals]
-    _require_once("samples", arrivals, _fingerprints(data.samples))
-    shares = " + ".join(str(len(result.arrivals)) for result in results)
-    _say("delivery", f"every sample arrived exactly once, with the same bytes: {shares} = {total}")
-
-    model = results[0].model
-    for result in results[1:]:
-        model.absorb(result.model)
-    correct = model.predict(data.samples[held_out]) == data.classes[held_out]
-    _say("accuracy", f"{correct.mean():.1%} on {len(correct)} {data.task}")
+def _require_same_weights(reference: Training, runs: list[Training]) -> None:
+    for run in runs:
+        if run.model.weights.tobytes() != reference.model.weights.tobytes():
+            sums = f"checksum {_checksum(run)}, not {_checksum(reference)}"
+            raise Error(Code.DATA_LOSS, f"the weights differ from those of run 1: {sums}")
 
 
-def _report_speed(results: list[_Transfer]) -> None:
-    arrivals = [arrival for result in results for arrival in result.arrivals]
-    sums = [_read_through(_large_batch())] * (_WORKERS * _LARGE_BATCHES)
+def _speed(transfers: list[tuple[float, float, list[tuple[int, int]]]]) -> str:
+    starts, ends, shares = zip(*transfers, strict=True)
+    arrivals = [arrival for share in shares for arrival in share]
+    sums = [roles.read_through(roles.large_batch())] * roles.LARGE_BATCHES
     _require_once("large batches", arrivals, sums)
-    seconds = max(result.end for result in results) - min(result.start for result in results)
-    rate = len(arrivals) * _LARGE_WORDS * 8 / seconds / 1e9
-    _say("speed", f"{rate:.2f} GB/s: {len(arrivals)} batches of 4 MiB, with every cache line read")
+    rate = len(arrivals) * roles.LARGE_BYTES / (max(ends) - min(starts)) / 1e9
+    return f"{rate:.2f} GB/s: {len(arrivals)} batches of 4 MiB, with every cache line read"
+
+
+def _train_with_faults(job: _Job, model: Model) -> list[Training]:
+    plan = job.plan
+    job.doom.release()
+    trainers = job.start_trainers(Trainer.train, model, job.checkpoints)
+    step = gather(trainers)[0].step
+    if (codes := exit_codes(job.workers, roles.TIMEOUT)) != [-signal.SIGKILL]:
+        raise Error(Code.INTERNAL, f"one worker should have been killed, but the exits are {codes}")
+    batch = f"batch {plan.fatal_batch} of {plan.steps * TRAINERS}"
+    _say("run 2", f"a worker was killed (SIGKILL) while it made {batch}; the other took over")
+    for trainer in trainers:
+        trainer.close()
+    saved = plan.checkpoint_step
+    _say("", f"both trainers were killed at step {step}; new ones resume from step {saved}")
+    return gather(job.start_trainers(Trainer.train, model, job.checkpoints))
 
 
 def _run(data: Dataset, fabric: str) -> None:
     total = len(data.samples)
     _say("data", f"{data.description}: {total} samples of shape {data.samples.shape[1:]}")
     held_out = np.random.default_rng(0).permutation(total) < max(1, total // 5)
-    columns = {
-        "id": np.arange(total),
-        "sample": data.samples,
-        "class": data.classes,
-        "held_out": held_out,
-    }
+    samples, model = data.samples[~held_out], Model(data)
+    steps = min(max(_LEAST_STEPS, len(samples) // (_BATCH * TRAINERS)), _MOST_STEPS)
     with contextlib.ExitStack() as stack:
+        job = _Job(stack, Plan(fabric, steps), samples, data.classes[~held_out])
+        trainers = job.start_trainers(Trainer.train_and_measure, model)
+        _say("processes", f"{WORKERS} workers and {TRAINERS} trainers")
+        reference = gather(trainers)[0]
+        _say("fabric", ", ".join(sorted(reference.fabrics)))
+        _say("run 1", f"{EPOCHS} epochs of {steps} steps, undisturbed")
+        speed = _speed(gather(trainers))
+        runs = _train_with_faults(job, model)
 
-        def start(*arguments: Any) -> _Child:
-            return stack.enter_context(contextlib.closing(_Child(*arguments)))
-
-        workers = [
-            start(_work, fabric, i, {key: column[i::_WORKERS] for key, column in columns.items()})
-            for i in range(_WORKERS)
-        ]
-        addresses = _gather(workers)
-        shared = (Model(data), total, _SPAWN.Value("q", 0), _SPAWN.Barrier(_TRAINERS))
-        trainers = [start(_train, fabric, addresses, *shared) for _ in range(_TRAINERS)]
-        _say("processes", f"{_WORKERS} workers, at {' and '.join(addresses)}; {_TRAINERS} trainers")
-        _report_training(data, held_out, _gather(trainers))
-        _report_speed(_gather(trainers))
-        for child in trainers + workers:
-            child.process.join(_TIMEOUT)
-            if child.process.exitcode != 0:
-                raise Error(Code.INTERNAL, f"process {child.process.pid} did not exit cleanly")
+    _require_same_weights(reference, runs)
+    _say("weights", f"the same in both runs, bit for bit (checksum {_checksum(reference)})")
+    arrivals = [arrival for run in runs for arrival in run.arrivals]
+    _require_once("samples", arrivals, roles.fingerprints(samples) * EPOCHS)
+    _say("delivery", f"each of {len(samples)} training samples was learnt exactly once per epoch")
+    correct = runs[0].model.predict(data.samples[held_out]) == data.classes[held_out]
+    _say("accuracy", f"{correct.mean():.1%} on {len(correct)} {data.task}")
+    _say("speed", speed)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
