@@ -1,5 +1,5 @@
 # make                  out/libpodlink.so
-# make demo             two workers feed two trainers (DATA=file.npy or .npz for your own data)
+# make demo             trains through kills, to the same weights (DATA=file.npy or .npz for your own data)
 # make test             all tests but the frameworks' (or test-go, test-c, test-python, and those in build/*.mk)
 # make test-frameworks  tests with PyTorch, TensorFlow, JAX and Ray
 # make lint             linters (or lint-go, lint-c, lint-python)

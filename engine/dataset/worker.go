@@ -20,8 +20,8 @@ import (
 const (
 	// keptLosses bounds ReaderStats.LastLosses.
 	keptLosses = 16
-	// maxOrders bounds those that a worker has not answered, so that its link has room for other calls.
-	maxOrders = rpc.MaxCalls / 8
+	// maxOrders bounds those that a worker has not answered, well within the calls of a link.
+	maxOrders = 2048
 )
 
 // workerState is where a reader stands with one address.

@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"podlink {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
-    commands.add_parser("demo", help="Two workers feed two trainers, and a connection is cut.")
+    commands.add_parser("demo", help="Trains through kills, and compares the weights.")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(
             name,
