@@ -1,6 +1,7 @@
 """Feeds for PyTorch. `import podlink` alone does not import torch."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,7 +12,9 @@ from podlink._ffi.native import integer, invalid
 from podlink._loader.loader import DataLoader
 from podlink._loader.remote import serve_dataset
 from podlink._training.addresses import make_record, resolve
+from podlink._training.callers import accelerate_wrappers, refuse_loader_worker
 from podlink._training.epochs import epoch_name, serve_in_turn, set_epoch
+from podlink._training.ranks import gather_bytes, is_distributed, own_rank
 from podlink.errors import Code, Error
 from podlink.feeds import Feed
 from podlink.node import Node
@@ -76,6 +79,23 @@ def _ignore(_message: str) -> None:
     """The rest of an epoch may well be empty."""
 
 
+def _warn_of_second_sharding(name: str) -> None:
+    wrappers, (_, world_size) = accelerate_wrappers(), own_rank()
+    if "IterableDatasetShard" in wrappers:
+        loss = "each rank throws away all but its share of the batches that it takes"
+    elif "DataLoaderDispatcher" in wrappers and world_size > 1:
+        loss = "only rank 0 reads, so batches that are meant for another rank are never read"
+    else:
+        return
+    warnings.warn(
+        f"read {name!r}: a feed is already divided among its readers, and Accelerate shards it a"
+        f" second time: {loss}. Keep a FeedDataset's loader out of accelerator.prepare. With"
+        " Trainer, serve a data set and use podlink.torch.Samples",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+
+
 class FeedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
     """A feed as a dataset of whole batches of torch tensors, in place or on a GPU.
 
@@ -120,12 +140,8 @@ class FeedDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self._epoch = integer(epoch, "epoch", 0)
 
     def __iter__(self) -> Iterator[Any]:
-        if torch.utils.data.get_worker_info() is not None:
-            raise Error(
-                Code.FAILED_PRECONDITION,
-                f"read {self._name!r}: use num_workers=0. The feed already reads ahead, and a"
-                " loader's worker would copy each batch and lose those that it holds at exit",
-            )
+        refuse_loader_worker(self._name)
+        _warn_of_second_sharding(self._name)
         epoch, unfinished = self._epoch, self._unfinished
         if unfinished == epoch:
             rest = self._read(epoch, _ignore, self._device)
@@ -162,20 +178,11 @@ def exchange_addresses(
         host: The name or IP by which the others reach this rank. For a node that listens on every
             interface, the default is this host's IP on the way to $MASTER_ADDR.
     """
-    distributed = torch.distributed
-    if not (distributed.is_available() and distributed.is_initialized()):
+    if not is_distributed():
         raise Error(
             Code.FAILED_PRECONDITION,
             "exchange addresses: call torch.distributed.init_process_group first",
         )
-    if distributed.get_rank(group) < 0:
+    if torch.distributed.get_rank(group) < 0:
         raise invalid("exchange addresses: this rank is not in the group")
-    # Such as "cpu:gloo,cuda:nccl". Tensors are gathered, since objects would be pickled.
-    devices = [pair.partition(":")[0] for pair in distributed.get_backend_config(group).split(",")]
-    record = make_record("" if node is None else node.address, host)
-    own = torch.tensor(
-        list(record), dtype=torch.uint8, device="cpu" if "cpu" in devices else devices[0]
-    )
-    records = [torch.empty_like(own) for _ in range(distributed.get_world_size(group))]
-    distributed.all_gather(records, own, group)
-    return resolve([bytes(tensor.tolist()) for tensor in records])
+    return resolve(gather_bytes(make_record("" if node is None else node.address, host), group))

@@ -1,1 +1,1 @@
-"""Epochs and the ranks' addresses, for podlink.torch and `podlink serve`. It imports no torch."""
+"""What podlink.torch is made of. `epochs` and `addresses` import no torch, and the rest do."""
