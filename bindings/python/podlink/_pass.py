@@ -94,9 +94,18 @@ class Pass(Batches):
             self._keys.supply(self._handle, timeout)
         super()._peek_next(timeout)
 
+    def _replace(self, handle: Handle) -> None:
+        """Has a pass that was not yet read stand for a newer one."""
+        replaced, self._handle = self._handle, handle
+        replaced.close()
+
     def __repr__(self) -> str:
         return f"<pass over podlink.Dataset {self._name!r}{', closed' * self.closed}>"
 
 
 class DevicePass(Uploading, Pass):
     """A pass that delivers on a GPU."""
+
+    def _replace(self, handle: Handle) -> None:
+        super()._replace(handle)
+        handle.on_close(self._uploads.clear)

@@ -3,10 +3,12 @@
 import functools
 import json
 import logging
+import operator
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from podlink._ffi.native import HANDLE, Sized, function, integer, invalid, text
 from podlink._ffi.threads import Thread, unblock_signals
 from podlink._pass import DevicePass, Keys, Pass
 from podlink.dataset_serving import NodeServedDatasets
+from podlink.errors import Code, Error
 from podlink.feed_reader import (
     Losses,
     WithStats,
@@ -80,6 +83,7 @@ class Dataset(WithStats):
     """
 
     _fetch_stats = staticmethod(_stats)
+    batch_sampler = None  # Lightning expects it beside `sampler`
 
     def __init__(
         self, node: "NodeDatasets", name: str, handle: Handle, timeout: float | None, device: Any
@@ -89,6 +93,8 @@ class Dataset(WithStats):
         self._handle = handle
         self._timeout = timeout
         self._losses = Losses()
+        self._latest: Callable[[], Pass | None] = lambda: None
+        self._has_sampler_epoch = False
         self._allocator = None if device is None else _device_reader.allocator_for(device)
         # For adapters. A batch is converted before it is taken, so that an exception loses none.
         self._convert: Callable[[Any], Any] | None = None
@@ -103,6 +109,7 @@ class Dataset(WithStats):
         arguments = (self, self._name, Handle.create(_begin, self._handle), self._timeout)
         begun = DevicePass(*arguments, self._allocator) if self._allocator else Pass(*arguments)
         begun._convert, begun._losses = self._convert, self._losses
+        self._latest = weakref.ref(begun)
         return begun
 
     def read(self, keys: Iterable[Any]) -> Pass:
@@ -128,6 +135,20 @@ class Dataset(WithStats):
 
     def __bool__(self) -> bool:
         return True  # or `if data:` would wait for a worker
+
+    def __getitem__(self, _index: object) -> NoReturn:
+        """Without it, a loader of torch's would say only that this is not subscriptable."""
+        raise Error(
+            Code.FAILED_PRECONDITION,
+            f"data set {self._name!r} has no items by index, and is already a rank's share of whole"
+            " batches. Iterate over it in place of a DataLoader, as over podlink.torch.Batches."
+            " With Hugging Face's Trainer or accelerator.prepare, use podlink.torch.Samples",
+        )
+
+    @property
+    def sampler(self) -> "_Sampler":
+        """What Lightning tells the epoch."""
+        return _Sampler(self)
 
     def describe(self) -> dict[str, Any]:
         """What the workers serve: its `length` or `splits`, `version` and `keyed`."""
@@ -175,6 +196,30 @@ class Dataset(WithStats):
 
     def __repr__(self) -> str:
         return f"<podlink.Dataset {self.name!r}{', closed' * self.closed}>"
+
+
+class _Sampler:
+    """Lightning begins its first pass for training before it says which epoch it resumes at."""
+
+    def __init__(self, data: Dataset) -> None:
+        self._data = data
+
+    def set_epoch(self, epoch: int) -> None:
+        data = self._data
+        begun = None if data._has_sampler_epoch else data._latest()
+        if begun is None or begun.closed:
+            data.set_epoch(epoch)
+        elif begun._refills and operator.length_hint(data, -1) < 0:
+            raise Error(
+                Code.FAILED_PRECONDITION,
+                f"train on data set {data.name!r}: Lightning reads ahead of a loader that has no"
+                " length, and so would resume at the wrong batch; give steps=",
+            )
+        elif epoch != data.epoch:
+            data.set_epoch(epoch)
+            if not begun._refills:
+                begun._replace(Handle.create(_begin, data._handle))
+        data._has_sampler_epoch = True
 
 
 def _follow(dataset: int, name: str, addresses: Callable[[], Any], closed: threading.Event) -> None:
