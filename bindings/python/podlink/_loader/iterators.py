@@ -6,6 +6,7 @@ They build on torch's base class, which gives its warnings and draws from its ge
 import copy
 import functools
 import warnings
+import weakref
 from collections.abc import Iterator
 from multiprocessing.util import Finalize
 from typing import Any
@@ -36,6 +37,7 @@ class _Pass(_BaseDataLoaderIter):  # type: ignore[misc]
     """Starts afresh or from a loaded state, and keeps the loader's history."""
 
     is_shut_down = False
+    _unread: tuple[weakref.ref[Any], randomness.Snapshot] | None = None
 
     def __init__(self, loader: Any) -> None:
         self._history: History = loader._history
@@ -78,7 +80,29 @@ class _Pass(_BaseDataLoaderIter):  # type: ignore[misc]
         ):
             raise progress.unrepeatable_sampler()
 
+    def follow_epoch(self, loader: Any) -> None:
+        """Has this pass begin again if its sampler gets another epoch before it is read.
+
+        When Lightning resumes, it makes the iterator first and then sets the epoch.
+        """
+        if self._dataset_kind == _DatasetKind.Map and (self._resumes or loader._has_workers):
+            self._unread = weakref.ref(loader), progress.epochs_in(self._sources)
+
+    def _begin_again(self, loader: Any) -> None:
+        self._shutdown_workers()
+        self.is_shut_down = False
+        # A pass that did not resume has drawn its seeds already, and must not draw others.
+        drawn = {} if self._resumes else self._sources
+        generators = {name: drawn[name] for name in drawn.keys() - progress.epochs_in(drawn).keys()}
+        with randomness.borrowed(generators):
+            randomness.restore(generators, self._before)
+            type(self).__init__(self, loader)
+
     def _next_data(self) -> Any:
+        if self._unread is not None and not self.is_shut_down:
+            (reference, epochs), self._unread = self._unread, None
+            if epochs != progress.epochs_in(self._sources) and (loader := reference()) is not None:
+                self._begin_again(loader)
         if self._progress.finished or self.is_shut_down:
             raise StopIteration
         try:
@@ -98,6 +122,9 @@ class _Pass(_BaseDataLoaderIter):  # type: ignore[misc]
         raise NotImplementedError
 
     def _finish(self) -> None:
+        pass
+
+    def _shutdown_workers(self) -> None:
         pass
 
 
@@ -172,6 +199,7 @@ class _WithWorkers(_Pass):
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         self._workers.end_pass()
+        self._unread = None
         self._before = randomness.capture(self._sources)
         if not first_iter:
             self._resumes, self._previous = self._history.resumes(self._before), self._progress

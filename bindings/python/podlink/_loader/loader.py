@@ -11,6 +11,7 @@ from podlink._loader.progress import History
 from podlink._loader.remote import DEFAULT_NAME
 from podlink._loader.workers import Remote
 from podlink.datasets import Addresses
+from podlink.errors import Code, Error
 from podlink.node import Node
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -89,6 +90,16 @@ class DataLoader(torch.utils.data.DataLoader, Generic[_T_co]):  # type: ignore[m
         for name, value in {"workers": workers, "dataset_name": dataset_name, "node": node}.items():
             self.__dict__.setdefault(name, value)
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "_is_accelerate_prepared":  # the first thing that accelerator.prepare asks
+            raise Error(
+                Code.FAILED_PRECONDITION,
+                "accelerator.prepare would replace podlink's DataLoader with torch's, without its"
+                " workers or its state. Leave it out of prepare, give it a DistributedSampler, and"
+                " pass it to accelerator.register_for_checkpointing",
+            )
+        return super().__getattribute__(name)
+
     @property
     def _has_workers(self) -> bool:
         return self._remote is not None or self.num_workers > 0
@@ -107,11 +118,14 @@ class DataLoader(torch.utils.data.DataLoader, Generic[_T_co]):  # type: ignore[m
         return self._iterator
 
     def _get_iterator(self) -> Any:
-        if not self._has_workers:
-            return iterators.InProcess(self)
-        self.check_worker_number_rationality()
-        iterable = isinstance(self.dataset, torch.utils.data.IterableDataset)
-        return iterators.Streamed(self) if iterable else iterators.Indexed(self)
+        kind: Any = iterators.InProcess
+        if self._has_workers:
+            self.check_worker_number_rationality()
+            iterable = isinstance(self.dataset, torch.utils.data.IterableDataset)
+            kind = iterators.Streamed if iterable else iterators.Indexed
+        iterator = kind(self)
+        iterator.follow_epoch(self)
+        return iterator
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest pass stands, and the generators of later ones. json.dumps accepts it."""
