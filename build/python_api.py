@@ -20,7 +20,8 @@ MODULES = {
     "podlink": "[feeds](feeds.md), [KV caches](kv-cache.md), [links](links.md), "
     "[masters](master.md), [pods](pod.md), the [response cache](response-cache.md) and "
     "[task runners](task-runners.md)",
-    "podlink.torch": "[frameworks](frameworks.md)",
+    "podlink.torch": "[frameworks](frameworks.md) and the [recipes](recipes.md)",
+    "podlink.tf": "the [recipes](recipes.md#keras-and-tfdata)",
     "podlink.prometheus": "[monitoring](monitoring.md)",
     "podlink.pod_state": "[pod state](pod-state.md)",
     "podlink.llm_datadist": "[LLM-DataDist](llm-datadist.md)",
@@ -34,14 +35,27 @@ typed. An object with `close()` also has `closed`, and is a context manager. Exc
 
 `make format` writes this page from the source.
 """
-_OPTIONAL = ("torch", "prometheus_client", "prometheus_client.utils")
+_OPTIONAL = (
+    "prometheus_client",
+    "prometheus_client.utils",
+    "tensorflow",
+    "torch",
+    "torch.autograd",
+    "torch.utils.data",
+    "torch.utils.data._utils",
+    "torch.utils.data._utils.collate",
+    "torch.utils.data._utils.pin_memory",
+    "torch.utils.data.dataloader",
+    "torch.utils.data.graph_settings",
+)
 
 
 def stand_in_for_optional_packages() -> None:
     """So that the page does not depend on what is installed."""
     for name in _OPTIONAL:
         sys.modules[name] = package = mock.MagicMock()
-        package.utils.data.IterableDataset = package.registry.Collector = object
+        data, base = package.utils.data, type("Base", (), {})
+        data.DataLoader = data.Dataset = data.IterableDataset = package.registry.Collector = base
 
 
 def is_ours(value: Any) -> bool:

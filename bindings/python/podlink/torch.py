@@ -1,4 +1,4 @@
-"""Feeds for PyTorch. `import podlink` alone does not import torch."""
+"""Feeds, data sets and a loader for PyTorch. `import podlink` alone does not import torch."""
 
 import itertools
 import warnings
@@ -12,16 +12,20 @@ from podlink._ffi.native import integer, invalid
 from podlink._loader.loader import DataLoader
 from podlink._loader.remote import serve_dataset
 from podlink._training.addresses import make_record, resolve
+from podlink._training.batches import Batches
 from podlink._training.callers import accelerate_wrappers, refuse_loader_worker
 from podlink._training.epochs import epoch_name, serve_in_turn, set_epoch
 from podlink._training.ranks import gather_bytes, is_distributed, own_rank
+from podlink._training.samples import Samples
 from podlink.errors import Code, Error
 from podlink.feeds import Feed
 from podlink.node import Node
 
 __all__ = [
+    "Batches",
     "DataLoader",
     "FeedDataset",
+    "Samples",
     "as_tensors",
     "exchange_addresses",
     "serve_dataset",

@@ -1,4 +1,4 @@
-"""Finds the frameworks that read an iterable data set through a loader.
+"""Finds out which loaders and frameworks are reading a data set.
 
 They tell the data set nothing, so only the stack shows them.
 """
@@ -20,7 +20,7 @@ def _frames() -> Iterator[FrameType]:
 
 
 def _is_in(frame: FrameType, *modules: str) -> bool:
-    return str(frame.f_globals.get("__name__")).endswith(modules)
+    return frame.f_globals.get("__name__") in modules
 
 
 def accelerate_wrappers() -> set[str]:
@@ -32,14 +32,15 @@ def accelerate_wrappers() -> set[str]:
     }
 
 
-def lightning_reads_a_loader() -> bool:
-    """Whether Lightning is asking for a batch, with a DataLoader of torch's in between."""
-    in_loader = False
-    for frame in _frames():
-        in_loader = in_loader or _is_in(frame, "torch.utils.data.dataloader")
-        if _is_in(frame, "lightning.pytorch.loops.fetchers", "pytorch_lightning.loops.fetchers"):
-            return in_loader
-    return False
+def in_loader() -> bool:
+    """Whether a DataLoader of torch's is asking."""
+    return any(_is_in(frame, "torch.utils.data._utils.fetch") for frame in _frames())
+
+
+def in_lightning(loop: str) -> bool:
+    """Whether a module of Lightning's loops is asking, under either of the package's names."""
+    modules = (f"lightning.pytorch.loops.{loop}", f"pytorch_lightning.loops.{loop}")
+    return any(_is_in(frame, *modules) for frame in _frames())
 
 
 def refuse_loader_worker(name: str) -> None:
