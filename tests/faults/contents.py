@@ -13,18 +13,20 @@ WEIGHTS = NOISE[: TENSORS * BLOCKS * BLOCK_BYTES].reshape(TENSORS, BLOCKS, BLOCK
 # The most bytes in each class of payload, and its percentage. Those over 64 KiB are lent over shm,
 # and take a lane of their own over tcp.
 SIZES = {16: 20, 2 << 10: 55, 200 << 10: 20, 1 << 20: 4, 6 << 20: 1}
+# A payload whose name starts so has at most 1 KiB.
+SMALL = "small "
 
 _VARIANTS = 4096
 
 
 def _variant(name):
-    return zlib.crc32(name.encode()) % _VARIANTS
+    return zlib.crc32(name.encode()) % _VARIANTS + _VARIANTS * name.startswith(SMALL)
 
 
 @functools.cache
 def _payload(variant):
     rng = random.Random(variant)
-    (most,) = rng.choices(list(SIZES), list(SIZES.values()))
+    (most,) = rng.choices(list(SIZES), list(SIZES.values())) if variant < _VARIANTS else [1 << 10]
     start = rng.randrange(len(NOISE) - most)
     return NOISE[start : start + rng.randint(1, most)]
 
@@ -50,6 +52,11 @@ def bytes_in_blocks(count):
 
 def digest(*pieces):
     return functools.reduce(lambda so_far, piece: zlib.crc32(piece, so_far), pieces, 0)
+
+
+def received(name, data):
+    """The fields of a journal's entry by which the ledger checks a payload."""
+    return {"form": "payload", "name": name, "digest": digest(data)}
 
 
 def digest_blocks(tensors, numbers):

@@ -7,6 +7,9 @@ A process is named `ROLE.INCARNATION`. An entry is a dict with `kind`, `round` a
     got        feed, worker, index         its iterator returned a batch
     kept                                   it looked again at a batch that it had held
     ended      feed, error, missed         its iterator ended
+    served     fabric, batch               a worker's function is about to give a data set's batch
+    began      run, dataset, world_size, options, epoch, resumes   a job starts, or resumes
+    took       run, fabric, rank, name     a rank's pass returned a batch, or ended
     call       id, fabric, worker, nbytes, start, end, timeout, error, may_fail, effect
     effect     what, id                    a step ran, a tag came, a key was compiled, a hold ended
     frozen     start, end                  `who` was stopped for this long
@@ -15,6 +18,7 @@ A process is named `ROLE.INCARNATION`. An entry is a dict with `kind`, `round` a
     abandoned  fabric, worker, each, rate, start, end  a burst of large calls on a slow link
     traffic    fabric, worker, count       the bytes that went to and from a worker in the round
     returned   fabric, worker, count       the batches that came back to it untaken
+    usage      before, now                 what the idle process held at first, and after the round
     log, fault                             only for whoever reads a failure
     trouble    text                        something that should never happen
 
@@ -27,7 +31,9 @@ import os
 import time
 
 from contents import expected_digest
+from soak_order import check_order
 from soak_traffic import delivered_and_allowed, role
+from soak_usage import growth
 
 # A push waits this long past its deadline for the fence, and a step for its verdict.
 GRACE = 1.0
@@ -84,7 +90,7 @@ class Audit:
         self.of = grouped(entries, "kind")
         self.killed = {who for upset in self.of["upset"] for who in upset["killed"]}
         self.parted = {tuple(pair) for upset in self.of["upset"] for pair in upset["pairs"]}
-        self.excused, self.traffic = collections.Counter(), collections.Counter()
+        self.excused, self.traffic, self.seen = (collections.Counter() for _ in range(3))
         self.problems = [f"{entry['who']}: {entry['text']}" for entry in self.of["trouble"]]
         for entry in entries:
             self._check_bytes(entry)
@@ -94,10 +100,14 @@ class Audit:
         }
         for feed in by_feed["opened"]:
             self._check_feed(feed, *(entries[feed] for entries in by_feed.values()))
+        self._check_jobs()
         for meter in self.of["traffic"]:
             self._check_traffic(meter)
         for meter in self.of["returned"]:
             self._check_recalls(meter)
+        for meter in self.of["usage"]:
+            if grown := growth(meter["before"], meter["now"]):
+                self.problems.append(f"grown: {meter['who']}, from and to: {grown}")
 
     def _was_parted(self, trainer, worker):
         return (role(trainer), role(worker)) in self.parted
@@ -105,6 +115,18 @@ class Audit:
     def _check_bytes(self, entry):
         if "digest" in entry and entry["digest"] != expected_digest(entry["form"], entry["name"]):
             self.problems.append(f"wrong bytes: {entry}")
+
+    def _check_jobs(self):
+        runs = {began["run"]: began for began in self.of["began"]}
+        for run, took in grouped(self.of["took"], "run").items():
+            if problem := check_order(runs, run, took):
+                self.problems.append(problem)
+            self.seen["epochs"] += sum((e["rank"], e["name"]) == (0, None) for e in took)
+            if (began := runs[run])["resumes"]:
+                earlier = runs[began["resumes"][0]]
+                resized = earlier["world_size"] != began["world_size"]
+                self.seen["resumes on another world size"] += resized
+                self.seen["resumes after a kill"] += earlier["who"] != began["who"]
 
     def _check_traffic(self, meter):
         sent, fabric, worker = meter["count"], meter["fabric"], meter["worker"]

@@ -1,4 +1,4 @@
-"""Injects seeded faults into feeds, KV transfers, steps and compilation, and audits a ledger.
+"""Injects seeded faults into feeds, data sets, KV transfers, steps and pods, and audits a ledger.
 
 Two workers and two trainers are linked over tcp and TLS, through relays, and over shm and hccl. A
 run is a series of rounds, each with feeds of its own. Links must outlast the round's small faults
@@ -31,6 +31,8 @@ from ledger import Audit, Journal, Journals
 from processes import CONTEXT, Process
 from relay import DOWN, UP, Relay
 from soak_actors import FABRICS, WORK, Setting, Trainer, Worker
+from soak_order import INDEXED, SPLITS
+from soak_usage import LEEWAY, MEMORY_LEEWAY, growth
 
 WORKERS, TRAINERS = ("worker0", "worker1"), ("trainer0", "trainer1")
 PAIRS = list(itertools.product(TRAINERS, WORKERS))
@@ -46,12 +48,14 @@ SMALL_FAULTS = {
     "throttle": 8,
     "stall": 12,
     "pause": 9.8,
+    "drain": 8,
     "black_hole": 0.2,
 }
 # A slow round has each burst once. Its other faults break no connection.
 BURSTS = ["abandon_pulls", "abandon_pushes", "abandon_steps"]
 HARMLESS_FAULTS = {fault: SMALL_FAULTS[fault] for fault in ("stall", "pause")}
 SLOW_RATE = 16e6  # bytes a second
+SETTLING = 30.0  # seconds in which an idle process must give back what it no longer needs
 UPSETS = ["kill_worker", "kill_trainer"] * 3 + ["freeze_worker", "freeze_trainer", "partition"]
 ROUNDS = [*UPSETS, *["plain", "slow"] * 3]
 
@@ -66,6 +70,7 @@ class Soak:
         self.setting = Setting(
             seed,
             stack.enter_context(tempfile.TemporaryDirectory(prefix="podlink-soak-")),
+            stack.enter_context(tempfile.TemporaryDirectory()),
             secrets.token_hex(),
             tls_options(stack.enter_context(tempfile.TemporaryDirectory()), "soak", trusted="soak"),
             hccl_standin(),
@@ -87,6 +92,7 @@ class Soak:
         stack.callback(self._kill_all)
         for role in WORKERS + TRAINERS:
             self._start(role)
+        self.first_usage = {role: self.processes[role].call("usage") for role in self.processes}
 
     def _kill_all(self):
         for process in self.processes.values():
@@ -177,6 +183,9 @@ class Soak:
     def abandon_steps(self, link, _):
         self._abandon(link, "step")
 
+    def drain(self, link, rng):
+        self.processes[link.worker].call("drain", link.fabric, rng.choice([*INDEXED, *SPLITS]))
+
     def pause(self, _, rng):
         self._freeze(rng.choice(WORKERS + TRAINERS), rng.uniform(0.002, 0.06))
 
@@ -197,7 +206,7 @@ class Soak:
         """Injects small faults: in a seeded order on each link, and on all links at once."""
         plans = collections.defaultdict(list)
         for fault in faults:
-            fabric = self.rng.choice(UNRELAYED if fault == "reconnect" else RELAYED)
+            fabric = self.rng.choice({"reconnect": UNRELAYED, "drain": FABRICS}.get(fault, RELAYED))
             link = Link(*self.rng.choice(PAIRS), fabric)
             rng = random.Random(self.rng.random())
             plans[None if fault == "pause" else link].append((fault, rng))
@@ -333,6 +342,17 @@ class Soak:
             relay.throttle(SLOW_RATE, 0)
             relay.delay(0, 0)
 
+    def _note_usage(self, figures):
+        """Gives each process time to let go of what the round has left."""
+        for role, process in self.processes.items():
+            before, deadline = self.first_usage[role], time.monotonic() + SETTLING
+            while True:
+                now = {name: n for name, n in process.call("usage").items() if name in figures}
+                if not growth(before, now) or time.monotonic() > deadline:
+                    break
+                time.sleep(0.1)
+            self._note("usage", self._who(role), before=before, now=now)
+
     def run_round(self, count, kind):
         self.round += 1
         self.kinds[self.round] = kind
@@ -345,6 +365,7 @@ class Soak:
                 self._play(self._draw(SMALL_FAULTS, count))
         else:
             self._play(self._draw(SMALL_FAULTS, count - 1), upset=kind)
+        self._note_usage(LEEWAY)
 
     def audit(self, through):
         """Audits the rounds up to one. A round's last entries may be written during the next."""
@@ -354,6 +375,7 @@ class Soak:
         self.entries = [entry for entry in self.entries if entry["round"] > through]
         audit = Audit(due)
         self.excused += audit.excused
+        self.counters += audit.seen
         self.traffic[kind := self.kinds.get(through)] += audit.traffic
         if audit.problems:
             heading = f"{len(audit.problems)} problems in round {through} ({kind})"
@@ -362,8 +384,8 @@ class Soak:
     def _count(self, role):
         for stats in self.processes[role].call("stats").values():
             self.counters.update(stats["metrics"]["counters"])
-        wait = "reads of feeds" if role in TRAINERS else "waits for events"
-        self.counters[f"interrupted {wait}"] += self.processes[role].call("interrupts")
+        for what, count in self.processes[role].call("interrupts").items():
+            self.counters[f"interrupted {what}"] += count
 
     def run(self, faults, round_faults, kinds):
         for start in range(0, faults, round_faults):
@@ -372,6 +394,8 @@ class Soak:
             if self.round % 10 == 0:
                 print(f"{self.faults.total()} faults", file=sys.stderr, flush=True)
         self.run_round(0, "plain")
+        self._tell(TRAINERS + WORKERS, "let_go")
+        self._note_usage(MEMORY_LEEWAY)
         self.audit(self.round - 1)
         self.audit(self.round)
         for role in self.processes:
@@ -392,7 +416,15 @@ class Soak:
     def report(self):
         evidence = (
             "interrupted reads of feeds",
+            "interrupted passes",
             "interrupted waits for events",
+            "epochs",
+            "resumes after a kill",
+            "resumes on another world size",
+            "dataset_batches_made_total",
+            "dataset_batches_read_total",
+            "dataset_orders_reasked_total",
+            "dataset_workers_lost_total",
             "feed_batches_returned_total",
             "link_reconnections_total",
             "link_peers_lost_total",

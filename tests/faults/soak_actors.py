@@ -4,8 +4,10 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import faulthandler
+import functools
 import itertools
 import logging
+import mmap
 import os
 import queue
 import random
@@ -23,13 +25,15 @@ from contents import (
     TENSORS,
     WEIGHTS,
     bytes_in_blocks,
-    digest,
     digest_blocks,
     payload,
+    received,
 )
 from helpers import eventually
 from ledger import Journal
+from soak_datasets import KINDS, Sources, Training
 from soak_interrupts import Interrupter
+from soak_usage import usage
 
 import podlink
 
@@ -40,7 +44,7 @@ MODES = {
     "cross-trainer": {"cache_bytes": 16 << 20},
 }
 CALLS = ("pull", "push", "hold", "step", "compile")
-WORK = list(itertools.product(FABRICS, [*MODES, *CALLS]))
+WORK = list(itertools.product(FABRICS, [*MODES, *KINDS, *CALLS]))
 
 # A slot has room for any one transfer. A push that was not fenced may land late, so they rotate.
 SLOTS = 16
@@ -58,7 +62,8 @@ class Setting:
     """What all processes share. The last two are in shared memory."""
 
     seed: int
-    directory: str
+    directory: str  # of the journals
+    checkpoints: str
     secret: str
     tls: dict  # node options
     standin: str  # for HCCL
@@ -83,7 +88,9 @@ def slotted_cache(node, name, slots, allocated=True):
     shape = (slots * MOST_BLOCKS, BLOCK_BYTES)
     if allocated:
         return node.allocate_cache(name, TENSORS, shape, "uint8")
-    return node.register_cache(name, list(np.zeros((TENSORS, *shape), np.uint8)))
+    # Shared pages do not count as resident bytes when they are first written.
+    pages = mmap.mmap(-1, bytes_in_blocks(shape[0]))
+    return node.register_cache(name, list(np.ndarray((TENSORS, *shape), np.uint8, pages)))
 
 
 def fill(cache, numbers, id):
@@ -94,10 +101,6 @@ def fill(cache, numbers, id):
 def poison(cache, numbers):
     for tensor in cache.tensors:
         tensor[numbers.start : numbers.stop] = POISON
-
-
-def received(name, data):
-    return {"form": "payload", "name": name, "digest": digest(data)}
 
 
 def pulled(id, cache, numbers):
@@ -156,7 +159,7 @@ class Actor:
         return thread
 
     def interrupts(self):
-        return self.interrupter.count
+        return self.interrupter.counts
 
     def has_ended(self, round):
         return self.setting.last_ended.value >= round
@@ -164,18 +167,22 @@ class Actor:
     def stats(self):
         return {fabric: node.stats() for fabric, node in self.nodes.items()}
 
+    def usage(self):
+        return usage(list(self.stats().values()))
+
 
 class Worker(Actor):
-    """Serves feeds, caches, a master and a pod."""
+    """Serves feeds, data sets, caches, a master and a pod."""
 
     def __init__(self, setting, who):
         super().__init__(setting, who)
-        self.feeds, self.holds = [], {}
+        self.feeds, self.pods, self.holds = [], [], {}
+        self.sources = {fabric: Sources(self, fabric) for fabric in FABRICS}
         interrupted = self.rng.choice(FABRICS)
         for fabric, node in self.nodes.items():
             self._serve_caches(node, fabric, fabric == interrupted)
             node.serve_master(podlink.Master({"f": self._step}))
-            node.host_pod([1, 1], cache_bytes=128 << 20)
+            self.pods.append(node.host_pod([1, 1], cache_bytes=128 << 20))
 
     def addresses(self):
         return {fabric: node.address for fabric, node in self.nodes.items()}
@@ -195,6 +202,13 @@ class Worker(Actor):
             node.withdraw(key)
         with contextlib.suppress(TimeoutError):  # the ledger names a hold whose end was lost
             eventually(lambda: not self.holds, timeout=LONG_TIMEOUT)
+
+    def let_go(self):
+        for pod in self.pods:  # which cache programs
+            pod.close()
+
+    def drain(self, fabric, dataset):
+        self.in_thread(self.sources[fabric].drain, dataset, LONG_TIMEOUT)
 
     def _batches(self, feed, round):
         for index in itertools.count():
@@ -253,15 +267,16 @@ class Worker(Actor):
         # iter(function, None) would compare each event in Python, where a handler can drop it.
         events = itertools.starmap(node.next_cache_event, itertools.repeat(()))
         if interrupted:
-            self.for_main_thread.put((take_events, self.interrupter.through(events)))
+            events = self.interrupter.through("waits for events", events)
+            self.for_main_thread.put((take_events, events))
         else:
             self.in_thread(take_events, events)
 
 
 class Trainer(Actor):
-    """Reads every feed and makes every kind of call, each on a thread of its own.
+    """Reads every feed and kind of data set, and makes every kind of call, each on its own thread.
 
-    One feed of each round is read on the main thread, where it is interrupted all the time.
+    One feed or data set of each round is read on the main thread, and is interrupted all the time.
     """
 
     def __init__(self, setting, who, addresses):
@@ -278,11 +293,12 @@ class Trainer(Actor):
     def begin(self, round, restarted=False):
         self.round = round
         modes = [mode for mode in MODES if not (restarted and mode == "coordinated")]
-        feeds = list(itertools.product(FABRICS, modes))
-        self.rng.shuffle(feeds)
-        self.for_main_thread.put((self._read, round, *feeds.pop(), self.interrupter.through))
-        for feed in feeds:
-            self.threads.append(self.in_thread(self._read, round, *feed))
+        feeds = [(self._read, round, *feed) for feed in itertools.product(FABRICS, modes)]
+        jobs = [(self._train, round, *job) for job in itertools.product(FABRICS, KINDS)]
+        what, among = [("reads of feeds", feeds), ("passes", jobs)][(round + self.rank) % 2]
+        interrupted = among.pop(self.rng.randrange(len(among)))
+        self.for_main_thread.put((*interrupted, functools.partial(self.interrupter.through, what)))
+        self.threads += [self.in_thread(*work) for work in feeds + jobs]
         for calls in itertools.product(FABRICS, CALLS):
             self.threads.append(self.in_thread(self._keep_calling, round, *calls))
 
@@ -290,6 +306,12 @@ class Trainer(Actor):
         self.for_main_thread.join()
         while self.threads:
             self.threads.pop().join()
+
+    def let_go(self):
+        for place in range(HELD):
+            self._hold(place, None)
+        for client in itertools.chain(*self.clients.values()):
+            client.pod.close()
 
     def recover(self):
         """Replaces what a lost peer took with it, so that the next round owes no error."""
@@ -306,8 +328,11 @@ class Trainer(Actor):
     def is_up(self, fabric, worker):
         return self.clients[fabric][worker].peer.stats()["state"] == "up"
 
-    def _succeeded(self, fabric, work):
+    def succeeded(self, fabric, work):
         self.setting.progress[WORK.index((fabric, work))] += 1
+
+    def _train(self, round, fabric, kind, through=iter):
+        Training(self, round, fabric, kind, LONG_TIMEOUT).train(through)
 
     def _read(self, round, fabric, mode, through=iter):
         feed, slow, error = f"{round}/{fabric}/{mode}", self.rank == 0, None
@@ -325,11 +350,8 @@ class Trainer(Actor):
                 for worker, index, data in through(reader):
                     got = received(name := f"{feed}/{worker}/{index}", data)
                     self.journal.write("got", round, feed=feed, worker=worker, index=index, **got)
-                    self._succeeded(fabric, mode)
-                    if rng.random() < 0.1:
-                        self._hold(rng.randrange(HELD), name, data)
-                    else:
-                        data[:] = POISON  # which nobody else may see
+                    self.succeeded(fabric, mode)
+                    self.use(rng, name, data)
                     if slow:
                         time.sleep(0.004)
             except podlink.Error as failure:
@@ -338,9 +360,15 @@ class Trainer(Actor):
                     raise
         self.journal.write("ended", round, feed=feed, error=error, missed=reader.missed)
 
-    def _hold(self, place, name, data):
+    def use(self, rng, name, data):
+        if rng.random() < 0.1:
+            self._hold(rng.randrange(HELD), (name, data))
+        else:
+            data[:] = POISON  # which nobody else may see
+
+    def _hold(self, place, batch):
         with self.held_lock:
-            earlier, self.held[place] = self.held[place], (name, data)
+            earlier, self.held[place] = self.held[place], batch
         if earlier:
             self.journal.write("kept", self.round, **received(*earlier))
 
@@ -355,7 +383,7 @@ class Trainer(Actor):
             timeout = rng.uniform(0.0002, 0.02) if rng.random() < 0.2 else LONG_TIMEOUT
             with contextlib.suppress(podlink.Error):  # the journal has it
                 getattr(client, work)(id, timeout)
-                self._succeeded(fabric, work)
+                self.succeeded(fabric, work)
             time.sleep(rng.uniform(0, 0.5))
 
 

@@ -1,5 +1,6 @@
 """Exceptions from a signal handler, at any point of a wait on the main thread."""
 
+import collections
 import itertools
 import signal
 
@@ -12,7 +13,7 @@ class Interrupter:
     """It must be made and used on the main thread, the only one on which Python runs handlers."""
 
     def __init__(self, rng):
-        self.count, self._rng, self._armed = 0, rng, False
+        self.counts, self._rng, self._armed = collections.Counter(), rng, False
         signal.signal(signal.SIGALRM, self._raise)
 
     def _raise(self, *_):
@@ -20,7 +21,7 @@ class Interrupter:
             self._armed = False
             raise Interrupt
 
-    def through(self, iterator):
+    def through(self, what, iterator):
         """Yields an iterator's items, and asks again each time that it is interrupted."""
         while True:
             taken, ended = [], False
@@ -38,7 +39,7 @@ class Interrupter:
                         self._armed = False
                         signal.setitimer(signal.ITIMER_REAL, 0)
                 except Interrupt:
-                    self.count += 1
+                    self.counts[what] += 1
             if ended:
                 return
             yield taken.pop()

@@ -1,6 +1,8 @@
 """How many bytes a round may send to and from a worker on one fabric, given its faults."""
 
+import collections
 import dataclasses
+import math
 from pathlib import Path
 
 from contents import payload
@@ -50,6 +52,20 @@ def _parcels(of, fabric, worker):
             yield Parcel(call["nbytes"], call["start"], call["end"], trainers, succeeded)
 
 
+def _batches_of_datasets(of, fabric, worker):
+    """Any that the worker made may have crossed, though it was asked of two or was never taken."""
+    took = collections.defaultdict(list)
+    for entry in of["took"]:
+        if entry["fabric"] == fabric:
+            took[entry["name"]].append(entry["at"])
+    everyone = tuple({role(began["who"]) for began in of["began"]})
+    for served in of["served"]:
+        if (served["fabric"], role(served["who"])) == (fabric, worker):
+            name, start = served["batch"], served["at"]
+            end = max((at for at in took[name] if at >= start), default=math.inf)
+            yield Parcel(len(payload(name)), start, end, everyone, delivered=end < math.inf)
+
+
 def _crossings(parcel, breaks):
     """Once, once more if it may be recalled, and again for each break while it was unanswered."""
     return (1 + parcel.recalls) + sum(
@@ -71,7 +87,7 @@ def delivered_and_allowed(of, fabric, worker):
         [entry for entry in of[kind] if (entry["fabric"], entry["worker"]) == (fabric, worker)]
         for kind in ("broke", "abandoned")
     )
-    parcels = list(_parcels(of, fabric, worker))
+    parcels = [*_parcels(of, fabric, worker), *_batches_of_datasets(of, fabric, worker)]
     allowed = sum((parcel.nbytes + FRAMING) * _crossings(parcel, breaks) for parcel in parcels)
     allowed += sum(map(_left_of, bursts)) + HANDSHAKES * (1 + len(breaks))
     # One recall for each batch is an average, which a large batch in a short round could upset.

@@ -18,6 +18,11 @@ def test_a_short_soak_keeps_every_promise():
     assert report["seen"]["fabric_checksum_failures_total"]
     assert report["seen"]["rpc_calls_resent_total"]
     assert report["seen"]["interrupted reads of feeds"]
+    assert report["seen"]["interrupted passes"]
+    assert report["seen"]["epochs"] and report["seen"]["dataset_orders_reasked_total"]
+    assert (
+        report["seen"]["resumes after a kill"] and report["seen"]["resumes on another world size"]
+    )
     assert report["seen"]["interrupted waits for events"]
     assert report["bytes"]["sent in slow rounds"] >= report["bytes"]["delivered in slow rounds"] > 0
 
@@ -116,6 +121,7 @@ def broke(at, trainer="trainer0"):
     return entry("broke", "soak", trainer=trainer, start=at, end=at, **LINK)
 
 
+SERVED = entry("served", WORKER, fabric="tcp", batch="indexed/0/0")
 EACH = 2 << 20
 A_BURST = entry("abandoned", SLOW, each=EACH, rate=SLOW_RATE, start=0, end=0.2, **LINK)
 
@@ -149,6 +155,10 @@ BROKEN = {
         "wasted",
     ),
     "a step sent twice more for one break": (traffic(broke(1), more=2 * STEP_BYTES), "wasted"),
+    "a data set's batches sent twice": (
+        traffic(*[SERVED] * 1000, more=2000 * len(payload(SERVED["batch"]))),
+        "wasted",
+    ),
     "timed-out work that crosses whole": (traffic(A_BURST, more=BURST * EACH), "wasted"),
     "batches recalled back and forth": (
         add(entry("returned", "soak", count=13, **LINK)),
@@ -171,6 +181,7 @@ def test_the_ledger_finds(damage, finding):
         losses_with_a_killed_trainer(1),
         traffic(),
         traffic(broke(1), more=STEP_BYTES),
+        traffic(*[SERVED] * 1000, more=1000 * len(payload(SERVED["batch"]))),
         traffic(A_BURST, more=4 * EACH),
         add(entry("returned", "soak", count=12, **LINK)),
     ],
