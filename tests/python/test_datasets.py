@@ -194,6 +194,16 @@ def test_keys_are_read_lazily_and_skipped_on_resuming(worker, node):
         list(data)
 
 
+@pytest.mark.parametrize("key", [[0, 0], np.zeros(2, int), np.zeros(1 << 14, int)])
+def test_keys_may_reuse_their_memory(worker, node, key):
+    def keys():
+        for key[0] in range(50):
+            yield {"rows": key}
+
+    worker.serve_dataset("train", lambda epoch, index, key: key["rows"][0], length=0, keyed=True)
+    assert list(node.dataset("train", worker.address).read(keys())) == list(range(50))
+
+
 def test_keys_that_fail_do_not_pass_for_the_end(worker, node):
     worker.serve_dataset("train", lambda *arguments: arguments, length=0, keyed=True)
     batches = node.dataset("train", worker.address).read(1 // (5 - i) for i in range(9))

@@ -1,11 +1,12 @@
 """One iteration over a data set."""
 
+import ctypes
 import itertools
 from collections.abc import Iterable, Iterator
 from ctypes import POINTER, c_bool, c_int64
 from typing import Any
 
-from podlink._batch.encoding import CBatchList, Packer
+from podlink._batch.encoding import CBatch, CBatchList, encode
 from podlink._device_reader import Uploading
 from podlink._ffi.handle import Handle
 from podlink._ffi.native import HANDLE, function
@@ -29,10 +30,11 @@ def put_keys(
     reader: Handle, first: int, keys: list[Any], last: bool, timeout: float | None
 ) -> tuple[int, int]:
     """Returns the index of the key that the pass needs next, and how many it wants."""
-    packer, following, wanted = Packer(), c_int64(), c_int64()
-    for key in keys:
-        packer.add(key)
-    packed = packer.pack()
+    following, wanted = c_int64(), c_int64()
+    encoded = [key if isinstance(key, CBatch) else encode(key) for key in keys]
+    row = (CBatch * len(keys))(*encoded)
+    packed = CBatchList(ctypes.addressof(row), len(row))
+    packed.kept = (row, encoded)
     wait_for_result(
         lambda timeout_us, cancellation: _put_keys(
             reader, first, packed, last, timeout_us, cancellation, following, wanted
@@ -63,17 +65,20 @@ class Keys:
             self._send(reader, timeout)
 
     def _fetch(self, first: int, count: int) -> None:
-        skip = max(0, first - self._read)
-        wanted = itertools.islice(self._numbered, skip, skip + count)
-        try:
-            self._unsent += wanted  # no call, so any exception has passed through the keys
-        except BaseException as failure:
-            self._failure = failure
-            raise
-        self._read += skip + count
-        if len(self._unsent) < count:
-            for self._total in self._counter:  # noqa: B020 (a handler could run after next())
-                break
+        for position in range(count):
+            skip = max(0, first - self._read)
+            wanted = itertools.islice(self._numbered, skip, skip + 1)
+            try:
+                self._unsent += wanted  # no call, so any exception has passed through the keys
+            except BaseException as failure:
+                self._failure = failure
+                raise
+            self._read += skip + 1
+            if len(self._unsent) == position:
+                for self._total in self._counter:  # noqa: B020 (a handler could run after next())
+                    return
+            key, index = self._unsent[-1]
+            self._unsent[-1] = encode(key, copy=True), index  # the next may reuse its list or array
 
     def _send(self, reader: Handle, timeout: float | None) -> tuple[int, int]:
         first = self._unsent[0][1] if self._unsent else self._total or 0

@@ -109,6 +109,8 @@ class Packer:
     The library does not copy a large one for which `owner_of` gives a handle.
     """
 
+    copy_bytes: float = _COPY_BYTES
+
     def __init__(self, owner_of: Callable[[_dlpack.NDArray], int] | None = None) -> None:
         self._owner_of = owner_of
         # The owners and the sizes of strings, by the position of their word among all the tensors'.
@@ -156,7 +158,7 @@ class Packer:
         self.nbytes += nbytes - 8 * math.prod(flat.specs[position][1])
 
     def _keep(self, array: _dlpack.NDArray) -> int:
-        if array.nbytes <= _COPY_BYTES:
+        if array.nbytes <= self.copy_bytes:
             copy = array.tobytes()
             self._kept.append(copy)
             return id(copy) + _BYTES_HEADER
@@ -184,9 +186,14 @@ class Packer:
         return packed
 
 
-def encode(value: object) -> CBatch:
-    """Describes one value as a batch. The result keeps alive all that it points to."""
+def encode(value: object, *, copy: bool = False) -> CBatch:
+    """Describes one value as a batch. The result keeps alive all that it points to.
+
+    With `copy`, the value may be changed afterwards.
+    """
     packer = Packer()
+    if copy:
+        packer.copy_bytes = math.inf
     packer.add(value)
     packed = packer.pack()
     batch = CBatch.from_address(packed.batches)
