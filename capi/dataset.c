@@ -19,6 +19,13 @@ PodlinkCode PodlinkServedDatasetNextTask(PodlinkServedDataset served, int64_t ti
       goPodlinkServedDatasetNextTask(served, timeout_us, cancellation, task, info, keys, error));
 }
 
+PodlinkCode PodlinkServedDatasetGather(PodlinkServedDataset served, const void *const *pieces,
+                                       size_t count, size_t piece_bytes, PodlinkTensor *tensor,
+                                       PodlinkError *error) {
+  return CALL_GO(
+      goPodlinkServedDatasetGather(served, (void **)pieces, count, piece_bytes, tensor, error));
+}
+
 PodlinkCode PodlinkTaskPut(PodlinkTask task, const PodlinkBatchList *batches, bool *more,
                            PodlinkError *error) {
   return CALL_GO(goPodlinkTaskPut(task, batches, more, error));

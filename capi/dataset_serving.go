@@ -82,6 +82,22 @@ func retained(batches []tensor.Batch) []tensor.Batch {
 	return batches
 }
 
+//export goPodlinkServedDatasetGather
+func goPodlinkServedDatasetGather(handle C.PodlinkServedDataset, pieces *unsafe.Pointer, count, pieceBytes C.size_t, out *C.PodlinkTensor, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		output(out, "tensor")
+		pool := servedDatasets.get(handle).Pool()
+		var from [][]byte
+		for _, piece := range array(pieces, count, "pieces") {
+			from = append(from, hostBytes(piece, pieceBytes, "a piece"))
+		}
+		data, err := pool.Gather(from)
+		check(err)
+		*out = exportTensor(tensor.Tensor{DType: tensor.Uint8, Shape: []int64{int64(data.Len())}, Data: data})
+		return nil
+	})
+}
+
 //export goPodlinkTaskPut
 func goPodlinkTaskPut(handle C.PodlinkTask, list *C.PodlinkBatchList, more *C.bool, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {

@@ -168,6 +168,27 @@ func (p *Pool) Clone(data []byte) (Buffer, error) {
 	return b, err
 }
 
+// Gather returns a copy of the pieces, end to end. It writes past the CPU's caches, since the reader
+// is another process and the caller has better uses for them.
+func (p *Pool) Gather(pieces [][]byte) (Buffer, error) {
+	total := 0
+	for _, piece := range pieces {
+		total = min(total+len(piece), MaxBytes+1)
+	}
+	b, err := p.Alloc(total)
+	if err != nil {
+		return b, err
+	}
+	moves, to := make([]Move, 0, len(pieces)), b.data
+	for _, piece := range pieces {
+		for part := range slices.Chunk(piece, 1<<20) {
+			moves, to = append(moves, Move{to[:len(part)], part}), to[len(part):]
+		}
+	}
+	StreamAll(moves)
+	return b, nil
+}
+
 func (p *Pool) newSlab(slotBytes int) (*slab, error) {
 	use := privateUse
 	if p.shared && slotBytes >= ShareThreshold {

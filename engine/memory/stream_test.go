@@ -38,3 +38,16 @@ func TestCopyEqualsTheBuiltInAtEverySizeAndAlignment(t *testing.T) {
 		require.True(t, bytes.Equal(got, want))
 	})
 }
+
+func TestGatherJoinsPiecesOfAnySize(t *testing.T) {
+	var pieces [][]byte
+	for i, size := range []int{0, 3, 5000, 1<<20 + 77, 1} {
+		pieces = append(pieces, bytes.Repeat([]byte{byte(i), 7, 9}, size)[:size])
+	}
+	pool := NewSharedPool()
+	defer pool.Close()
+	joined, err := pool.Gather(pieces)
+	require.NoError(t, err)
+	defer joined.Release()
+	require.True(t, bytes.Equal(bytes.Join(pieces, nil), joined.Bytes()))
+}

@@ -72,6 +72,14 @@ PODLINK_API PodlinkCode PodlinkServedDatasetNextTask(PodlinkServedDataset served
                                                      PodlinkTask *task, PodlinkTaskInfo *info,
                                                      PodlinkBatchList *keys, PodlinkError *error);
 
+/* Copies `count` pieces of `piece_bytes` each, end to end, into a new tensor of bytes in the data
+ * set's shared memory. Large samples that are stacked so reach readers on this host with no other
+ * copy. Release tensor->owner, and do not write to the tensor once it has been put. */
+PODLINK_API PodlinkCode PodlinkServedDatasetGather(PodlinkServedDataset served,
+                                                   const void *const *pieces, size_t count,
+                                                   size_t piece_bytes, PodlinkTensor *tensor,
+                                                   PodlinkError *error);
+
 /* Adds the task's next batches, whose tensors enter by the rules of tensor.h. It never waits.
  * Finish the task once *more is false: it has its count, or enough for one message, or has taken a
  * while. */

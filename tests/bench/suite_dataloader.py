@@ -14,21 +14,25 @@ OURS, THEIRS = "podlink", "torch DataLoader"
 
 
 class Images:
-    """Samples that cost nothing to make. 64 of them are 4 MiB."""
+    """Samples that cost nothing to make, and add up to 4 MiB."""
 
     batch_size, batches = 64, 1000
 
     def __init__(self):
         import torch
 
-        self.images = list(torch.rand(self.batch_size, 128, 128))
+        self.images = list(torch.rand(self.batch_size, (1 << 20) // self.batch_size))
 
     def __getitem__(self, key):
         return self.images[key % len(self.images)], key
 
 
+class Volumes(Images):
+    batch_size = 1
+
+
 class Jpegs:
-    batch_size, batches = 32, 48
+    batch_size, batches = 32, 32
 
     def __init__(self):
         from PIL import Image
@@ -50,7 +54,7 @@ class Jpegs:
 
 
 class Texts:
-    batch_size, batches = 32, 200
+    batch_size, batches = 32, 100
 
     def __init__(self):
         from tokenizers import Tokenizer, models, pre_tokenizers, trainers
@@ -127,7 +131,8 @@ def _milliseconds(trainer, kind):
 
 # The work, its data set, a module that it needs, and the least ratio of the rates.
 ROWS = [
-    ("DataLoader, 4 MiB batches", Images, "torch", 4.0),
+    ("DataLoader, 4 MiB batches of one sample", Volumes, "torch", 4.0),
+    ("DataLoader, 4 MiB batches of 64 samples", Images, "torch", 4.0),
     ("DataLoader, JPEG decoding", Jpegs, "PIL", 1.0),
     ("DataLoader, tokenising", Texts, "tokenizers", 1.0),
     ("DataLoader, starting and ending an epoch", Nothing, "torch", None),

@@ -186,6 +186,18 @@ def test_batches_keep_their_types_and_can_be_changed_and_kept():
         assert torch.equal(batch.left.tensor, torch.full((2, 1 << 18), number + 1).bfloat16())
 
 
+def test_large_samples_are_stacked_as_torch_stacks_them():
+    wide = torch.arange(3 << 17).view(3, 1 << 17)
+    complex_ = torch.complex(wide.float(), wide.float())
+    samples = [wide, wide + 1, wide, wide.t().contiguous().t(), wide, wide.int()]
+    samples += [complex_, complex_.conj(), wide.bool(), ~wide.bool(), wide.numpy(), wide.numpy()]
+    pairs = zip(
+        *[kind(samples, 2, num_workers=1) for kind in (DataLoader, data.DataLoader)], strict=True
+    )
+    for ours, theirs in list(pairs):
+        assert ours.dtype == theirs.dtype and torch.equal(ours, theirs)
+
+
 def test_a_change_to_the_data_set_reaches_new_workers_only():
     for persistent, second in [(False, [[5], [6]]), (True, [[0], [1]])]:
         dataset = [0, 1]

@@ -1,13 +1,19 @@
 """Arrays that feeds send without a copy."""
 
+import ctypes
+import functools
+import weakref
+from array import array as Words
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from podlink._batch.decoding import ALIGNMENT, allocate
+from podlink._batch.decoding import ALIGNMENT, allocate, decode_tensors
+from podlink._batch.encoding import CTensor
 from podlink._dlpack import NDArray
 from podlink._dlpack.frameworks import is_masked
-from podlink._ffi.native import invalid
+from podlink._ffi.native import HANDLE, function, invalid
 from podlink.errors import Code, Error
 
 
@@ -42,8 +48,32 @@ def share(array: Any) -> NDArray:
     return np.ndarray(array.shape, array.dtype, np.asarray(_Memory(buffer, memory.owner)))
 
 
+_gather = function(
+    "PodlinkServedDatasetGather",
+    HANDLE,
+    ctypes.c_void_p,
+    ctypes.c_size_t,
+    ctypes.c_size_t,
+    ctypes.POINTER(CTensor),
+)
+# The owners of what gather() has returned, by address: a framework's tensor hides its array.
+_gathered: dict[int, tuple[int, object]] = {}
+
+
+def gather(served: int, addresses: Iterable[int], nbytes: int) -> NDArray:
+    """Joins the nbytes at each address, in memory that the served data set sends without a copy."""
+    pieces, memory = Words("Q", addresses), CTensor()
+    _gather(served, pieces.buffer_info()[0], len(pieces), nbytes, memory)
+    buffer: NDArray = decode_tensors([memory], memory.owner)[0]
+    watch = weakref.ref(buffer, functools.partial(_gathered.pop, memory.data))
+    _gathered[memory.data] = memory.owner, watch
+    return buffer
+
+
 def owner_of(array: NDArray) -> int:
     """The handle of the shared memory that an array lies in, or 0 if it must be copied."""
+    if _gathered and (found := _gathered.get(array.ctypes.data)):
+        return found[0]
     base = array.base
     while isinstance(base, np.ndarray):
         base = base.base

@@ -20,6 +20,8 @@ def fold(digest: int, value: object) -> int:
 def _sample(value: Any, depth: int) -> Any:
     if type(value) in (int, float, bool):
         return value
+    if type(value) is list and depth and set(map(type, first := value[:_ITEMS])) == {int}:
+        return first  # a short cut for a sampler's keys
     if isinstance(value, (str, bytes)):
         return value[:64], value[-64:]
     if isinstance(value, torch.Tensor):

@@ -1,5 +1,6 @@
 """Asks workers for batches: on the trainer's thread, or ahead of it on others."""
 
+import collections
 import contextlib
 import queue
 import threading
@@ -73,18 +74,34 @@ class InTurn:
         raise StopIteration
 
 
-def answers(requests: Requests, keys: "queue.SimpleQueue[Any]", most: int) -> Iterator[Message]:
+class Numbered:
+    """Requests for single batches, whose answers begin with the numbers that they were given."""
+
+    def __init__(self, requests: Requests) -> None:
+        self._requests = requests
+        self.owed: collections.deque[int] = collections.deque()
+
+    def add(self, numbered: tuple[int, Any]) -> None:
+        self._requests.add(numbered[1])
+        self.owed.append(numbered[0])
+
+    def __iter__(self) -> "Numbered":
+        return self
+
+    def __next__(self) -> Message:
+        message = next(self._requests)
+        return self.owed.popleft(), *message
+
+
+def answers(asked: Numbered, keys: "queue.SimpleQueue[Any]", most: int) -> Iterator[Message]:
     """Asks for up to `most` of the keys at a time, until one is None. It is a lane for Ahead."""
-    owed = 0
     while True:
-        while not owed or (owed < most and not keys.empty()):
+        while not asked.owed or (len(asked.owed) < most and not keys.empty()):
             if (key := keys.get()) is None:
                 keys.put(None)  # for the other lanes
                 return
-            requests.add(key)
-            owed += 1
-        yield next(requests)
-        owed -= 1
+            asked.add(key)
+        yield next(asked)
 
 
 class Ahead:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from multiprocessing.util import Finalize
 from typing import Any
 
+from torch.autograd import profiler
 from torch.utils.data import IterDataPipe, MapDataPipe, _DatasetKind
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -228,21 +229,28 @@ class Indexed(_WithWorkers):
     The sampler is as far ahead as torch's would be, since it may share a generator with the model.
     """
 
+    def __next__(self) -> Any:
+        if profiler._is_profiler_enabled:
+            return super().__next__()
+        batch = self._next_data()  # torch's label for a profiler costs a sixth of a next()
+        self._num_yielded += 1
+        return batch
+
     def _begin(self, loader: Any) -> None:
         self._draw_keys(loader)
         self._owed: dict[int, Any] = {}
         self._workers.begin_batches(list(self._orders(self._workers.window)))
 
-    def _orders(self, ahead: int) -> Iterator[BatchOrder]:
+    def _orders(self, ahead: int) -> Iterator[tuple[int, BatchOrder]]:
         waiting = self._draws.waiting
         while len(self._owed) < ahead and (waiting or self._draws.draw()):
             index, keys = waiting.popleft()
             self._owed[index] = keys
-            yield BatchOrder(index, self._progress.seed_of(index), self._auto_collation, keys)
+            yield index, BatchOrder(self._progress.seed_of(index), self._auto_collation, keys)
 
     def _next_batch(self) -> Any:
-        for order in self._orders(self._workers.window + 1):
-            self._workers.ask(order)
+        for index, order in self._orders(self._workers.window + 1):
+            self._workers.ask(index, order)
         if not self._owed:
             raise StopIteration
         try:

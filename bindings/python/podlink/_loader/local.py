@@ -8,6 +8,7 @@ import time
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import numpy as np
 import torch
 
 from podlink._ffi.forking import ensure_runtime
@@ -73,9 +74,9 @@ class FrozenJob:
         return job
 
 
-def pack(order: tuple[Any, ...]) -> bytes:
+def pack(order: tuple[Any, ...]) -> Any:
     """A sampler's keys may be any objects. Only the trainer has the secret to send them with."""
-    return pickle.dumps(tuple(order), pickle.HIGHEST_PROTOCOL)
+    return np.frombuffer(pickle.dumps(tuple(order), pickle.HIGHEST_PROTOCOL), np.uint8)
 
 
 def _close_when_told(parent: Parent, served: ServedDataset) -> None:
@@ -90,18 +91,18 @@ def work(job: Job | FrozenJob, worker: int, parent: Parent) -> None:
     job = job.thaw() if isinstance(job, FrozenJob) else job
     maker = job.maker
     torch.set_num_threads(1)
-    collation.use_plain_memory()
     ensure_runtime()
     maker.start(worker, job.workers, job.base_seed)
     iterable = isinstance(maker.dataset, torch.utils.data.IterableDataset)
 
-    def make(epoch: int, index: int, key: bytes) -> Any:
+    def make(epoch: int, index: int, key: Any) -> Any:
         order = pickle.loads(key)
         return maker.stream(StreamOrder(*order)) if iterable else maker.batch(BatchOrder(*order))
 
     node = Node(secret=job.secret)
     length, splits = (None, 1) if iterable else (0, None)
     served = node._offer_dataset(NAME, length, splits, keyed=True)
+    collation.take_over(served._handle.value)
     parent.report({"worker": worker, "address": node.address})
     Thread("parent", _close_when_told, parent, served).start()
     tasks.Maker(served._handle.value, make).run()

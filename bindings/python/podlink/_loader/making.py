@@ -20,7 +20,6 @@ from podlink._loader import digest, failures, randomness
 class BatchOrder(NamedTuple):
     """The key of one batch of a map-style data set."""
 
-    number: int
     seed: int
     batched: bool
     keys: Any
@@ -84,15 +83,15 @@ class Maker:
         collate_fn = self.collate_fn or (default_collate if batched else default_convert)
         return _DatasetKind.create_fetcher(kind, self.dataset, batched, collate_fn, drop_last)
 
-    def batch(self, order: BatchOrder) -> tuple[int, failures.Failure | None, Any]:
+    def batch(self, order: BatchOrder) -> tuple[failures.Failure | None, Any]:
         if self._failure:
-            return order.number, self._failure, None
+            return self._failure, None
         randomness.seed_globals(order.seed)
         try:
             batch = self._fetcher(_DatasetKind.Map, order.batched, False).fetch(order.keys)
         except Exception as exception:
-            return order.number, failures.describe(exception, self._where), None
-        return order.number, None, exact(batch)
+            return failures.describe(exception, self._where), None
+        return None, exact(batch)
 
     def stream(self, order: StreamOrder) -> Iterator[tuple[Any, ...]]:
         if order.skip is None:

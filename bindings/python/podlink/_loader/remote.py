@@ -35,11 +35,11 @@ def _is_custom(collate_fn: object) -> bool:
 def _as_worker(info: object) -> Iterator[None]:
     with _turn, randomness.borrowed(randomness.GLOBALS):
         before, torch_worker._worker_info = torch_worker._worker_info, info
-        collation.use_plain_memory()
+        collation.take_over()
         try:
             yield
         finally:
-            collation.use_shared_memory()
+            collation.give_back()
             torch_worker._worker_info = before
 
 

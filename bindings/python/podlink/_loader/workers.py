@@ -17,7 +17,7 @@ from podlink._ffi.blocking import timed_out
 from podlink._ffi.forking import ensure_runtime
 from podlink._loader import fetching, local, remote
 from podlink._loader.failures import LoaderError
-from podlink._loader.fetching import Ahead, Message, Requests
+from podlink._loader.fetching import Ahead, Message, Numbered, Requests
 from podlink._loader.making import BatchOrder, Maker, StreamOrder
 from podlink._loader.processes import Main, Processes, Report
 from podlink.datasets import Addresses, Dataset
@@ -75,14 +75,14 @@ class Workers:
             lanes = [fetching.converted(lane, self._pin) for lane in lanes]
         return self._pass.enter_context(contextlib.closing(Ahead(lanes, depth, self._timeout)))
 
-    def begin_batches(self, first: list[BatchOrder]) -> None:
+    def begin_batches(self, first: list[tuple[int, BatchOrder]]) -> None:
         """Starts a pass, to which ask() may add more."""
         self._put: Callable[[Any], None]
         self._messages: Iterator[Message]
         readers = self._lanes()
         if not self._threaded:
-            self._messages = requests = self._requests(readers[0])
-            self._put = requests.add
+            self._messages = asked = Numbered(requests := self._requests(readers[0]))
+            self._put = asked.add
         else:
             keys: queue.SimpleQueue[Any] = queue.SimpleQueue()
             self._put = keys.put
@@ -91,15 +91,15 @@ class Workers:
             most = self.window + 1 if self._in_order else 1
             if not self._in_order:
                 readers = [readers[lane % len(readers)] for lane in range(self.window)]
-            lanes = [fetching.answers(self._requests(reader), keys, most) for reader in readers]
+            lanes = [fetching.answers(Numbered(self._requests(r)), keys, most) for r in readers]
             self._messages = self._ahead(lanes, self.window)
-        for order in first:
-            self.ask(order)
+        for number, order in first:
+            self.ask(number, order)
         if not self._threaded:
             requests.send_soon()
 
-    def ask(self, order: BatchOrder) -> None:
-        self._put(self._pack(order))
+    def ask(self, number: int, order: BatchOrder) -> None:
+        self._put((number, self._pack(order)))
 
     def begin_streams(self, orders: list[StreamOrder]) -> None:
         """Starts a pass that takes from the streams in this order."""
