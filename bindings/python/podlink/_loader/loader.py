@@ -1,12 +1,12 @@
 """The class that stands in for torch's DataLoader."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from podlink._ffi.native import invalid
-from podlink._loader import iterators, state
+from podlink._loader import iterators, lightning, state
 from podlink._loader.progress import History
 from podlink._loader.remote import DEFAULT_NAME
 from podlink._loader.workers import Remote
@@ -109,6 +109,14 @@ class DataLoader(torch.utils.data.DataLoader, Generic[_T_co]):  # type: ignore[m
             super().check_worker_number_rationality()
 
     def __iter__(self) -> Any:
+        if self._history.loaded is not None and lightning.is_setting_up():
+            return self._begin_when_read()
+        return self._begin()
+
+    def _begin_when_read(self) -> Iterator[Any]:
+        yield from self._begin()
+
+    def _begin(self) -> Any:
         if not (self.persistent_workers and self._has_workers):
             return self._get_iterator()
         if self._iterator is None or self._iterator.is_shut_down:
@@ -129,7 +137,7 @@ class DataLoader(torch.utils.data.DataLoader, Generic[_T_co]):  # type: ignore[m
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest pass stands, and the generators of later ones. json.dumps accepts it."""
-        return state.save(self)
+        return state.save(self, finished=lightning.saves_a_finished_epoch())
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Makes the next pass go on from a state, or from this rank's in a list of all ranks'.

@@ -28,7 +28,7 @@ def _identity(loader: Any) -> dict[str, Any]:
     }
 
 
-def save(loader: Any) -> dict[str, Any]:
+def save(loader: Any, *, finished: bool) -> dict[str, Any]:
     history: History = loader._history
     latest = history.latest
     # Until the sampler has drawn, it may need any of the global generators.
@@ -41,7 +41,8 @@ def save(loader: Any) -> dict[str, Any]:
     written = None
     if latest is not None:
         written = dataclasses.asdict(dataclasses.replace(latest, at_iter={}, at_next={}))
-        if not latest.finished:
+        written["finished"] |= finished
+        if not written["finished"]:
             written |= {"at_iter": plain(latest.at_iter), "at_next": plain(latest.at_next)}
     return {
         "format": FORMAT,

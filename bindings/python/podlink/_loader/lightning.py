@@ -1,0 +1,25 @@
+"""What Lightning does not tell a loader that it saves and resumes. Only the stack shows it."""
+
+import inspect
+import traceback
+from typing import Any
+
+_FIT_LOOPS = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
+
+
+def _fit_loop_in(method: str) -> Any:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == method and frame.f_globals.get("__name__") in _FIT_LOOPS:
+            return frame.f_locals.get("self")
+    return None
+
+
+def saves_a_finished_epoch() -> bool:
+    """It stops at len() or limit_train_batches without asking for the end of the pass."""
+    loop = _fit_loop_in("on_save_checkpoint")
+    return loop is not None and bool(loop.epoch_loop.batch_progress.is_last_batch)
+
+
+def is_setting_up() -> bool:
+    """The iterator that it makes then comes before the sampler's epoch, and may never be read."""
+    return _fit_loop_in("setup_data") is not None
