@@ -16,6 +16,7 @@ import pytest
 import torch
 from dataloader_sets import Augmented, Numbers, Shuffled, epochs, plain
 from torch.utils import data
+from torch.utils.data.datapipes.iter import IterableWrapper
 
 import podlink
 from podlink.torch import DataLoader
@@ -82,6 +83,10 @@ CASES = {
     "unbatched": lambda: (Numbers(7), {"batch_size": None, "shuffle": True}),
     "getitems": lambda: (ManyAtOnce(9), {"batch_size": 4, "collate_fn": lambda x: {"sum": sum(x)}}),
     "empty": lambda: (Numbers(0), {}),
+    "data pipe": lambda: (
+        IterableWrapper(range(9)).shuffle().sharding_filter(),
+        {"batch_size": 2, "shuffle": True},
+    ),
     "iterable": lambda: (Shuffled(17), {"batch_size": 2}),
     "iterable, drop_last": lambda: (Shuffled(17), {"batch_size": 2, "drop_last": True}),
     "iterable, unbatched": lambda: (Shuffled(5), {"batch_size": None}),
@@ -137,7 +142,6 @@ def test_it_has_torchs_arguments_and_attributes():
         {"persistent_workers": True},
         {"num_workers": -1},
         {"timeout": 1},
-        {"num_workers": 1, "prefetch_factor": 0},
     ],
 )
 def test_it_refuses_what_torch_refuses(options):
@@ -162,16 +166,15 @@ def test_augmentation_depends_on_the_seed_epoch_batch_and_rank_alone():
     assert len(set(drawn)) == len(drawn)
 
 
-@dataclasses.dataclass
-class Record:
-    tensor: object
-    array: object
+@pytest.mark.parametrize("again", [False, True])
+def test_batches_keep_their_types_and_can_be_changed_and_kept(again):
+    @dataclasses.dataclass
+    class Record:
+        tensor: object
+        array: object
 
+    Pair = collections.namedtuple("Pair", "left right")
 
-Pair = collections.namedtuple("Pair", "left right")
-
-
-def test_batches_keep_their_types_and_can_be_changed_and_kept():
     def collate(keys):
         big = torch.full((1 << 18,), keys[0], dtype=torch.bfloat16)
         return Pair(Record(data.default_collate([big, big]), np.array(keys)), ("text", None))

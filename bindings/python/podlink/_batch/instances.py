@@ -52,8 +52,26 @@ def find(name: str) -> Any:
     scope = object.__getattribute__(found, "__dict__")
     for part in path.split("."):
         if not issubclass(type(found := scope.get(part)), type):
-            return _sent.get(name)
+            return _sent.get(name) or find_unlisted(name)
         scope = vars(found)
+    return found
+
+
+_qualname = vars(type)["__qualname__"].__get__  # which no metaclass can intercept
+
+
+@functools.lru_cache(maxsize=256)
+def find_unlisted(name: str) -> type | None:
+    """The latest class of that name, such as a function's own that a forked worker has sent."""
+    found, seen, classes = None, {id(object)}, [object]
+    qualified = name.partition(":")[2]
+    for cls in classes:
+        if _qualname(cls) == qualified and default_name(cls) == name:
+            found = cls
+        for child in type.__subclasses__(cls):
+            if id(child) not in seen:
+                seen.add(id(child))
+                classes.append(child)
     return found
 
 

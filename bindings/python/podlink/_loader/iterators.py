@@ -21,7 +21,7 @@ from podlink._loader import failures, progress, randomness
 from podlink._loader.making import BatchOrder, Piece, StreamOrder
 from podlink._loader.progress import Draws, History, Progress, Stream
 from podlink._loader.workers import LocalWorkers, RemoteWorkers, Workers
-from podlink.errors import Code, Error
+from podlink.errors import Code
 
 
 def _warn_of_replay() -> None:
@@ -205,7 +205,10 @@ class _WithWorkers(_Pass):
         if not first_iter:
             self._resumes, self._previous = self._history.resumes(self._before), self._progress
         if not self._resumes:
+            shared_seed: int | None = self._shared_seed
             super()._reset(loader, first_iter)
+            if first_iter and self._previous is None:  # torch's workers have the first by now
+                self._shared_seed = shared_seed
         self._open(loader)
         self._begin(loader)
 
@@ -255,8 +258,8 @@ class Indexed(_WithWorkers):
             raise StopIteration
         try:
             index, failure, batch = self._workers.receive()
-        except Error as error:
-            if error.code != Code.ABORTED or isinstance(error, failures.LoaderError):
+        except failures.LoaderError as error:
+            if error.code != Code.ABORTED:
                 raise
             first = next(iter(self._owed.values()))
             message = f"{error}. The first batch that is missing has the keys {first!r:.1000}"

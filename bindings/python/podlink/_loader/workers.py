@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _sharding_worker_init_fn
 
-from podlink._batch import exact
+from podlink._batch import exact, instances
 from podlink._ffi.blocking import timed_out
 from podlink._ffi.forking import ensure_runtime
 from podlink._loader import fetching, local, remote
@@ -122,10 +122,12 @@ class Workers:
             return next(self._messages)
         except Error as error:
             if self._failure is not None:
-                raise LoaderError(Code.ABORTED, self._failure) from None
+                raise LoaderError(Code.UNAVAILABLE, self._failure) from None
             if timed_out(error) and self._timeout:
                 message = f"DataLoader timed out after {self._timeout} seconds: {error}"
                 raise LoaderError(error.code, message) from None
+            if error.code == Code.ABORTED:
+                raise LoaderError(error.code, error.message) from None
             raise
 
     def end_pass(self) -> None:
@@ -142,6 +144,7 @@ class LocalWorkers(Workers):
 
     def __init__(self, loader: Any, pins: bool, base_seed: int, rank: int, world_size: int) -> None:
         super().__init__(loader, loader.num_workers, pins)
+        instances.find_unlisted.cache_clear()  # a function may have made its classes anew
         self.streams = count = loader.num_workers
         init = loader.worker_init_fn
         if isinstance(loader.dataset, (IterDataPipe, MapDataPipe)):
@@ -186,7 +189,7 @@ class LocalWorkers(Workers):
 
     def _lanes(self) -> list[Dataset]:
         if self._failure is not None:
-            raise LoaderError(Code.ABORTED, self._failure)
+            raise LoaderError(Code.UNAVAILABLE, self._failure)
         return self._readers
 
 
