@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from podlink._batch.decoding import ALIGNMENT, allocate, decode_tensors
-from podlink._batch.encoding import CTensor
+from podlink._batch.encoding import CTensor, _address_of
 from podlink._dlpack import NDArray
 from podlink._dlpack.frameworks import is_masked
 from podlink._ffi.native import HANDLE, function, invalid
@@ -72,7 +72,7 @@ def gather(served: int, addresses: Iterable[int], nbytes: int) -> NDArray:
 
 def owner_of(array: NDArray) -> int:
     """The handle of the shared memory that an array lies in, or 0 if it must be copied."""
-    if _gathered and (found := _gathered.get(array.ctypes.data)):
+    if _gathered and (found := _gathered.get(_address_of(array))):
         return found[0]
     base = array.base
     while isinstance(base, np.ndarray):

@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import gc
 import json
 import multiprocessing
 import os
@@ -157,6 +158,7 @@ def _fate(exit_code: int | None) -> str:
 
 def _template(mains: list[Main], parent: Parent) -> None:
     multiprocessing.current_process().daemon = False  # a daemon may have no children
+    gc.freeze()  # or each worker's collector would copy the pages of the trainer's objects
     bound: list[Main] = [functools.partial(_die_with, os.getpid(), main) for main in mains]
     family = _Family(multiprocessing.get_context("fork"), bound, parent.report)
     try:
