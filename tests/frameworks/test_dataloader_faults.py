@@ -195,12 +195,12 @@ def test_a_trainer_may_itself_be_forked_from_a_busy_process(node):
 
 # It has no __main__ guard. Its loaders' processes inherit one another's pipes.
 TRAINER = """
-import itertools, sys, time
+import os, time
 from podlink.torch import DataLoader
 
 def collate(keys):
     if keys == [1]:
-        print("waiting", flush=True)
+        os.write(1, b"waiting\\n")
         time.sleep(1000)
     return keys
 
@@ -208,7 +208,7 @@ others = iter(DataLoader(range(9), num_workers=1, collate_fn=lambda keys: keys))
 batches = iter(DataLoader(range(9), num_workers=1, collate_fn=collate))
 try:
     next(others), next(batches)
-    print("waiting", flush=True)
+    os.write(1, b"waiting\\n")
     next(batches)
 except KeyboardInterrupt:
     print(len(list(others)), flush=True)
