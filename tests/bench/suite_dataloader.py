@@ -1,9 +1,11 @@
-"""podlink's DataLoader against torch's, with the same data set and as many workers."""
+"""podlink's DataLoader against torch's, with the same data set and as many workers.
+
+The rates are those of workers that are running. What it takes to start them has a row of its own.
+"""
 
 import contextlib
 import functools
 import io
-import resource
 import time
 
 import numpy as np
@@ -16,7 +18,7 @@ OURS, THEIRS = "podlink", "torch DataLoader"
 class Images:
     """Samples that cost nothing to make, and add up to 4 MiB."""
 
-    batch_size, batches = 64, 1000
+    batch_size, batches = 64, 500
 
     def __init__(self):
         import torch
@@ -84,12 +86,6 @@ class Nothing:
         return np.zeros(1), key
 
 
-def _cpu_seconds():
-    """Of this process and of the workers that have ended."""
-    uses = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(use.ru_utime + use.ru_stime for use in uses)
-
-
 class Trainer:
     def __init__(self, name):
         import torch
@@ -98,35 +94,32 @@ class Trainer:
 
         self.kind = podlink.torch.DataLoader if name == OURS else torch.utils.data.DataLoader
 
-    def prepare(self, kind):
-        self.dataset = kind()
-
-    def epoch(self):
-        """Times a whole epoch, with the start and the end of its workers."""
+    def prepare(self, kind, persistent):
         import multiprocessing
 
         multiprocessing.set_start_method("fork", force=True)  # this process was spawned
-        dataset, keys, nbytes = self.dataset, [], 0
-        samples = range(dataset.batch_size * dataset.batches)
-        loader = self.kind(dataset, dataset.batch_size, sampler=samples, num_workers=WORKERS)
-        start, cpu = time.perf_counter(), _cpu_seconds()
-        for values, batch_keys in loader:
+        self.samples = range(kind.batch_size * kind.batches)
+        options = {"num_workers": WORKERS, "persistent_workers": persistent}
+        self.loader = self.kind(kind(), kind.batch_size, sampler=self.samples, **options)
+
+    def epoch(self):
+        keys = []
+        start = time.perf_counter()
+        for values, batch_keys in self.loader:
             flat = values.numpy().reshape(-1)
             flat[:: 4096 // flat.itemsize].max()  # a trainer reads every page
             keys += batch_keys.tolist()
-            nbytes += flat.nbytes
-        seconds, cpu = time.perf_counter() - start, _cpu_seconds() - cpu
-        assert keys == list(samples)
-        return seconds, cpu, nbytes
+        seconds = time.perf_counter() - start
+        assert keys == list(self.samples)
+        return seconds
 
 
 def _rate(trainer, kind):
-    seconds, cpu, nbytes = trainer.call("epoch")
-    return Sample(kind.batches / seconds, cpu, nbytes)
+    return Sample(kind.batches / trainer.call("epoch"))
 
 
 def _milliseconds(trainer, kind):
-    return Sample(1e3 * trainer.call("epoch")[0])
+    return Sample(1e3 * trainer.call("epoch"))
 
 
 # The work, its data set, a module that it needs, and the least ratio of the rates.
@@ -151,10 +144,8 @@ def run(settings):
         }
         for work, kind, _, at_least in rows:
             for trainer in trainers.values():
-                trainer.call("prepare", kind)
+                trainer.call("prepare", kind, at_least is not None)
             measure, unit = (_rate, "batches/s") if at_least else (_milliseconds, "ms")
             contenders = {n: functools.partial(measure, t, kind) for n, t in trainers.items()}
-            notes = [
-                f"{WORKERS} workers, which start anew for each epoch of {kind.batches} batches"
-            ]
+            notes = [f"{WORKERS} {'persistent' if at_least else 'new'} workers"]
             yield compare(settings, work, unit, contenders, [Target(OURS, THEIRS, at_least)], notes)

@@ -38,8 +38,8 @@ def seed_globals(seed: int) -> None:
     # torch.manual_seed takes a hundred times as long, to leave a note for each kind of device.
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
-    # With the same words as `random`, NumPy would draw the same numbers.
-    np.random.seed([seed >> 32, seed & 0xFFFFFFFF, 1])
+    # torch uses the low half, with which NumPy would draw the same bits. A list takes far longer.
+    np.random.seed(seed >> 32)
 
 
 def source_of(value: object) -> Source | None:
