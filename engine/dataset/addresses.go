@@ -100,7 +100,8 @@ func (d *Dataset) checkAgreement() error {
 	return d.workers[slices.IndexFunc(d.workers, func(w *worker) bool { return w.state == disagreeing })].err
 }
 
-// checkAlone fails if the user waits for workers in vain: all refuse this reader, or none has ever answered.
+// checkAlone fails if the user waits for workers in vain: all refuse this reader, none has ever answered,
+// or a batch has killed them.
 func (d *Dataset) checkAlone(now time.Time) error {
 	if len(d.usable) > 0 {
 		return nil
@@ -127,6 +128,9 @@ func (d *Dataset) checkAlone(now time.Time) error {
 	case d.spec == nil && limit > 0 && waited >= limit:
 		d.aloneSince = time.Time{}
 		return status.Errorf(code, "no worker has served it within %v; check the addresses, or allow more time: %s", limit, d.absences())
+	case limit > 0 && waited >= limit && d.hasKiller():
+		d.aloneSince = time.Time{}
+		return status.Errorf(status.Aborted, "no worker has come back within %v%s", limit, d.suspicion())
 	case waited >= timers.DatasetAlone && !d.aloneLogged:
 		d.aloneLogged = true
 		why := d.absences()

@@ -27,6 +27,8 @@ type attempt struct {
 	// deaths is the track's count at the latest order, and alone says that its worker has no other.
 	deaths int
 	alone  bool
+	// greeted says that the worker was still alive when it was given such an order.
+	greeted bool
 	// refused says that the worker takes no more orders, and dropped that the track wants none.
 	refused, dropped bool
 	lateness
@@ -80,9 +82,26 @@ func (a *attempt) order(count int, alone bool, now time.Time) {
 	a.owed += m.count
 	a.deaths, a.alone, a.blocked, w.reserved = t.deaths(), alone, false, alone
 	d.checkLater()
-	d.mu.Later(func() {
+	send := func() {
 		defer releaseElements(m.keys.elements)
 		methodOrder.Start(a.session, m, call.Options{Wanted: a.wanted}, func(reply made, err error) { a.settle(&m, reply, err) })
+	}
+	if a.greeted = false; alone {
+		d.mu.Later(func() { a.greet(send) })
+	} else {
+		d.mu.Later(send)
+	}
+}
+
+// greet finds out whether the worker is alive, and then sends its order. Workers that are killed together
+// are missed one after another, and would otherwise seem to die in turn.
+func (a *attempt) greet(send func()) {
+	d := a.track.dataset()
+	methodDescribe.Start(a.session, d.name, call.Options{Wanted: a.wanted}, func(_ offer, err error) {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		a.greeted = err == nil
+		d.mu.Later(send)
 	})
 }
 

@@ -30,7 +30,8 @@ type blame struct {
 	// shared fall on several batches, and own on the next one alone.
 	shared []sharedLoss
 	own    []*loss
-	small  bool
+	// careful says that one death is enough for the batches to be tried one by one.
+	careful bool
 }
 
 // sharedLoss falls on the batches before until.
@@ -50,15 +51,17 @@ func (b *blame) sharedFrom(position int64) (shared []sharedLoss) {
 }
 
 // charge records a loss against the track of an attempt that has orders out. Workers that were asked side
-// by side count once, since an outage of the reader's own network takes them all.
+// by side count once, since an outage of the reader's own network takes them all. One that died before it
+// was sent its order does not count.
 func (a *attempt) charge(l *loss) {
 	switch t := a.track; {
-	case a.orders == 0 || a.deaths != t.deaths():
+	case a.orders == 0 || a.deaths != t.deaths() || a.alone && !a.greeted:
 	case a.alone:
 		t.own = append(t.own, l)
 	default:
 		t.shared = append(t.shared, sharedLoss{l, t.next + int64(a.owed)})
-		t.small = t.split < 0 && a.worker.owed <= fewBatches
+		// A last worker must not be spent on a try that would not say which batch is at fault.
+		t.careful = t.split < 0 && a.worker.owed <= fewBatches || len(t.dataset().usable) == 1
 	}
 }
 
@@ -78,7 +81,7 @@ func (b *blame) deaths() int { return len(b.losses()) }
 // this reader, so that its death would say which batch is at fault.
 func (b *blame) isSuspect() bool {
 	deaths := b.deaths()
-	return deaths > 1 || deaths == 1 && b.small
+	return deaths > 1 || deaths == 1 && b.careful
 }
 
 func (t *track) mayRetry(now time.Time) bool {
@@ -105,14 +108,44 @@ func (t *track) verdict() error {
 	return status.Errorf(status.Aborted, "%s kills the workers that make it: %q died in turn, and no other is asked", t.name(t.next), addressesOf(losses))
 }
 
-// suspicion names a batch under which more than one worker has died, or is empty.
-func (d *Dataset) suspicion() string {
+// isKiller reports whether several workers have died under the next batch, the last with nothing else to do.
+func (b *blame) isKiller() bool {
+	return b.deaths() > 1 && slices.ContainsFunc(b.own, func(l *loss) bool { return l.confirmed && !l.cleared })
+}
+
+// suspect returns the track that is likeliest to have killed workers, or nil if none has died under any.
+func (d *Dataset) suspect() (worst *track) {
 	for t := range d.tracks {
-		if losses := t.losses(); len(losses) > 1 {
-			return fmt.Sprintf("; %s of epoch %d, or one after it, may kill its workers, since %q died in turn while they owed it", t.name(t.next), t.pass.start.epoch, addressesOf(losses))
+		if t.isKiller() {
+			return t
+		}
+		if t.deaths() > 0 && (worst == nil || t.deaths() > worst.deaths()) {
+			worst = t
 		}
 	}
-	return ""
+	return worst
+}
+
+func (d *Dataset) hasKiller() bool {
+	t := d.suspect()
+	return t != nil && t.isKiller()
+}
+
+// suspicion names the batch that workers have died under, or is empty.
+func (d *Dataset) suspicion() string {
+	t := d.suspect()
+	if t == nil {
+		return ""
+	}
+	batch, dead := fmt.Sprintf("%s of epoch %d", t.name(t.next), t.pass.start.epoch), addressesOf(t.losses())
+	switch {
+	case t.isKiller():
+		return fmt.Sprintf("; %s seems to kill its workers: %q died in turn, the last while it made only that", batch, dead)
+	case len(dead) > 1:
+		return fmt.Sprintf("; %s, or one after it, may kill its workers, since %q died in turn while they owed it", batch, dead)
+	default:
+		return fmt.Sprintf("; %q owed %s, among others, when it was lost", dead[0], batch)
+	}
 }
 
 func addressesOf(losses []*loss) (addresses []string) {

@@ -3,6 +3,7 @@ package dataset
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -35,7 +36,8 @@ type Options struct {
 	// Prefetch, if positive, bounds the batches that are made ahead of need, for each thread of a
 	// worker or each open split. By default that follows their size and the user's speed.
 	Prefetch int
-	// ConnectTimeout is how long the first worker is waited for. If it is negative, for ever.
+	// ConnectTimeout is how long the first worker is waited for, and another once a batch seems to
+	// have killed them all. If it is negative, for ever.
 	ConnectTimeout time.Duration
 }
 
@@ -87,7 +89,9 @@ type Dataset struct {
 	start   position
 	current *Pass
 	// moves counts the user's changes of the position. A pass from before one no longer affects it.
-	moves  int
+	moves int
+	// stray is a pass from before the latest move, if it has returned the latest batch.
+	stray  *Pass
 	passes []*Pass // those that are open
 	ahead  *Pass   // the next epoch's, which is fetched before the user asks for it
 
@@ -103,6 +107,8 @@ type Dataset struct {
 	taken, padded, reasked int64
 	losses                 int
 	lastLosses             []string
+	warnings               int
+	lastWarning            string
 }
 
 // Open starts to look for the workers of a data set; see SetAddresses. It does not wait for them, and
@@ -251,7 +257,7 @@ func (d *Dataset) Seek(ctx context.Context, epoch, step int64) error {
 }
 
 func (d *Dataset) moveTo(at position) {
-	d.start, d.current = at, nil
+	d.start, d.current, d.stray = at, nil, nil
 	d.moves++
 }
 
@@ -262,8 +268,13 @@ func (d *Dataset) moveTo(at position) {
 func (d *Dataset) Begin() *Pass {
 	var p *Pass
 	d.update(func() {
-		if last := d.current; last != nil && last.isExhausted() && !last.repeated {
+		last := d.current
+		switch {
+		case last == nil:
+		case last.isExhausted() && !last.repeated:
 			d.moveTo(position{epoch: last.start.epoch + 1})
+		case last.returned() == 1 && !last.start.isStart():
+			d.warn("a peek has used up the position that was loaded, so this pass repeats epoch %d from its start; peek before you load the state, or load it again", last.start.epoch)
 		}
 		if p, d.ahead = d.ahead, nil; p == nil || p.start.epoch != d.start.epoch || !d.start.isStart() {
 			if p != nil {
@@ -274,13 +285,23 @@ func (d *Dataset) Begin() *Pass {
 		for _, t := range p.tracks {
 			t.retry() // what failed ahead of its epoch may work now
 		}
-		p.moves, d.current, d.passes = d.moves, p, append(d.passes, p)
+		if last != nil && last.final == nil && last.returned() > 0 {
+			p.interrupted, last.interrupted = last, nil
+		}
+		p.moves, d.current, d.stray, d.passes = d.moves, p, nil, append(d.passes, p)
 		d.reading.Start(time.Now())
 		if d.closed != nil {
 			p.finish(d.closed)
 		}
 	})
 	return p
+}
+
+// warn tells of a use that is allowed, but that gives other batches than the user may expect.
+func (d *Dataset) warn(format string, args ...any) {
+	text := fmt.Sprintf(format, args...)
+	d.warnings, d.lastWarning = d.warnings+1, fmt.Sprintf("data set %q: %s", d.name, text)
+	d.mu.Later(func() { d.service.hub.Log().Warn(text, "dataset", d.name) })
 }
 
 // Close ends the passes and leaves the workers. Batches that were taken stay valid. It may be repeated.

@@ -72,3 +72,15 @@ func TestADeathCountsOnlyAgainstTheBatchesThatWereOwed(t *testing.T) {
 	require.NoError(t, d.SetAddresses([]string{newNode(t, tcp.Name).serve(from).address}))
 	assert.Equal(t, from.all(0), append(got, rest(t, p)...))
 }
+
+func TestAWorkerThatDiesBeforeItGetsASuspectBatchIsNotBlamedOnIt(t *testing.T) {
+	d := &Dataset{}
+	suspect := &track{pass: &Pass{dataset: d}, split: -1, limit: 1}
+	(&attempt{track: suspect, worker: &worker{dataset: d}, orders: 1, owed: 1}).charge(&loss{confirmed: true})
+	last := &attempt{track: suspect, orders: 1, owed: 1, deaths: 1, alone: true}
+	last.charge(&loss{confirmed: true})
+	assert.False(t, suspect.isKiller())
+	last.greeted = true
+	last.charge(&loss{confirmed: true})
+	assert.True(t, suspect.isKiller())
+}

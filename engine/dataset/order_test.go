@@ -75,7 +75,9 @@ func TestStepsFixTheCountOfEveryRank(t *testing.T) {
 	assert.Equal(t, []label{{0, 0, 0}, {0, 0, 1}, {0, 0, 2}}, rest(t, pass(0)))
 	assert.Equal(t, []label{{0, 1, 0}, {0, 1, 1}, {0, 1, 0}}, rest(t, pass(1)), "it reads its split again")
 	assert.Equal(t, []label{{0, 0, 0}, {0, 0, 1}, {0, 0, 2}}, rest(t, pass(3)), "it has no split of its own")
-	testkit.RequireCode(t, status.FailedPrecondition, testkit.ErrOf(takeUntil(t, pass(2), -1)), "rank 2 is to take 3 steps", "no batches")
+	assert.Equal(t, []label{{0, 0, 0}, {0, 1, 0}, {0, 0, 1}}, rest(t, pass(2)), "its split is empty")
+	empty := open(t, Options{Rank: 1, WorldSize: 2, Steps: 3}, serve(t, source{lengths: []int64{0, 0}})).Begin()
+	testkit.RequireCode(t, status.FailedPrecondition, testkit.ErrOf(takeUntil(t, empty, -1)), "rank 1 is to take 3 steps", "no batches")
 
 	d := open(t, Options{Steps: 3}, serve(t, source{length: 9}))
 	testkit.RequireCode(t, status.InvalidArgument, testkit.ErrOf(d.Len(patient(t))), "steps is for splits")

@@ -26,6 +26,10 @@ type Pass struct {
 	moves   int // see Dataset.moves
 	// repeated says that the user has chosen its epoch again after its last batch.
 	repeated bool
+	// interrupted is the pass that was being read when this one began.
+	interrupted *Pass
+	// warned says that the user knows that the state does not follow it.
+	warned bool
 	// final, once it is set, is the answer to every read.
 	final error
 
@@ -38,6 +42,7 @@ type Pass struct {
 	step, steps int64
 	padding     bool
 	lapStep     int64 // the step at which the padding last began
+	borrowing   bool  // the rank's own splits are empty, so it pads with all
 	peeked      int   // how many batches the latest Peek returned that Take may still take
 	turn        []cursor
 
@@ -99,22 +104,30 @@ func (p *Pass) openSplits(tracks int) {
 	}
 }
 
-// pad starts another lap over the rank's splits, to fill its steps.
+// pad starts another lap over the rank's splits, to fill its steps. If those are empty, it is over all splits.
 func (p *Pass) pad() error {
 	spec, o := p.dataset.spec, &p.dataset.options
-	if p.lapStep == p.step || spec.Count == 0 {
-		return status.Errorf(status.FailedPrecondition, "rank %d is to take %d steps, but its splits have no batches", o.Rank, p.steps)
+	wasEmpty := p.lapStep == p.step
+	if wasEmpty && p.borrowing || spec.Count == 0 {
+		return status.Errorf(status.FailedPrecondition, "rank %d is to take %d steps, but the splits have no batches", o.Rank, p.steps)
 	}
-	p.padding, p.lapStep = true, p.step
+	p.padding, p.lapStep, p.borrowing = true, p.step, p.borrowing || wasEmpty
 	p.unopened = share(spec.Count, o.Rank%int(spec.Count), o.WorldSize)
+	if p.borrowing {
+		p.unopened = share(spec.Count, 0, 1)
+	}
 	p.openSplits(o.Interleave)
 	p.width = len(p.tracks)
 	return nil
 }
 
-// isExhausted reports whether the user has had every batch of a pass whose length was known.
+// returned counts the batches that the user has had from the pass.
+func (p *Pass) returned() int64 { return max(0, p.step-p.start.step) }
+
+// isExhausted reports whether the user has had every batch of a pass whose length was known. An epoch
+// of one batch does not count, since a peek would skip it.
 func (p *Pass) isExhausted() bool {
-	return p.planned && p.step >= p.steps && !p.dataset.spec.Keyed && p.step > p.start.step
+	return p.returned() > 0 && p.step >= p.steps && !p.dataset.spec.Keyed && (p.steps > 1 || !p.start.isStart())
 }
 
 // position returns the place after the batches that were taken.
@@ -147,7 +160,17 @@ func (p *Pass) position() position {
 // follow makes p the pass that the state follows, unless the user has moved on since it began.
 func (p *Pass) follow() {
 	if d := p.dataset; p.moves == d.moves {
-		d.current, d.start = p, position{epoch: p.start.epoch} // a loaded position is used once
+		d.current, d.stray, d.start = p, nil, position{epoch: p.start.epoch} // a loaded position is used once
+	} else {
+		d.stray = p
+	}
+}
+
+// endPeek gives the state back to a loop, if the pass was only a look at one batch in the middle of that.
+func (p *Pass) endPeek() {
+	if d, loop := p.dataset, p.interrupted; loop != nil && loop.final == nil && d.current == p && p.returned() <= 1 {
+		loop.moves = d.moves // a peek in the loop's last step has moved on to the next epoch
+		loop.follow()
 	}
 }
 
@@ -158,7 +181,7 @@ func (p *Pass) finish(err error) {
 		return
 	}
 	d, keys := p.dataset, p.keys
-	p.final, p.keys = err, nil
+	p.final, p.keys, p.interrupted = err, nil, nil
 	for _, t := range p.tracks {
 		t.discard()
 	}
@@ -170,7 +193,12 @@ func (p *Pass) finish(err error) {
 }
 
 // Close ends the pass. Batches that were taken stay valid. It may be repeated.
-func (p *Pass) Close() { p.dataset.update(func() { p.finish(errPassClosed) }) }
+func (p *Pass) Close() {
+	p.dataset.update(func() {
+		p.endPeek()
+		p.finish(errPassClosed)
+	})
+}
 
 // Dataset returns the data set that the pass reads.
 func (p *Pass) Dataset() *Dataset { return p.dataset }

@@ -45,6 +45,10 @@ func (d *Dataset) State(ctx context.Context) (json.RawMessage, error) {
 			return nil, status.Annotate(err, "get the state of data set %q", d.name)
 		}
 	}
+	if p := d.stray; p != nil && !p.warned {
+		p.warned = true
+		d.warn("the state does not follow the pass over epoch %d that is being read, since another pass has ended or the position was set after it began; open a second data set for an inner loop", p.start.epoch)
+	}
 	at := d.start
 	if d.current != nil {
 		at = d.current.position()

@@ -2,6 +2,7 @@ package dataset
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -87,9 +88,14 @@ type ReaderStats struct {
 	ElapsedSeconds float64 `json:"elapsed_seconds"`
 	WaitShare      float64 `json:"wait_share"`
 	// Losses counts the times that a worker was lost. LastLosses describes the last 16.
-	Losses     int           `json:"losses"`
-	LastLosses []string      `json:"last_losses"`
-	Workers    []WorkerStats `json:"workers"`
+	Losses     int      `json:"losses"`
+	LastLosses []string `json:"last_losses"`
+	// Stalled says why, if the user has waited for long since the last worker went away.
+	Stalled string `json:"stalled"`
+	// Warnings counts the uses that may give other batches than the user expects.
+	Warnings    int           `json:"warnings"`
+	LastWarning string        `json:"last_warning"`
+	Workers     []WorkerStats `json:"workers"`
 }
 
 // WorkerStats describes one address of a reader.
@@ -117,6 +123,10 @@ func (d *Dataset) Stats() ReaderStats {
 		ID: d.serial, Name: d.name, Epoch: d.start.epoch, Taken: d.taken, Padded: d.padded, Reasked: d.reasked,
 		WaitSeconds: waited.Seconds(), ElapsedSeconds: elapsed.Seconds(), WaitShare: min(1, perSecond(waited.Seconds(), elapsed)),
 		Losses: d.losses, LastLosses: append([]string{}, d.lastLosses...), Workers: []WorkerStats{},
+		Warnings: d.warnings, LastWarning: d.lastWarning,
+	}
+	if d.aloneLogged && d.spec != nil {
+		stats.Stalled = fmt.Sprintf("data set %q has no worker left, and waits for one: %s", d.name, d.absences())
 	}
 	for _, w := range d.workers {
 		described := WorkerStats{

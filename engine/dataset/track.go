@@ -138,7 +138,7 @@ func (t *track) admit(a *arrival) {
 func (t *track) cut(n int) *track {
 	at := t.next + int64(n)
 	rest := &track{pass: t.pass, split: -1, taken: at, next: at, limit: t.limit}
-	rest.blame = blame{shared: t.sharedFrom(at), small: t.small}
+	rest.blame = blame{shared: t.sharedFrom(at), careful: t.careful}
 	t.limit = at
 	return rest
 }

@@ -192,15 +192,24 @@ func (w *worker) visit(ctx context.Context) (used bool, _ error) {
 	}
 	staying, leave := context.WithCancel(w.ctx)
 	defer leave()
-	w.update(func() { used = w.consider(session, m, leave) })
-	if used {
+	var state workerState
+	w.update(func() { state = w.consider(session, m, leave) })
+	if state == reading {
 		w.watch(staying, session, connection)
 	}
-	return used, nil
+	if state == disagreeing { // it stops the reader, so its end must be seen at once
+		select {
+		case <-connection.Done():
+			return true, status.Errorf(status.Unavailable, "its connection broke")
+		case <-time.After(timers.DatasetLookup):
+		case <-staying.Done():
+		}
+	}
+	return state == reading || state == disagreeing, nil
 }
 
-// consider takes an offer in, and reports whether the worker is reading.
-func (w *worker) consider(session *rpc.Session, m offer, leave context.CancelFunc) bool {
+// consider takes an offer in, and returns the worker's new state.
+func (w *worker) consider(session *rpc.Session, m offer, leave context.CancelFunc) workerState {
 	d := w.dataset
 	var delegates []string
 	host, _, _ := net.SplitHostPort(w.address)
@@ -217,6 +226,9 @@ func (w *worker) consider(session *rpc.Session, m offer, leave context.CancelFun
 	switch {
 	case m.served == 0:
 		w.setState(delegating, nil)
+	case m.spec != *d.spec && w.address == d.specFrom:
+		w.setState(disagreeing, status.Errorf(status.FailedPrecondition,
+			"its workers disagree: %q served it with %v, but has come back with %v", w.address, *d.spec, m.spec))
 	case m.spec != *d.spec:
 		w.setState(disagreeing, status.Errorf(status.FailedPrecondition,
 			"its workers disagree: %q serves it with %v, but %q with %v", d.specFrom, *d.spec, w.address, m.spec))
@@ -236,7 +248,7 @@ func (w *worker) consider(session *rpc.Session, m offer, leave context.CancelFun
 			d.checkLater()
 		}
 	}
-	return w.state == reading
+	return w.state
 }
 
 // watch follows the connections of a session, until that ends or ctx does. A break is acted on at once,

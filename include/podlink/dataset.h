@@ -133,7 +133,8 @@ typedef struct PodlinkDatasetOptions {
   /* Bounds the batches made ahead of need, for each thread of a worker or each open split. By
    * default that follows their size and the host's speed. */
   int64_t prefetch;
-  /* How long the first worker is waited for. The default is 60 s, and PODLINK_FOREVER works. */
+  /* How long the first worker is waited for, and another once a batch seems to have killed them
+   * all. The default is 60 s, and PODLINK_FOREVER works. */
   int64_t connect_timeout_us;
 } PodlinkDatasetOptions;
 

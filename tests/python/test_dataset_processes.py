@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -49,12 +50,14 @@ class Worker:
 def job(request, stack, fabric):
     """Starts workers, and opens their data set once it has heard from them all."""
 
-    def start(count, **options):
+    def start(count, connect_timeout=TIMEOUT, **options):
         workers = [stack.enter_context(Process(Worker, **options)) for _ in range(count)]
         # No session ends within a test, so none can pass by waiting for that.
         node = stack.enter_context(podlink.Node(fabric=fabric, peer_timeout=10 * TIMEOUT))
         addresses = [worker.call("address") for worker in workers]
-        data = node.dataset(request.param, addresses, timeout=TIMEOUT, prefetch=2)
+        data = node.dataset(
+            request.param, addresses, timeout=TIMEOUT, connect_timeout=connect_timeout, prefetch=2
+        )
         eventually(lambda: {each["state"] for each in data.stats()["workers"]} == {"reading"})
         return data, workers
 
@@ -106,3 +109,21 @@ def test_a_batch_that_kills_its_workers_is_reported(job):
     with raises(Code.ABORTED, "(batch 42|batch 10 of split 2) kills the workers"):
         got.extend(batch[0] for batch in data)
     assert got == list(range(42))
+
+
+def test_a_batch_that_kills_both_workers_is_reported_and_a_third_may_make_it(job, stack):
+    data, _ = job(2, connect_timeout=0.2, fatal=42)
+    batches, got = iter(data), []
+    with raises(Code.ABORTED, "(batch 42|batch 10 of split 2) of epoch 0 seems to kill"):
+        got.extend(batches)
+    data.set_addresses(stack.enter_context(Process(Worker)).call("address"))
+    eventually(lambda: data.stats()["workers"][0]["state"] == "reading")
+    check([*got, *batches])
+
+
+def test_a_long_wait_for_a_worker_is_explained(stack, node):
+    worker = stack.enter_context(Process(Worker, fatal=0))
+    data = node.dataset("indexes", worker.call("address"), timeout=TIMEOUT)
+    warnings.filterwarnings("error", ".*no worker left")
+    with pytest.raises(podlink.WorkerLostWarning, match="owed batch 0 of epoch 0"):
+        list(data)

@@ -88,6 +88,32 @@ def test_splits_have_a_length_only_with_steps(worker, node):
     assert len(node.dataset("web", worker.address, steps=5)) == 5
 
 
+def test_a_rank_whose_splits_are_empty_takes_its_steps_too(worker, node):
+    worker.serve_dataset("web", counting, splits=3)
+    data = node.dataset("web", worker.address, rank=0, world_size=3, steps=5)
+    expected = [(0, 1, 0), (0, 2, 0), (0, 2, 1), (0, 1, 0), (0, 2, 0)]
+    for step in range(5):
+        assert list(itertools.islice(data, step)) == expected[:step]
+        data.load_state_dict(data.state_dict())
+        assert list(data) == expected[step:]
+        data.set_epoch(0)
+
+
+def test_a_worker_that_comes_back_changed_is_refused_until_it_goes(worker, node):
+    with podlink.Node() as other:
+        served = other.serve_dataset("train", where, length=3, version="a")
+        data = node.dataset("train", other.address)
+        assert len(data) == 3
+        served.close()
+        other.serve_dataset("train", where, length=3, version="b")
+        with raises(Code.FAILED_PRECONDITION, 'version "a", but has come back with.*"b"'):
+            list(data)
+        worker.serve_dataset("train", where, length=3, version="a")
+        data.set_addresses([other.address, worker.address])
+    eventually(lambda: data.stats()["workers"][0]["state"] == "connecting")
+    assert list(data) == [(0, 0), (0, 1), (0, 2)]
+
+
 def test_a_split_that_is_left_is_closed(worker, node):
     closed = []
 
@@ -116,9 +142,18 @@ def raising(exception):
     return make_batch
 
 
+def with_a_cause(epoch, index):
+    try:
+        return raising(KeyError("label"))(epoch, index)
+    except KeyError as error:
+        raise ValueError("bad row") from error
+
+
 @pytest.mark.parametrize(
     ("make_batch", "match"),
     [
+        (with_a_cause, r"(?s)ValueError: bad row.*followed from KeyError.*label.*raise exception"),
+        (raising(ValueError("long " * 9999)), r"(?s)ValueError: long.*raise exception"),
         (raising(KeyError("label")), r"(?s)KeyError.*label.*raise exception"),
         (raising(StopIteration()), "StopIteration"),
         (raising(SystemExit(3)), "SystemExit"),
@@ -167,6 +202,48 @@ def test_a_state_survives_what_checkpoints_do_to_it(worker, node):
         data.load_state_dict({"model": state})
     with raises(Code.INVALID_ARGUMENT, "has a set"):
         data.load_state_dict({"epoch": {1}})
+
+
+@pytest.mark.parametrize("kind", ["length", "splits"])
+def test_a_peek_in_a_loop_leaves_the_state_with_the_loop(worker, node, kind):
+    worker.serve_dataset("length", where, length=3)
+    worker.serve_dataset("splits", counting, splits=3)
+    data = node.dataset(kind, worker.address, steps=3 if kind == "splits" else None)
+    for epoch in range(2):
+        for batch in data:
+            state = data.state_dict()
+            next(iter(data))
+            assert (data.state_dict(), data.epoch, batch[0]) == (state, epoch, epoch)
+    assert (data.epoch, next(iter(data))[0]) == (2, 2)
+
+
+def test_a_peek_does_not_skip_an_epoch_of_one_batch(worker, node):
+    worker.serve_dataset("train", where, length=1)
+    data = node.dataset("train", worker.address)
+    assert [next(iter(data)), *data, *data] == [(0, 0), (0, 0), (1, 0)]
+
+
+def test_a_peek_that_uses_up_a_loaded_position_is_warned_of(worker, node):
+    worker.serve_dataset("train", where, length=4)
+    data = node.dataset("train", worker.address)
+    state = {**data.state_dict(), "done": 2}
+    data.load_state_dict(state)
+    assert next(iter(data)) == (0, 2)
+    with pytest.warns(RuntimeWarning, match="repeats epoch 0 from its start") as warned:
+        assert next(iter(data)) == (0, 0)
+    assert [each.filename for each in warned] == [__file__]
+    data.load_state_dict(state)
+    assert list(data) == [(0, 2), (0, 3)]
+    assert data.stats()["warnings"] == 1
+
+
+def test_a_state_that_has_left_its_loop_is_warned_of(worker, node):
+    worker.serve_dataset("train", where, length=4)
+    data = node.dataset("train", worker.address)
+    outer = iter(data)
+    assert [next(outer), len(list(data)), next(outer)] == [(0, 0), 4, (0, 1)]
+    with pytest.warns(RuntimeWarning, match="does not follow the pass over epoch 0"):
+        assert data.state_dict()["epoch"] == 1
 
 
 def test_a_pass_starts_at_a_chosen_step(worker, node):

@@ -2,16 +2,21 @@
 
 import ctypes
 import itertools
+import time
+import warnings
 from collections.abc import Iterable, Iterator
 from ctypes import POINTER, c_bool, c_int64
 from typing import Any
 
 from podlink._batch.encoding import CBatch, CBatchList, encode
 from podlink._device_reader import Uploading
+from podlink._ffi.blocking import timed_out
 from podlink._ffi.handle import Handle
 from podlink._ffi.native import HANDLE, function
 from podlink.errors import Code, Error
-from podlink.feed_reader import Batches, wait_for_result
+from podlink.feed_reader import Batches, WorkerLostWarning, seconds_to, wait_for_result
+
+_STALL_CHECK_SECONDS = 1.0
 
 _put_keys = function(
     "PodlinkReaderPutKeys",
@@ -97,7 +102,16 @@ class Pass(Batches):
     def _peek_next(self, timeout: float | None) -> None:
         if self._keys is not None:
             self._keys.supply(self._handle, timeout)
-        super()._peek_next(timeout)
+        deadline, told = None if timeout is None else time.monotonic() + timeout, ""
+        while (left := seconds_to(deadline)) is None or left > _STALL_CHECK_SECONDS:
+            try:
+                return super()._peek_next(_STALL_CHECK_SECONDS)
+            except Error as error:
+                if not timed_out(error):
+                    raise
+            if not told and (told := self.stats()["stalled"]):  # the log is silent by default
+                warnings.warn(told, WorkerLostWarning, stacklevel=4)
+        return super()._peek_next(left)
 
     def _replace(self, handle: Handle) -> None:
         """Has a pass that was not yet read stand for a newer one."""

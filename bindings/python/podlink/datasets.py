@@ -5,6 +5,7 @@ import json
 import logging
 import operator
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t
@@ -93,12 +94,13 @@ class Dataset(WithStats):
         self._handle = handle
         self._timeout = timeout
         self._losses = Losses()
+        self._warnings = 0
         self._latest: Callable[[], Pass | None] = lambda: None
         self._has_sampler_epoch = False
         self._allocator = None if device is None else _device_reader.allocator_for(device)
         # For adapters. A batch is converted before it is taken, so that an exception loses none.
         self._convert: Callable[[Any], Any] | None = None
-        if device is not None:
+        if device is not None and self._allocator is None:
             self._convert = _device_reader.load_torch_memory().as_tensors
 
     @property
@@ -110,7 +112,15 @@ class Dataset(WithStats):
         begun = DevicePass(*arguments, self._allocator) if self._allocator else Pass(*arguments)
         begun._convert, begun._losses = self._convert, self._losses
         self._latest = weakref.ref(begun)
+        self._warn()
         return begun
+
+    def _warn(self) -> None:
+        """Passes on the engine's warning of the last call, since the log is silent by default."""
+        stats = self.stats()
+        if stats["warnings"] > self._warnings:
+            self._warnings = stats["warnings"]
+            warnings.warn(stats["last_warning"], RuntimeWarning, stacklevel=3)
 
     def read(self, keys: Iterable[Any]) -> Pass:
         """A pass over a keyed data set, whose function gets key i with index or split i.
@@ -177,7 +187,9 @@ class Dataset(WithStats):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches that the latest pass has returned. It is plain JSON."""
-        return wait_for_result(functools.partial(fetch_json, _state, self._handle), self._timeout)
+        state = wait_for_result(functools.partial(fetch_json, _state, self._handle), self._timeout)
+        self._warn()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Has the next pass start at a state. That of another data set is refused.
@@ -271,7 +283,8 @@ class NodeDatasets(NodeServedDatasets):
             interleave: How many splits a rank reads in turn.
             prefetch: The most batches made ahead, for each thread of a worker or each open split.
             timeout: How long to wait for each batch. After a time-out, the pass may go on.
-            connect_timeout: How long to wait for the first worker.
+            connect_timeout: How long to wait for the first worker, and for another once a batch
+                seems to have killed them all.
             device: Give arrays as torch tensors on this device, as in Node.read.
         """
         micros(timeout)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 import threading
 import time
 import types
@@ -52,6 +53,10 @@ _GROUP_SECONDS = 0.004
 # A task of at least this many batches is worth a stage, which holds as much as a task can have.
 _STAGED_COUNT = 16
 _STAGE_ROWS, _STAGE_BYTES = 1024, 1 << 20
+
+# An error's message has little room, and a long text or chain must not push the traceback out.
+_TEXT_BYTES = 1000
+_CAUSES = 4
 
 _Values = Generator[Any, None, None]
 
@@ -128,6 +133,30 @@ def _fill_varied(task: HANDLE, values: Iterator[Any], count: int) -> bool:
     return False
 
 
+def _cause_of(exception: BaseException) -> BaseException | None:
+    if sys.version_info >= (3, 11) and isinstance(exception, BaseExceptionGroup):  # noqa: F821
+        first: BaseException = exception.exceptions[0]
+        return first
+    return exception.__cause__ if exception.__suppress_context__ else exception.__context__
+
+
+def _traced(exception: BaseException) -> Error:
+    error = describe_failure(exception, traced=False).exception()
+    if len(encoded := error.message.encode()) > _TEXT_BYTES:
+        error = Error(error.code, encoded[:_TEXT_BYTES].decode(errors="ignore") + "...", error.type)
+    return describe_failure(error.with_traceback(exception.__traceback__), traced=True).exception()
+
+
+def _describe(exception: BaseException) -> CError:
+    """What the reader is told of an exception, and of those that led to it."""
+    chain = [exception]
+    while len(chain) <= _CAUSES and (cause := _cause_of(chain[-1])) is not None:
+        chain.append(cause)
+    errors = list(map(_traced, chain))
+    message = "\nIt followed from ".join(error.message for error in errors)
+    return CError.describing(Error(errors[0].code, message, errors[0].type))
+
+
 class Maker:
     """Runs a user's function for the tasks of a served data set, until that is closed."""
 
@@ -164,7 +193,7 @@ class Maker:
             else:
                 _fill(task, self._batches(info, keys), info.count)
         except BaseException as exception:
-            failure = describe_failure(exception, traced=True)
+            failure = _describe(exception)
         _finish(task, end, failure)
 
     def _batches(self, info: _TaskInfo, keys: list[Any]) -> _Values:
