@@ -78,7 +78,7 @@ def test_a_killed_worker_costs_nothing_but_a_warning(job):
     with pytest.warns(podlink.WorkerLostWarning) as warned:
         got += batches
         check(data)
-    assert len(warned) == 1
+    assert [warning.filename for warning in warned] == [__file__]
     check(got)
 
 

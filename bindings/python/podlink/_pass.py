@@ -97,6 +97,7 @@ class Pass(Batches):
     """An iterator over one epoch, from iter() of a Dataset. Dropping it closes it."""
 
     _kind = "data set"
+    _users_stack_level = 6
     _keys: Keys | None = None
 
     def _peek_next(self, timeout: float | None) -> None:

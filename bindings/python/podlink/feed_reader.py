@@ -129,6 +129,7 @@ class Batches(WithStats):
     """An iterator over a PodlinkReader. Several threads may share it."""
 
     _kind: str
+    _users_stack_level = 5  # as seen from _warn_of_losses
     _fetch_stats = staticmethod(_reader_stats)
 
     def __init__(self, node: Resource, name: str, handle: Handle, timeout: float | None) -> None:
@@ -203,7 +204,7 @@ class Batches(WithStats):
         stats = self.stats()
         new, self._losses.count = stats["losses"] - self._losses.count, stats["losses"]
         for loss in stats["last_losses"][-new:]:
-            warnings.warn(loss, WorkerLostWarning, stacklevel=5)
+            warnings.warn(loss, WorkerLostWarning, stacklevel=self._users_stack_level)
 
     def close(self) -> None:
         """Gives back the batches that were not returned. Closing again does nothing."""
