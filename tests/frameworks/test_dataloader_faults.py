@@ -168,6 +168,18 @@ def test_a_data_set_may_use_podlink_but_not_the_trainers_objects(node):
         next(batches)
 
 
+def test_a_data_set_may_expose_a_function_although_the_trainer_has(node):
+    node.expose("double", lambda x: 2 * x)
+
+    class Calling(Numbers):
+        def __getitem__(self, key):
+            with podlink.Node() as server, podlink.Node(listen=None) as own:
+                server.expose("triple", lambda x: 3 * x)
+                return own.link(server.address).call("triple", key, timeout=60)
+
+    assert list(DataLoader(Calling(2), None, num_workers=1)) == [0, 3]
+
+
 def test_a_trainer_may_itself_be_forked_from_a_busy_process(node):
     node.serve("busy", itertools.repeat(np.zeros(1 << 16)))
     stop = threading.Event()

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from podlink._ffi.blocking import FOREVER, on_main_thread, timed_out, wait
 from podlink._ffi.handle import Handle
 from podlink._ffi.interrupts import is_interrupt
-from podlink._ffi.native import HANDLE, CError, function, invalid, text
+from podlink._ffi.native import HANDLE, CError, function, invalid, per_library, text
 from podlink._ffi.threads import LIMIT_MESSAGE, Thread, block_signals, unblock_signals
 from podlink._master.structs import CCallee, CFunction, CFunctionRequest, CSpan, CStepResult
 from podlink._master.values import Copy, Loan, retain
@@ -192,7 +192,7 @@ def _stop_waiting() -> bool:
         raise
 
 
-_dispatcher = functools.cache(_Dispatcher)
+_dispatcher = per_library(_Dispatcher)
 _dispatcher_lock = threading.Lock()
 
 # The Python object behind each callback's `context`, until the library destroys that.

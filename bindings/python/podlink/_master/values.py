@@ -2,7 +2,6 @@
 
 import collections
 import ctypes
-import functools
 from array import array as Words
 from collections.abc import Iterable
 from typing import Any
@@ -12,12 +11,12 @@ import numpy as np
 from podlink._batch.decoding import decode_list
 from podlink._batch.encoding import TENSOR_WORDS, CBatch, CBatchList, CTensor, Packer
 from podlink._dlpack import NDArray
-from podlink._ffi.native import function, library
+from podlink._ffi.native import function, library, per_library
 
 _retain = function("PodlinkBatchListHold", ctypes.POINTER(CBatchList), ctypes.POINTER(CBatchList))
 
 
-@functools.cache
+@per_library
 def _count_release() -> int:
     return ctypes.cast(library().PodlinkCountRelease, ctypes.c_void_p).value or 0
 
