@@ -15,7 +15,10 @@ from torch.utils import data
 from podlink import Code
 from podlink.torch import DataLoader
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:This DataLoader will create")
+# Once an earlier test has started JAX, it warns at every fork.
+pytestmark = pytest.mark.filterwarnings(
+    "error", "ignore:This DataLoader will create", "ignore:.*JAX is multithreaded"
+)
 
 
 class Mixed(data.Sampler):
