@@ -44,6 +44,26 @@ def test_tensors_arrive_as_arrays_unless_they_are_sent_exactly():
     assert type(got.b) is np.ndarray and type(as_tensors(got).b) is torch.Tensor
 
 
+def test_exactly_with_channels_last():
+    images = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    clips = torch.rand(2, 3, 4, 5, 6).to(memory_format=torch.channels_last_3d)
+    for sent in images, clips:
+        torch.testing.assert_close(back(exact(sent)), sent, check_stride=True, rtol=0, atol=0)
+
+
+def test_exactly_with_arrays_of_objects():
+    sent = np.array([[1, "a"], [None, [2.5]]], object).T
+    got = back(exact(sent))
+    assert got.dtype == object and got.tolist() == sent.tolist()
+    ragged = back(exact(np.array([np.arange(1), np.arange(2)], object)))
+    assert [row.tolist() for row in ragged] == [[0], [0, 1]]
+
+
+def test_torchs_dtypes_and_devices():
+    sent = [torch.bfloat16, torch.bool, torch.device("cpu"), torch.device("cuda:1")]
+    assert back(sent) == sent
+
+
 def test_exactly_with_subclasses_and_gradients():
     boxes = DENSE.as_subclass(Boxes)
     boxes.canvas = torch.Size([4, 4])

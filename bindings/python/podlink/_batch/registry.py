@@ -12,6 +12,7 @@ from podlink._batch.kinds import (
     frames,
     images,
     nested,
+    objects,
     sparse,
     standard,
     tensors,
@@ -22,11 +23,8 @@ EACH = "each"  # one note for all the items of a list
 _REGISTERED = "registered"
 
 # The first that matches a class has it.
-_BUILT_IN = [
-    kind
-    for family in (standard, times, tensors, nested, sparse, images, arrow, frames, classes)
-    for kind in family.KINDS
-]
+_FAMILIES = (standard, times, tensors, nested, sparse, images, arrow, frames, classes, objects)
+_BUILT_IN = [kind for family in _FAMILIES for kind in family.KINDS]
 _by_name = {kind.name: kind for kind in _BUILT_IN}
 
 _users_by_class: dict[type, Kind] = {}

@@ -18,6 +18,7 @@ from podlink import _dlpack
 from podlink._batch import columns, notes, registry, strings
 from podlink._batch.kind import Exact, Kind, check_names
 from podlink._batch.kinds.standard import PAIRS
+from podlink._batch.kinds.tensors import OBJECT_ARRAY, is_object_array
 from podlink._dlpack import NDArray, dtypes
 from podlink._ffi.interrupts import is_interrupt
 from podlink._ffi.native import invalid
@@ -78,6 +79,10 @@ class Flattened:
     def _node(self, value: Any, depth: int, outer_notes: int = 0) -> Any:
         cls: type = type(value)
         if cls is np.ndarray:
+            if self._exact and is_object_array(value):
+                shape, items = self._split(OBJECT_ARRAY, value)
+                note = notes.note(OBJECT_ARRAY.name, shape)
+                return self._with_note(note, self._nested(items, depth))
             return self._leaf("array", value)
         if cls in _CONTAINERS:
             return self._nested(value, depth)

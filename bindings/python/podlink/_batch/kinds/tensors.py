@@ -16,6 +16,7 @@ from podlink._batch.kind import (
     lacking,
     library,
     one_of,
+    only,
     whole,
 )
 from podlink._batch.kinds import nested, sparse
@@ -40,11 +41,20 @@ def _is_thin_subclass(cls: Any, torch: Any) -> bool:
     )
 
 
+def _has_channels_last(tensor: Any, torch: Any) -> bool:
+    return not tensor.is_contiguous() and (
+        tensor.is_contiguous(memory_format=torch.channels_last)
+        or tensor.is_contiguous(memory_format=torch.channels_last_3d)
+    )
+
+
 def _split_torch(tensor: Any, exact: bool) -> Split:
     torch, cls = sys.modules["torch"], type(tensor)
     if is_dense(tensor):
         if not exact:
             return None
+        if cls is torch.Tensor and _has_channels_last(tensor, torch):
+            return ["channels_last", tensor.requires_grad], tensor.detach().movedim(1, -1)
         if not _is_thin_subclass(cls, torch):
             return ["dense", True] if tensor.requires_grad else None, tensor
         parts = {"data": torch.Tensor._make_subclass(torch.Tensor, tensor), **vars(tensor)}
@@ -62,6 +72,8 @@ def _join_torch(detail: Any, parts: Any) -> Any:
         case None | ["dense", _]:
             if (tensor := to_torch(torch, parts)) is None:
                 raise lacking(f"tensor of dtype {parts.dtype}", "this PyTorch lacks that type")
+        case ["channels_last", _]:
+            tensor = parts.movedim(-1, 1)
         case ["nested", _]:
             tensor = nested.join_torch(torch, parts)
         case ["sparse", _]:
@@ -83,6 +95,32 @@ def dress_as(original: Any, tensor: Any) -> Any:
         tensor = torch.Tensor._make_subclass(type(original), tensor)
         vars(tensor).update(vars(original))
     return tensor.requires_grad_() if original.requires_grad else tensor
+
+
+def _join_dtype(name: Any) -> Any:
+    torch = library("torch", "torch.dtype")
+    return expect(vars(torch).get(name), torch.dtype)
+
+
+def _join_device(name: Any) -> Any:
+    return library("torch", "torch.device").device(expect(name, str))
+
+
+def is_object_array(array: Any) -> bool:
+    """Whether it holds objects, and cannot be a string tensor."""
+    return array.dtype.kind == "O" and not any(
+        all(isinstance(item, text) for item in array.flat) for text in (str, bytes)
+    )
+
+
+def _join_objects(shape: Any, items: Any) -> Any:
+    return np.fromiter(expect(items, list), object, len(items)).reshape(shape)
+
+
+# An array is a plain form, so no class leads to this one.
+OBJECT_ARRAY = Kind(
+    "numpy.objects", only(), lambda array, _: (array.shape, list(array.flat)), _join_objects
+)
 
 
 def _join_size(_: Any, sizes: Any) -> Any:
@@ -135,6 +173,14 @@ def _join_encoding(state: Any) -> Any:
 
 KINDS = [
     Kind("torch.Tensor", derived_from("torch", "Tensor"), _split_torch, _join_torch),
+    whole(
+        "torch.dtype",
+        one_of("torch", "dtype"),
+        lambda dtype: str(dtype).removeprefix("torch."),
+        _join_dtype,
+    ),
+    whole("torch.device", one_of("torch", "device"), str, _join_device),
+    OBJECT_ARRAY,
     Kind("torch.Size", one_of("torch", "Size"), lambda size, _: (None, tuple(size)), _join_size),
     Kind(
         "torch.PackedSequence",
