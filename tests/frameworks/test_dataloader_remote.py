@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from dataloader_sets import Augmented, Numbers, Shuffled, epochs, plain
@@ -9,6 +10,7 @@ from helpers import raises
 from torch.utils import data
 
 import podlink
+from podlink._batch.kinds import objects
 from podlink.torch import DataLoader, serve_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -81,3 +83,52 @@ def test_another_data_set_is_refused(node):
     ]:
         with raises(podlink.Code.FAILED_PRECONDITION, message):
             list(DataLoader(dataset, workers=addresses, **options))
+
+
+@pytest.mark.parametrize("keys", [[0, 0], np.zeros(2, int), torch.zeros(2, dtype=int)])
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_sampler_may_reuse_its_keys(nodes, keys, is_remote):
+    class Reusing:
+        def __iter__(self):
+            for first in range(0, 12, 2):
+                keys[0], keys[1] = first, first + 1
+                yield keys
+
+    options = {"workers": serve(nodes, Numbers(12))} if is_remote else {"num_workers": 1}
+    loader = DataLoader(Numbers(12), batch_sampler=Reusing(), **options)
+    expected = np.arange(12).reshape(6, 2).tolist()
+    assert epochs(loader, 1) == [expected]
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    assert epochs(loader, 1) == [expected[1:]]
+
+
+class Ordinary:
+    def __init__(self, samples):
+        self.ids = torch.tensor(samples)
+
+
+class Reduced(Ordinary):
+    def __reduce__(self):
+        return Reduced, (self.ids.tolist(),)
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_a_loaders_own_workers_send_an_ordinary_class(in_order):
+    (batch,) = DataLoader(range(2), 2, num_workers=1, collate_fn=Ordinary, in_order=in_order)
+    assert type(batch) is Ordinary and batch.ids.tolist() == [0, 1]
+    with pytest.raises(podlink.Error, match="register_type"):
+        list(DataLoader(range(2), num_workers=1, collate_fn=Reduced))
+
+
+def test_no_other_peer_sends_an_ordinary_class(nodes):
+    with pytest.raises(podlink.Error, match="register_type"):
+        list(DataLoader(range(2), workers=serve(nodes, range(2), Ordinary)))
+
+    def as_a_local_worker(samples):
+        objects.sending.set(True)
+        return Ordinary(samples)
+
+    addresses = serve(nodes, range(2), as_a_local_worker, name="posing")
+    with pytest.raises(podlink.Error, match="only a DataLoader's own workers"):
+        list(DataLoader(range(2), workers=addresses, dataset_name="posing"))

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from podlink._batch.kinds import objects
 from podlink._ffi.threads import Thread, unblock_signals
 from podlink._pass import put_keys
 from podlink.datasets import Dataset
@@ -19,10 +20,10 @@ Message = tuple[Any, ...]
 class Requests:
     """A pass that is given its keys, where Dataset.read would draw them when it saw fit."""
 
-    def __init__(self, reader: Dataset, *, of_splits: bool = False) -> None:
+    def __init__(self, reader: Dataset, *, of_splits: bool, own_workers: bool) -> None:
         self._pass, self._timeout, self._of_splits = iter(reader), reader._timeout, of_splits
         self._unsent: list[tuple[int, Any]] = []
-        self._added = 0
+        self._added, self._own_workers = 0, own_workers
 
     def add(self, key: Any) -> None:
         self._unsent.append((self._added, key))
@@ -49,7 +50,11 @@ class Requests:
         if self._unsent:
             self._send(self._unsent, self._timeout)
             self._unsent.clear()
-        message: Message = next(self._pass)
+        before = objects.reading.set(self._own_workers)
+        try:
+            message: Message = next(self._pass)
+        finally:
+            objects.reading.reset(before)
         return message
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch.utils.data.graph_settings import apply_sharding
 
-from podlink._loader import failures, progress, randomness
+from podlink._loader import accelerate, failures, progress, randomness
 from podlink._loader.making import BatchOrder, Piece, StreamOrder
 from podlink._loader.progress import Draws, History, Progress, Stream
 from podlink._loader.workers import LocalWorkers, RemoteWorkers, Workers
@@ -68,8 +68,12 @@ class _Pass(_BaseDataLoaderIter):  # type: ignore[misc]
             self._history.loaded = None
         if loader.generator is None:
             self._history.used.add("torch")
-        self._history.latest = self._progress
+        self._history.latest, self._history.last = self._progress, None
         self._draws = Draws(self._history, self._progress, self._sources)
+        self._skipped = accelerate.skipped_batches(loader)
+
+    def _seed_of(self, index: int) -> int:
+        return self._progress.seed_of(self._skipped + index)
 
     def _draw_keys(self, loader: Any) -> None:
         if not self._resumes:
@@ -114,10 +118,10 @@ class _Pass(_BaseDataLoaderIter):  # type: ignore[misc]
             self._finish()
             raise
 
-    def _go_on(self) -> None:
+    def _go_on(self, last: tuple[int, int] | None = None) -> None:
         """From here on, another iter() starts a new epoch."""
         if self._history.latest is self._progress:
-            self._history.loaded = None
+            self._history.loaded, self._history.last = None, last
 
     def _next_batch(self) -> Any:
         raise NotImplementedError
@@ -167,10 +171,10 @@ class InProcess(_Pass):
             raise StopIteration
         index, item = waiting.popleft()
         self._progress.take(index)
-        self._go_on()
+        self._go_on((index, 0))
         if self._dataset_kind == _DatasetKind.Map:
             with randomness.borrowed(randomness.GLOBALS):
-                randomness.seed_globals(self._progress.seed_of(index))
+                randomness.seed_globals(self._seed_of(index))
                 item = self._fetcher.fetch(item)
         return pin_memory(item) if self._pin_memory else item
 
@@ -242,14 +246,14 @@ class Indexed(_WithWorkers):
     def _begin(self, loader: Any) -> None:
         self._draw_keys(loader)
         self._owed: dict[int, Any] = {}
-        self._workers.begin_batches(list(self._orders(self._workers.window)))
+        self._workers.begin_batches(self._orders(self._workers.window))
 
     def _orders(self, ahead: int) -> Iterator[tuple[int, BatchOrder]]:
         waiting = self._draws.waiting
         while len(self._owed) < ahead and (waiting or self._draws.draw()):
             index, keys = waiting.popleft()
-            self._owed[index] = keys
-            yield index, BatchOrder(self._progress.seed_of(index), self._auto_collation, keys)
+            self._owed[index] = keys.copy() if type(keys) is list else keys  # for a message
+            yield index, BatchOrder(self._seed_of(index), self._auto_collation, keys)
 
     def _next_batch(self) -> Any:
         for index, order in self._orders(self._workers.window + 1):
@@ -266,7 +270,7 @@ class Indexed(_WithWorkers):
             raise failures.LoaderError(error.code, message) from None
         del self._owed[index]
         self._progress.take(index)
-        self._go_on()
+        self._go_on((index, 0))
         if failure:
             raise failures.rebuild(failure)
         return batch
@@ -311,7 +315,7 @@ class Streamed(_WithWorkers):
             if differs:
                 _warn_of_replay()
             if piece.randomness is None:
-                self._go_on()
+                self._go_on((piece.worker, piece.digest_before))
                 if piece.failure:
                     raise failures.rebuild(piece.failure)
                 return piece.batch

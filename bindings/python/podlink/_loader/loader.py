@@ -1,20 +1,21 @@
 """The class that stands in for torch's DataLoader."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from podlink._ffi.native import invalid
-from podlink._loader import iterators, lightning, state
+from podlink._loader import accelerate, iterators, lightning, state
 from podlink._loader.progress import History
 from podlink._loader.remote import DEFAULT_NAME
 from podlink._loader.workers import Remote
 from podlink.datasets import Addresses
-from podlink.errors import Code, Error
 from podlink.node import Node
 
 _T_co = TypeVar("_T_co", covariant=True)
+_REMOTE_ARGUMENTS = ("workers", "dataset_name", "node")
 
 
 class DataLoader(torch.utils.data.DataLoader, Generic[_T_co]):  # type: ignore[misc]
@@ -87,18 +88,21 @@ class DataLoader(torch.utils.data.DataLoader, Generic[_T_co]):  # type: ignore[m
                 prefetch_factor=prefetch_factor, persistent_workers=persistent_workers
             )
         # Lightning makes a loader again from the attributes that are named as its arguments.
-        for name, value in {"workers": workers, "dataset_name": dataset_name, "node": node}.items():
+        for name, value in zip(_REMOTE_ARGUMENTS, (workers, dataset_name, node), strict=True):
             self.__dict__.setdefault(name, value)
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "_is_accelerate_prepared":  # the first thing that accelerator.prepare asks
-            raise Error(
-                Code.FAILED_PRECONDITION,
-                "accelerator.prepare would replace podlink's DataLoader with torch's, without its"
-                " workers or its state. Leave it out of prepare, give it a DistributedSampler, and"
-                " pass it to accelerator.register_for_checkpointing",
-            )
-        return super().__getattribute__(name)
+    @property
+    def pin_memory_device(self) -> str:
+        """As in torch."""
+        # Accelerate reads this as it copies a loader, which is the only sign that it does.
+        where: dict[str, Any] = dict(zip(_REMOTE_ARGUMENTS, self._remote or (), strict=False))
+        accelerate.follow_copy(self, functools.partial(DataLoader, **where))
+        device: str = self.__dict__["pin_memory_device"]
+        return device
+
+    @pin_memory_device.setter
+    def pin_memory_device(self, device: str) -> None:
+        self.__dict__["pin_memory_device"] = device
 
     @property
     def _has_workers(self) -> bool:
@@ -137,7 +141,8 @@ class DataLoader(torch.utils.data.DataLoader, Generic[_T_co]):  # type: ignore[m
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest pass stands, and the generators of later ones. json.dumps accepts it."""
-        return state.save(self, finished=lightning.saves_a_finished_epoch())
+        finished, ahead = lightning.saves_a_finished_epoch(), lightning.saves_with_a_batch_in_hand()
+        return accelerate.saved(self, lambda: state.save(self, finished=finished, ahead=ahead))
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Makes the next pass go on from a state, or from this rank's in a list of all ranks'.
@@ -145,5 +150,7 @@ class DataLoader(torch.utils.data.DataLoader, Generic[_T_co]):  # type: ignore[m
         It sets the generators that the loader draws from, which without `generator` includes
         torch's global one, and the sampler's epoch.
         """
-        self._history = state.load(self, state_dict)
+        own = state.own(self, state_dict)
+        self._history = state.load(self, own)
         self._iterator = None
+        accelerate.note_load(self, own)

@@ -14,6 +14,7 @@ from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data.graph_settings import apply_random_seed
 
 from podlink._batch import exact
+from podlink._batch.kinds import objects
 from podlink._loader import digest, failures, randomness
 
 
@@ -57,11 +58,13 @@ class Maker:
     dataset: Any
     collate_fn: Callable[[Any], Any] | None
     worker_init_fn: Callable[[int], object] | None
+    is_local: bool = False  # the process is one that its reader has started
 
     def start(self, worker: int, workers: int, base_seed: int) -> None:
         """Seeds the process as torch does, and runs worker_init_fn."""
         self._where = f"DataLoader worker process {worker}"
         self._failure = None
+        objects.sending.set(self.is_local)
         seed = base_seed + worker
         random.seed(seed)
         torch.manual_seed(seed)

@@ -70,6 +70,17 @@ class Progress:
             self.early.remove(self.taken)
             self.taken += 1
 
+    def without(self, place: int, digest: int) -> "Progress":
+        """A copy from before the last batch was taken. The arguments are History.last."""
+        before = copy.deepcopy(self)
+        if before.streams:
+            stream, before.turn = before.streams[place], place
+            stream.taken, stream.digest = stream.taken - 1, digest
+        else:
+            before.early = [i for i in (*range(place, self.taken), *self.early) if i != place]
+            before.taken = min(self.taken, place)
+        return before
+
     def seed_of(self, index: int) -> int:
         return randomness.derive_seed(self.seed, self.reuse or 0, self.rank, self.dealt, index)
 
@@ -82,6 +93,8 @@ class History:
     used: set[str] = dataclasses.field(default_factory=set)  # the global generators that matter
     # The samplers' epochs as they were loaded, until a pass has gone on from that state.
     loaded: Snapshot | None = None
+    # The batch that `latest` returned last: its index, or its stream and that one's former digest.
+    last: tuple[int, int] | None = None
 
     def resumes(self, now: Snapshot) -> bool:
         """Whether the next pass is the rest of `latest`. A sampler's new epoch says it is not."""
@@ -201,7 +214,7 @@ class Draws:
             ):
                 folded, count = digest.fold(folded, item), index + 1
                 if index >= progress.taken and index not in progress.early:
-                    self.waiting.append((index, item))
+                    self.waiting.append((index, copy.deepcopy(item)))  # a sampler may reuse it
         if progress.digest is None:
             progress.exhausted &= count <= progress.drawn
             progress.digest, progress.drawn = folded, count

@@ -1,7 +1,7 @@
 """A loader's state_dict. It is a stored format: docs/dataloader.md says what it promises."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -28,7 +28,8 @@ def _identity(loader: Any) -> dict[str, Any]:
     }
 
 
-def save(loader: Any, *, finished: bool) -> dict[str, Any]:
+def save(loader: Any, *, finished: bool, ahead: bool) -> dict[str, Any]:
+    """With `ahead`, the batch that was returned last counts as still to come."""
     history: History = loader._history
     latest = history.latest
     # Until the sampler has drawn, it may need any of the global generators.
@@ -40,7 +41,10 @@ def save(loader: Any, *, finished: bool) -> dict[str, Any]:
 
     written = None
     if latest is not None:
-        written = dataclasses.asdict(dataclasses.replace(latest, at_iter={}, at_next={}))
+        bare = dataclasses.replace(latest, at_iter={}, at_next={})
+        if ahead and history.last is not None and not latest.finished:
+            bare = bare.without(*history.last)
+        written = dataclasses.asdict(bare)
         written["finished"] |= finished
         if not written["finished"]:
             written |= {"at_iter": plain(latest.at_iter), "at_next": plain(latest.at_next)}
@@ -53,11 +57,16 @@ def save(loader: Any, *, finished: bool) -> dict[str, Any]:
     }
 
 
-def load(loader: Any, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> History:
+def own(loader: Any, states: Any) -> Any:
+    """This rank's state, if it is given those of all ranks."""
+    if isinstance(states, (list, tuple)) and states:
+        return states[progress.rank_and_world_size(loader)[0] % len(states)]
+    return states
+
+
+def load(loader: Any, state: Any) -> History:
     """Sets the generators and returns the loader's new history, or fails and changes nothing."""
     rank = progress.rank_and_world_size(loader)[0]
-    if isinstance(state, (list, tuple)) and state:
-        state = state[rank % len(state)]
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise invalid(f"{_WHAT}: {state!r:.80} is not from DataLoader.state_dict")
     if state.get("version") != VERSION:
@@ -77,7 +86,7 @@ def load(loader: Any, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) ->
     if latest:
         _adapt(latest, loader, rank)
     randomness.restore(sources, generators)
-    used = generators.keys() & randomness.GLOBALS.keys()
+    used = {*generators, *(latest.at_iter if latest else ())} & randomness.GLOBALS.keys()
     return History(latest, used, progress.epochs_in(sources))
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import queue
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _sharding_worker_init_fn
 
 from podlink._batch import exact, instances
+from podlink._batch.encoding import encode
 from podlink._ffi.blocking import timed_out
 from podlink._ffi.forking import ensure_runtime
 from podlink._loader import fetching, local, remote
@@ -64,7 +65,8 @@ class Workers:
         return reader
 
     def _requests(self, reader: Dataset, *, of_splits: bool = False) -> Requests:
-        return self._pass.enter_context(contextlib.closing(Requests(reader, of_splits=of_splits)))
+        requests = Requests(reader, of_splits=of_splits, own_workers=isinstance(self, LocalWorkers))
+        return self._pass.enter_context(contextlib.closing(requests))
 
     def _lanes(self) -> list[Dataset]:
         """The readers that a pass uses side by side, if it is of streams or out of order."""
@@ -75,7 +77,7 @@ class Workers:
             lanes = [fetching.converted(lane, self._pin) for lane in lanes]
         return self._pass.enter_context(contextlib.closing(Ahead(lanes, depth, self._timeout)))
 
-    def begin_batches(self, first: list[tuple[int, BatchOrder]]) -> None:
+    def begin_batches(self, first: Iterable[tuple[int, BatchOrder]]) -> None:
         """Starts a pass, to which ask() may add more."""
         self._put: Callable[[Any], None]
         self._messages: Iterator[Message]
@@ -151,7 +153,7 @@ class LocalWorkers(Workers):
             init = functools.partial(_sharding_worker_init_fn, init, world_size, rank)
         secret = secrets.token_hex(32)
         job: Any = local.Job(
-            Maker(loader.dataset, loader.collate_fn, init), count, base_seed, secret
+            Maker(loader.dataset, loader.collate_fn, init, is_local=True), count, base_seed, secret
         )
         context = loader.multiprocessing_context or torch.multiprocessing.get_context()
         if context.get_start_method() != "fork":
@@ -212,7 +214,7 @@ class RemoteWorkers(Workers):
 
     @staticmethod
     def _pack(order: tuple[Any, ...]) -> Any:
-        return exact(tuple(order))
+        return encode(exact(tuple(order)), copy=True)  # the sampler may reuse its list or array
 
     def _lanes(self) -> list[Dataset]:
         return [self._reader]
