@@ -127,7 +127,11 @@ def test_text_from_users_and_peers_stays_text_in_errors_logs_and_metrics(stack, 
     registry = prometheus_client.CollectorRegistry()
     registry.register(Collector(server, client))
     exposition = prometheus_client.generate_latest(registry).decode()
-    assert "marker" not in exposition and list(text_string_to_metric_families(exposition))
+    assert exposition.replace("\n", "").isprintable()
+    samples = [s for family in text_string_to_metric_families(exposition) for s in family.samples]
+    escaped = 'marker\\nERROR forged line\\r\\x1b[2J\\u2028%s %(x)s %!d {x} "} 1\\'
+    assert {s.labels.pop("name") for s in samples if "name" in s.labels} == {escaped}
+    assert "marker" not in repr(samples)
     for group in client.remote_stats(server.address, TIMEOUT)["metrics"].values():
         assert all(re.fullmatch("[a-z_]+", name) for name in group)
 

@@ -199,7 +199,7 @@ def test_a_failed_source_does_not_look_healthy(node, caplog):
     with pytest.raises(podlink.Error):
         feed.wait(TIMEOUT)
     assert not feed.stats()["finished"]
-    report = _status.render({**node.stats(), "rates": _status._rates(None, node.stats())})
+    report = _status.render(None, {**node.stats(), "rates": _status._rates(None, node.stats())})
     assert "failed: ValueError: bad record" in report
     assert "sources failed" in report
 

@@ -13,6 +13,7 @@ from helpers import TIMEOUT, linked_nodes, raises, run_script
 
 import podlink
 from podlink import Code, Device, Devices
+from podlink._master.values import _loans
 
 GRAPH = """
 input a, b
@@ -134,7 +135,7 @@ def test_lent_arrays_live_as_long_as_a_result_needs_them(host):
 
     def is_alive():
         gc.collect()
-        for _ in range(50):
+        for _ in range(50 + len(_loans)):  # each step checks a few, those of other tests too
             client.run_step(s, {"a": 0}, "same")
         return watched() is not None
 

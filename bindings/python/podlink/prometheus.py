@@ -65,7 +65,7 @@ class _Pace:
         parts: dict[_Series, dict[int, float]] = {}
         for each, name, labels, value in _figures(stats):
             subject = without_epoch(each.name) if each.kind == "feed" else each.name
-            series = name, (("kind", each.kind), ("name", subject), *labels.items())
+            series = name, (("kind", each.kind), ("name", _printable(subject)), *labels.items())
             parts.setdefault(series, {})[each.id] = value
         totals = {}
         for series, values in parts.items():
@@ -78,6 +78,11 @@ class _Pace:
             else:
                 yield name, "gauge", "", labels, values[max(values)]  # that of the newest
         self._parts, self._totals = parts, totals
+
+
+def _printable(name: str) -> str:
+    """The client escapes line feeds, and no other control characters."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in name)
 
 
 def _figures(
