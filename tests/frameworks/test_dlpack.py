@@ -34,8 +34,7 @@ def test_torch_tensors_that_dlpack_would_refuse_or_misread():
     assert through_library(weights.conj().imag)[0].tolist() == [-2]
     with pytest.raises(podlink.Error, match="on device meta"):
         through_library(torch.ones(1, device="meta"))
-    with pytest.raises(podlink.Error, match="strided"):
-        through_library(torch.eye(2).to_sparse())
+    assert torch.equal(through_library(torch.eye(2).to_sparse())[0].to_dense(), torch.eye(2))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])

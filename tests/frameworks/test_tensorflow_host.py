@@ -6,7 +6,8 @@ from helpers import run
 def test_podlink_hpp_includes_all_but_the_optional_headers():
     used = run(*COMPILER, "-MM", "-xc++", HEADERS / "podlink.hpp").split()
     left_out = sorted(header.name for header in HEADERS.iterdir() if str(header) not in used)
-    assert left_out == ["absl.hpp", "tensorflow.hpp", "torch.hpp"]
+    datasets = ["dataset.hpp", "dataset_serving.hpp", "dataset_tasks.hpp"]
+    assert left_out == ["absl.hpp", *datasets, "tensorflow.hpp", "torch.hpp"]
 
 
 def test_the_abseil_header_stands_alone_and_needs_no_exceptions():
