@@ -4,8 +4,6 @@
 hook for another class. So the name that they call stands for podlink's class for that one call.
 """
 
-import inspect
-import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from types import FrameType
@@ -14,6 +12,7 @@ from typing import Any
 import torch
 
 from podlink._loader import progress, randomness
+from podlink._training.callers import frame_in
 from podlink.errors import Code, Error
 
 _MODULE = "accelerate.data_loader"
@@ -22,10 +21,7 @@ _EPOCH = "accelerate_epoch"  # a key of the stored state
 
 
 def _frame_in(*functions: str) -> FrameType | None:
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_name in functions and frame.f_globals.get("__name__") == _MODULE:
-            return frame
-    return None
+    return frame_in([_MODULE], *functions)
 
 
 def _refusal(reason: str) -> Error:

@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from podlink._batch.instances import default_name
 from podlink.errors import Code, Error
 
 Failure = dict[str, Any]
@@ -20,15 +21,10 @@ class _Verbatim(str):
         return str(self)
 
 
-def _name(kind: type) -> str:
-    module = "__main__" if kind.__module__ == "__mp_main__" else kind.__module__
-    return f"{module}:{kind.__qualname__}"
-
-
 def describe(exception: BaseException, where: str) -> Failure:
     trace = "".join(traceback.format_exception(exception))
     return {
-        "types": [_name(kind) for kind in type(exception).__mro__],
+        "types": [default_name(kind) for kind in type(exception).__mro__],
         "message": f"Caught {type(exception).__name__} in {where}.\nOriginal {trace}",
         "code": int(exception.code) if isinstance(exception, Error) else int(Code.UNKNOWN),
     }
@@ -43,7 +39,7 @@ def _descendants(kind: type[Exception]) -> Iterator[type[Exception]]:
 def rebuild(failure: Failure) -> Exception:
     """The nearest type that this process has already, and that can be made from a message."""
     message, names = str(failure["message"]), failure["types"]
-    known = {_name(kind): kind for kind in _descendants(Exception)}
+    known = {default_name(kind): kind for kind in _descendants(Exception)}
     for kind in filter(None, map(known.get, names)):
         if kind in (Exception, StopIteration):  # the latter would end the epoch
             break

@@ -1,17 +1,13 @@
 """What Lightning does not tell a loader that it saves and resumes. Only the stack shows it."""
 
-import inspect
-import traceback
 from typing import Any
 
-_FIT_LOOPS = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
+from podlink._training.callers import frame_in, lightning_modules
 
 
 def _fit_loop_in(method: str) -> Any:
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_name == method and frame.f_globals.get("__name__") in _FIT_LOOPS:
-            return frame.f_locals.get("self")
-    return None
+    frame = frame_in(lightning_modules("fit_loop"), method)
+    return None if frame is None else frame.f_locals.get("self")
 
 
 def saves_a_finished_epoch() -> bool:

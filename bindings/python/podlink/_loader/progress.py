@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 from podlink._loader import digest, randomness
 from podlink._loader.randomness import Snapshot, Sources
+from podlink._training.ranks import is_distributed
 from podlink.errors import Code, Error
 
 
@@ -127,7 +128,7 @@ def rank_and_world_size(loader: Any) -> tuple[int, int]:
         rank, world_size = getattr(part, "rank", None), getattr(part, "num_replicas", None)
         if isinstance(rank, int) and isinstance(world_size, int):
             return rank, world_size
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if is_distributed():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return 0, 1
 

@@ -4,7 +4,7 @@ They tell the data set nothing, so only the stack shows them.
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 
 import torch
@@ -23,6 +23,19 @@ def _is_in(frame: FrameType, *modules: str) -> bool:
     return frame.f_globals.get("__name__") in modules
 
 
+def frame_in(modules: Sequence[str], *functions: str) -> FrameType | None:
+    """The innermost call of one of these functions of these modules."""
+    for frame in _frames():
+        if frame.f_code.co_name in functions and _is_in(frame, *modules):
+            return frame
+    return None
+
+
+def lightning_modules(loop: str) -> tuple[str, str]:
+    """A module of Lightning's loops, under both of the package's names."""
+    return f"lightning.pytorch.loops.{loop}", f"pytorch_lightning.loops.{loop}"
+
+
 def accelerate_wrappers() -> set[str]:
     """The classes of Accelerate's, and so of Trainer's, that are asking for a batch."""
     return {
@@ -38,8 +51,8 @@ def in_loader() -> bool:
 
 
 def in_lightning(loop: str) -> bool:
-    """Whether a module of Lightning's loops is asking, under either of the package's names."""
-    modules = (f"lightning.pytorch.loops.{loop}", f"pytorch_lightning.loops.{loop}")
+    """Whether a module of Lightning's loops is asking."""
+    modules = lightning_modules(loop)
     return any(_is_in(frame, *modules) for frame in _frames())
 
 
