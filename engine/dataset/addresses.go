@@ -72,7 +72,7 @@ func (w *worker) remove() {
 	d := w.dataset
 	w.stop()
 	w.setChildren(nil)
-	w.confirmLoss(status.Errorf(status.Unavailable, "its connection broke"))
+	w.confirmLoss(errBroken)
 	w.setState(refused, nil)
 	w.dropAttempts()
 	d.workers = slices.DeleteFunc(d.workers, func(other *worker) bool { return other == w })

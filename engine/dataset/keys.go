@@ -93,10 +93,8 @@ func (p *Pass) keysWanted() int {
 	return max(0, window-len(p.keys))
 }
 
-// awaitKeys is the outcome of a wait that finds no keys. Nobody else is expected to bring any.
-func (p *Pass) awaitKeys() error {
-	return status.Errorf(status.FailedPrecondition, "it is keyed, and the pass has no key for its next batch; read it with keys")
-}
+// errNoKeys is the outcome of a wait that finds no keys. Nobody else is expected to bring any.
+var errNoKeys = status.Errorf(status.FailedPrecondition, "it is keyed, and the pass has no key for its next batch; read it with keys")
 
 // keysOf returns the keys for an order of up to count batches, with references of their own, and the
 // number of batches that it may then have.

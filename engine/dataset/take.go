@@ -169,7 +169,7 @@ func (p *Pass) ready() error {
 		case len(p.tracks) > 0:
 			return p.tracks[0].ready()
 		case d.spec.Keyed && !p.keysEnded:
-			return p.awaitKeys()
+			return errNoKeys
 		case p.steps == endless:
 			p.end()
 		default:

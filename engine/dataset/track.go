@@ -82,7 +82,7 @@ func (t *track) ready() error {
 		t.retry()
 		t.dataset().schedule()
 	case t.pass.lacksKeys():
-		return t.pass.awaitKeys()
+		return errNoKeys
 	}
 	if err := t.verdict(); err != nil {
 		return err

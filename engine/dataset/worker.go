@@ -11,6 +11,7 @@ import (
 
 	"podlink/engine/fabric"
 	"podlink/engine/internal/backoff"
+	"podlink/engine/internal/delivery"
 	"podlink/engine/internal/syncx"
 	"podlink/engine/internal/timers"
 	"podlink/engine/rpc"
@@ -23,6 +24,8 @@ const (
 	// maxOrders bounds those that a worker has not answered, well within the calls of a link.
 	maxOrders = 2048
 )
+
+var errBroken = status.Errorf(status.Unavailable, "its connection broke")
 
 // workerState is where a reader stands with one address.
 type workerState string
@@ -121,7 +124,7 @@ func (w *worker) run() {
 		case used:
 			pause.Reset()
 			pause.Wait(w.ctx)
-		case err != nil && isTransient(err):
+		case err != nil && delivery.IsTransient(err):
 			pause.Wait(w.ctx)
 		default:
 			select {
@@ -132,15 +135,9 @@ func (w *worker) run() {
 	}
 }
 
-// isTransient reports whether a worker may simply not be ready yet.
-func isTransient(err error) bool {
-	code := status.CodeOf(err)
-	return code == status.NotFound || code == status.Unavailable || code == status.DeadlineExceeded
-}
-
 func (w *worker) noteFailure(err error) {
 	d := w.dataset
-	if isTransient(err) {
+	if delivery.IsTransient(err) {
 		w.setState(connecting, err)
 		return
 	}
@@ -185,7 +182,7 @@ func (w *worker) visit(ctx context.Context) (used bool, _ error) {
 	m, err := methodDescribe.Call(asking, session, d.name)
 	stop()
 	if err != nil && connection.Err() != nil {
-		err = status.Errorf(status.Unavailable, "its connection broke")
+		err = errBroken
 	}
 	if err != nil {
 		return false, err
@@ -200,7 +197,7 @@ func (w *worker) visit(ctx context.Context) (used bool, _ error) {
 	if state == disagreeing { // it stops the reader, so its end must be seen at once
 		select {
 		case <-connection.Done():
-			return true, status.Errorf(status.Unavailable, "its connection broke")
+			return true, errBroken
 		case <-time.After(timers.DatasetLookup):
 		case <-staying.Done():
 		}
@@ -286,7 +283,7 @@ func (w *worker) noteBreak(session *rpc.Session) {
 		return
 	}
 	w.loss = &loss{address: w.address, at: time.Now()}
-	w.setState(away, status.Errorf(status.Unavailable, "its connection broke"))
+	w.setState(away, errBroken)
 	for t := range w.dataset.tracks {
 		for _, a := range t.attempts {
 			if a.worker == w {

@@ -8,6 +8,7 @@ import (
 
 	"podlink/engine/internal/backoff"
 	"podlink/engine/internal/call"
+	"podlink/engine/internal/delivery"
 	"podlink/engine/internal/timers"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
@@ -76,7 +77,7 @@ func (w *worker) awaitNextFeed() {
 		return
 	}
 	// Whatever else goes wrong, subscribing will meet it too.
-	_, _ = backoff.Retry(r.ctx, r.briefWait(), isTransient, func(ctx context.Context) error {
+	_, _ = backoff.Retry(r.ctx, r.briefWait(), delivery.IsTransient, func(ctx context.Context) error {
 		peer, err := r.service.hub.Dial(ctx, w.address)
 		if err != nil {
 			return nil

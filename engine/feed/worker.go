@@ -7,6 +7,7 @@ import (
 
 	"podlink/engine/internal/backoff"
 	"podlink/engine/internal/call"
+	"podlink/engine/internal/delivery"
 	"podlink/engine/internal/random"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
@@ -75,14 +76,14 @@ func (w *worker) keepSubscribed() {
 func (w *worker) keepTrying(step func(context.Context) error) bool {
 	r := w.reader
 	for timeout := r.connectTimeout; r.ctx.Err() == nil; timeout = -1 {
-		timedOut, err := backoff.Retry(r.ctx, timeout, isTransient, step)
+		timedOut, err := backoff.Retry(r.ctx, timeout, delivery.IsTransient, step)
 		if timedOut && status.CodeOf(err) != status.NotFound {
 			err = status.Errorf(status.Unavailable, "no worker answered within %v; check the address, or allow more time: %v", timeout, err)
 		}
 		switch {
 		case err == nil:
 			return true
-		case isTransient(err) && r.lockstep == nil:
+		case delivery.IsTransient(err) && r.lockstep == nil:
 			w.giveUp(absent, err)
 		default:
 			w.giveUp(faulty, err)
@@ -90,12 +91,6 @@ func (w *worker) keepTrying(step func(context.Context) error) bool {
 		}
 	}
 	return false
-}
-
-// isTransient reports whether a later attempt to subscribe may succeed.
-func isTransient(err error) bool {
-	code := status.CodeOf(err)
-	return code == status.NotFound || code == status.Unavailable || code == status.DeadlineExceeded
 }
 
 // subscribe connects and opens a subscription. The caller releases the peer of its session.

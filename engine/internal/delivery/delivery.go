@@ -70,3 +70,9 @@ func Permanent(failure error) error {
 	}
 	return failure
 }
+
+// IsTransient reports whether a worker may simply not be ready yet, so that a reader tries again.
+func IsTransient(err error) bool {
+	code := status.CodeOf(err)
+	return code == status.NotFound || code == status.Unavailable || code == status.DeadlineExceeded
+}
