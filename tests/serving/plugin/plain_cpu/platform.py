@@ -1,0 +1,30 @@
+"""vLLM's own CPU platform, with kernels in plain PyTorch."""
+
+import os
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+from plain_cpu.kernels import KERNELS
+
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+
+
+class PlainCpu(CpuPlatform):
+    @classmethod
+    def get_cpu_architecture(cls):
+        return CpuArchEnum.OTHER  # selects the model runner that needs no Triton
+
+    @classmethod
+    def import_kernels(cls):
+        for kernel in KERNELS:
+            setattr(torch.ops._C, kernel.__name__, kernel)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        # The parent insists on spawn, under which each process imports everything again.
+        start_method = os.environ.get(_START_METHOD, "spawn")
+        super().check_and_update_config(vllm_config)
+        os.environ[_START_METHOD] = start_method
+        vllm_config.compilation_config.custom_ops = ["none"]
