@@ -1,7 +1,8 @@
 # make                  out/libpodlink.so
 # make demo             trains through kills, to the same weights (DATA=file.npy or .npz for your own data)
-# make test             all tests but the frameworks' (or test-go, test-c, test-python, and those in build/*.mk)
+# make test             all tests but the next two (or test-go, test-c, test-python, and those in build/*.mk)
 # make test-frameworks  tests with PyTorch, TensorFlow, JAX and Ray
+# make test-serving     real vLLM and SGLang servers (or test-serving-short, test-vllm, test-sglang)
 # make lint             linters (or lint-go, lint-c, lint-python)
 # make format           formats Go, C and Python
 # make bench            podlink beside its peers (TRACE=file replays a trace)
@@ -11,7 +12,7 @@
 # make cross            the library for linux/arm64
 #
 # Each target installs the Python packages that it needs into out/venv. With VENV=DIR that
-# environment is used as it is, and likewise GOLANGCI_LINT=FILE.
+# environment is used as it is, and likewise SERVING_VENV=DIR and GOLANGCI_LINT=FILE.
 
 GO ?= go
 PYTHON ?= python3

@@ -10,9 +10,11 @@ from huggingface_hub import snapshot_download
 from safetensors.numpy import save_file
 
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRAINED_BYTES_A_TOKEN = 30 * 3 * 64 * 2 * 4  # layers, heads, width, key and value, float32
 VOCABULARY, WINDOW = 512, 48
 
 _LAYERS, _WIDTH, _HEADS, _KV_HEADS, _HEAD_WIDTH = 4, 128, 8, 4, 32
+RANDOM_BYTES_A_TOKEN = _LAYERS * _KV_HEADS * _HEAD_WIDTH * 2 * 4
 _LLAMA = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",

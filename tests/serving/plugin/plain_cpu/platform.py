@@ -23,8 +23,11 @@ class PlainCpu(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        # The parent insists on spawn, under which each process imports everything again.
+        # The parent insists on spawning a process for each worker, to bind its threads. Without
+        # that, the processes are those of a GPU instance, and start in half the time.
         start_method = os.environ.get(_START_METHOD, "spawn")
+        executor = vllm_config.parallel_config.distributed_executor_backend
         super().check_and_update_config(vllm_config)
         os.environ[_START_METHOD] = start_method
+        vllm_config.parallel_config.distributed_executor_backend = executor
         vllm_config.compilation_config.custom_ops = ["none"]
