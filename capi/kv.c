@@ -138,4 +138,69 @@ PodlinkCode PodlinkCacheWaitForEvent(PodlinkNode node, int64_t timeout_us,
   return CALL_GO(goPodlinkCacheWaitForEvent(node, timeout_us, cancellation, error));
 }
 
+PodlinkCode PodlinkRegionRegister(PodlinkNode node, const char *name, uintptr_t address,
+                                  size_t bytes, const PodlinkCacheOptions *options,
+                                  PodlinkCache *region, PodlinkError *error) {
+  return CALL_GO(goPodlinkRegionRegister(node, name, address, bytes, options, region, error));
+}
+
+PodlinkCode PodlinkPullParts(PodlinkNode node, const PodlinkTransferPart *parts, size_t count,
+                             const PodlinkTransferOptions *options, PodlinkTransfer *transfer,
+                             PodlinkError *error) {
+  return CALL_GO(goPodlinkPullParts(node, parts, count, options, transfer, error));
+}
+
+PodlinkCode PodlinkPushParts(PodlinkNode node, const PodlinkTransferPart *parts, size_t count,
+                             const PodlinkTransferOptions *options, PodlinkTransfer *transfer,
+                             PodlinkError *error) {
+  return CALL_GO(goPodlinkPushParts(node, parts, count, options, transfer, error));
+}
+
+PodlinkCode PodlinkHoldPublishAll(PodlinkNode node, const char *key, const PodlinkHeldBlocks *held,
+                                  size_t count, int64_t lease_us, const PodlinkHoldOptions *options,
+                                  PodlinkError *error) {
+  return CALL_GO(goPodlinkHoldPublishAll(node, key, held, count, lease_us, options, error));
+}
+
+PodlinkCode PodlinkPullHeldParts(PodlinkNode node, PodlinkPeer peer, const char *key,
+                                 const PodlinkTransferPart *parts, size_t count,
+                                 const PodlinkTransferOptions *options, PodlinkTransfer *transfer,
+                                 PodlinkError *error) {
+  return CALL_GO(goPodlinkPullHeldParts(node, peer, key, parts, count, options, transfer, error));
+}
+
+PodlinkCode PodlinkNodeStartLink(PodlinkNode node, const char *address,
+                                 const PodlinkTransferOptions *options, PodlinkTransfer *transfer,
+                                 PodlinkError *error) {
+  return CALL_GO(goPodlinkNodeStartLink(node, address, options, transfer, error));
+}
+
+PodlinkCode PodlinkHoldStartClaim(PodlinkNode node, PodlinkPeer peer, const char *key,
+                                  const PodlinkTransferOptions *options, PodlinkTransfer *transfer,
+                                  PodlinkError *error) {
+  return CALL_GO(goPodlinkHoldStartClaim(node, peer, key, options, transfer, error));
+}
+
+PodlinkCode PodlinkHoldStartDecline(PodlinkNode node, PodlinkPeer peer, const char *key,
+                                    const PodlinkTransferOptions *options,
+                                    PodlinkTransfer *transfer, PodlinkError *error) {
+  return CALL_GO(goPodlinkHoldStartDecline(node, peer, key, options, transfer, error));
+}
+
+PodlinkCode PodlinkHoldRenew(PodlinkNode node, PodlinkPeer peer, const char *const *keys,
+                             size_t count, int64_t lease_us, const PodlinkTransferOptions *options,
+                             PodlinkTransfer *transfer, PodlinkError *error) {
+  return CALL_GO(
+      goPodlinkHoldRenew(node, peer, (char **)keys, count, lease_us, options, transfer, error));
+}
+
+PodlinkCode PodlinkTransferPeer(PodlinkTransfer transfer, PodlinkPeer *peer, PodlinkError *error) {
+  return CALL_GO(goPodlinkTransferPeer(transfer, peer, error));
+}
+
+PodlinkCode PodlinkTransferHeldBlocks(PodlinkTransfer transfer, size_t *blocks, size_t capacity,
+                                      size_t *count, PodlinkError *error) {
+  return CALL_GO(goPodlinkTransferHeldBlocks(transfer, blocks, capacity, count, error));
+}
+
 void podlink_release_nothing(void *context) { (void)context; }

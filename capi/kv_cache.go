@@ -48,6 +48,9 @@ func goPodlinkCacheAllocate(node C.PodlinkNode, name *C.char, tensors C.size_t, 
 			if device := optionsInput(options, "options").device; device != C.PODLINK_DEVICE_HOST {
 				refuse("device is %d, but podlink allocates only host memory; allocate the tensors and register them", device)
 			}
+			if optionsInput(options, "options").stride_count > 0 {
+				refuse("an allocated cache is dense, and takes no strides")
+			}
 			return kvcache.Allocate(kvcache.Layout{Tensors: int(min(tensors, math.MaxInt)), DType: importDType(dtype), Shape: hostShape(shape, rank)})
 		})
 	})
@@ -60,8 +63,8 @@ func goPodlinkCacheRegister(node C.PodlinkNode, name *C.char, in *C.PodlinkTenso
 			refuse("a cache has 1 to %d tensors, not %d", kvcache.MaxTensors, count)
 		}
 		tensors := array(in, count, "tensors")
-		if wantsDevice(options) {
-			return registerOnDevice(node, name, tensors, options, out)
+		if byAddress(options) {
+			return registerByAddress(node, name, tensors, options, out)
 		}
 		batch := importInPlace(tensors)
 		defer batch.Release()

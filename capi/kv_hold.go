@@ -11,13 +11,30 @@ import (
 //export goPodlinkHoldPublish
 func goPodlinkHoldPublish(node C.PodlinkNode, key *C.char, cache C.PodlinkCache, blocks *C.int64_t, count C.size_t, lease C.int64_t, options *C.PodlinkHoldOptions, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		var peer *rpc.Peer
-		options := optionsInput(options, "options")
-		if options.peer != 0 {
-			peer = peers.get(options.peer)
-		}
-		return nodes.get(node).Caches().HoldAfter(importStream(options.stream), text(key, "key"), caches.get(cache), hostBlocks(blocks, count, "blocks"), duration(lease), peer)
+		return publishHold(node, key, []C.PodlinkHeldBlocks{{cache: cache, blocks: blocks, count: count}}, lease, options)
 	})
+}
+
+//export goPodlinkHoldPublishAll
+func goPodlinkHoldPublishAll(node C.PodlinkNode, key *C.char, held *C.PodlinkHeldBlocks, count C.size_t, lease C.int64_t, options *C.PodlinkHoldOptions, e *C.PodlinkError) C.PodlinkCode {
+	return guard(e, func() error {
+		if count > kvcache.MaxParts {
+			refuse("a hold has 1 to %d caches, not %d", kvcache.MaxParts, count)
+		}
+		return publishHold(node, key, array(held, count, "held"), lease, options)
+	})
+}
+
+func publishHold(node C.PodlinkNode, key *C.char, in []C.PodlinkHeldBlocks, lease C.int64_t, options *C.PodlinkHoldOptions) error {
+	var peer *rpc.Peer
+	if options = optionsInput(options, "options"); options.peer != 0 {
+		peer = peers.get(options.peer)
+	}
+	service, name, held := nodes.get(node).Caches(), text(key, "key"), make([]kvcache.Held, len(in))
+	for i := range in {
+		held[i] = kvcache.Held{Cache: caches.get(in[i].cache), Blocks: hostBlocks(in[i].blocks, in[i].count, "blocks")}
+	}
+	return service.HoldAll(importStream(options.stream), name, held, duration(lease), peer)
 }
 
 //export goPodlinkHoldWithdraw
@@ -53,10 +70,9 @@ func goPodlinkHoldDecline(node C.PodlinkNode, peer C.PodlinkPeer, key *C.char, t
 //export goPodlinkPullHeld
 func goPodlinkPullHeld(node C.PodlinkNode, peer C.PodlinkPeer, key *C.char, destination C.PodlinkCache, to *C.int64_t, count C.size_t, options *C.PodlinkTransferOptions, out *C.PodlinkTransfer, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		keep := bool(optionsInput(options, "options").keep_hold)
-		request := kvcache.NewRequest(caches.get(destination), hostBlocks(to, count, "destination_blocks"), nil)
-		return startTransfer(request, options, out, func(request kvcache.Request) (*kvcache.Transfer, error) {
-			return nodes.get(node).Caches().PullHeld(peers.get(peer), text(key, "key"), request, keep)
+		part := kvcache.Part{Local: caches.get(destination), LocalBlocks: hostBlocks(to, count, "destination_blocks")}
+		return startTransfer(part, options, out, func(part kvcache.Part, options kvcache.Options) (*kvcache.Transfer, error) {
+			return nodes.get(node).Caches().PullHeldParts(peers.get(peer), text(key, "key"), []kvcache.Part{part}, options)
 		})
 	})
 }

@@ -24,58 +24,83 @@ func hostBlocks(blocks *C.int64_t, count C.size_t, name string) []int64 {
 	return array((*int64)(unsafe.Pointer(blocks)), count, name)
 }
 
-// startTransfer completes a request from the options, and starts it.
-func startTransfer(request kvcache.Request, options *C.PodlinkTransferOptions, out *C.PodlinkTransfer, start func(kvcache.Request) (*kvcache.Transfer, error)) error {
-	output(out, "transfer")
-	options = optionsInput(options, "options")
-	request.Tag, request.Stream = C.GoString(options.tag), importStream(options.stream)
-	if options.timeout_us != 0 {
-		request.Timeout = duration(options.timeout_us)
+// hostRanges is never nil.
+func hostRanges(ranges *C.PodlinkByteRange, count C.size_t) []kvcache.Range {
+	if count == 0 {
+		return []kvcache.Range{}
 	}
-	request.Layers = kvcache.Layers{First: int(options.first_layer), End: int(options.end_layer)}
-	request.RemoteLayers = kvcache.Layers{First: int(options.remote_first_layer), End: int(options.remote_end_layer)}
-	t, err := start(request)
-	if err == nil && (!bool(options.no_handle_if_done) || stateOf(t) != C.PODLINK_TRANSFER_SUCCEEDED) {
+	return array((*kvcache.Range)(unsafe.Pointer(ranges)), count, "ranges")
+}
+
+func transferOptions(in *C.PodlinkTransferOptions) kvcache.Options {
+	options := kvcache.Options{
+		Tag: C.GoString(in.tag), Timeout: kvcache.DefaultTimeout, Stream: importStream(in.stream),
+		Keep: bool(in.keep_hold), Readers: int(in.readers), Early: bool(in.early),
+	}
+	if in.timeout_us != 0 {
+		options.Timeout = duration(in.timeout_us)
+	}
+	return options
+}
+
+func exportTransfer(t *kvcache.Transfer, in *C.PodlinkTransferOptions, out *C.PodlinkTransfer) {
+	if !bool(in.no_handle_if_done) || stateOf(t) != C.PODLINK_TRANSFER_SUCCEEDED {
 		*out = transfers.add(t)
 	}
+}
+
+// startTransfer completes a transfer's one part from the options, and starts it.
+func startTransfer(part kvcache.Part, in *C.PodlinkTransferOptions, out *C.PodlinkTransfer, start func(kvcache.Part, kvcache.Options) (*kvcache.Transfer, error)) error {
+	output(out, "transfer")
+	in = optionsInput(in, "options")
+	part.Layers = kvcache.Layers{First: int(in.first_layer), End: int(in.end_layer)}
+	part.RemoteLayers = kvcache.Layers{First: int(in.remote_first_layer), End: int(in.remote_end_layer)}
+	t, err := start(part, transferOptions(in))
+	if err == nil {
+		exportTransfer(t, in, out)
+	}
 	return err
+}
+
+func pullPart(part kvcache.Part, options kvcache.Options) (*kvcache.Transfer, error) {
+	return part.Remote.Service().PullParts([]kvcache.Part{part}, options)
+}
+
+func pushPart(part kvcache.Part, options kvcache.Options) (*kvcache.Transfer, error) {
+	return part.Remote.Service().PushParts([]kvcache.Part{part}, options)
 }
 
 //export goPodlinkPull
 func goPodlinkPull(source C.PodlinkRemoteCache, from *C.int64_t, destination C.PodlinkCache, to *C.int64_t, count C.size_t, options *C.PodlinkTransferOptions, out *C.PodlinkTransfer, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		request := kvcache.NewRequest(caches.get(destination), hostBlocks(to, count, "destination_blocks"), hostBlocks(from, count, "source_blocks"))
-		return startTransfer(request, options, out, remoteCaches.get(source).Pull)
+		return startTransfer(kvcache.Part{
+			Local: caches.get(destination), LocalBlocks: hostBlocks(to, count, "destination_blocks"),
+			RemoteBlocks: hostBlocks(from, count, "source_blocks"), Remote: remoteCaches.get(source),
+		}, options, out, pullPart)
 	})
 }
 
 //export goPodlinkPush
 func goPodlinkPush(source C.PodlinkCache, from *C.int64_t, destination C.PodlinkRemoteCache, to *C.int64_t, count C.size_t, options *C.PodlinkTransferOptions, out *C.PodlinkTransfer, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		request := kvcache.NewRequest(caches.get(source), hostBlocks(from, count, "source_blocks"), hostBlocks(to, count, "destination_blocks"))
-		return startTransfer(request, options, out, remoteCaches.get(destination).Push)
+		return startTransfer(kvcache.Part{
+			Local: caches.get(source), LocalBlocks: hostBlocks(from, count, "source_blocks"),
+			RemoteBlocks: hostBlocks(to, count, "destination_blocks"), Remote: remoteCaches.get(destination),
+		}, options, out, pushPart)
 	})
-}
-
-func rangeRequest(local C.PodlinkCache, ranges *C.PodlinkByteRange, count C.size_t) kvcache.Request {
-	request := kvcache.NewRequest(caches.get(local), nil, nil)
-	if request.Ranges = array((*kvcache.Range)(unsafe.Pointer(ranges)), count, "ranges"); count == 0 {
-		request.Ranges = []kvcache.Range{}
-	}
-	return request
 }
 
 //export goPodlinkPullRanges
 func goPodlinkPullRanges(source C.PodlinkRemoteCache, destination C.PodlinkCache, ranges *C.PodlinkByteRange, count C.size_t, options *C.PodlinkTransferOptions, out *C.PodlinkTransfer, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		return startTransfer(rangeRequest(destination, ranges, count), options, out, remoteCaches.get(source).Pull)
+		return startTransfer(kvcache.Part{Local: caches.get(destination), Ranges: hostRanges(ranges, count), Remote: remoteCaches.get(source)}, options, out, pullPart)
 	})
 }
 
 //export goPodlinkPushRanges
 func goPodlinkPushRanges(source C.PodlinkCache, destination C.PodlinkRemoteCache, ranges *C.PodlinkByteRange, count C.size_t, options *C.PodlinkTransferOptions, out *C.PodlinkTransfer, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		return startTransfer(rangeRequest(source, ranges, count), options, out, remoteCaches.get(destination).Push)
+		return startTransfer(kvcache.Part{Local: caches.get(source), Ranges: hostRanges(ranges, count), Remote: remoteCaches.get(destination)}, options, out, pushPart)
 	})
 }
 

@@ -1,7 +1,6 @@
 package kvcache
 
 import (
-	"cmp"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -37,10 +36,13 @@ type Cache struct {
 // Allocate makes a cache of zeros, which peers on this host can map. Its tensors
 // start at multiples of TensorAlignment.
 func Allocate(layout Layout) (*Cache, error) {
-	if err := layout.check(); err != nil {
+	layout, err := layout.WithStrides(layout.Strides)
+	if err != nil {
 		return nil, err
 	}
-	layout.Shape = slices.Clone(layout.Shape)
+	if layout.Strides != nil {
+		return nil, status.Errorf(status.InvalidArgument, "an allocated cache is dense, and takes no strides")
+	}
 	whole, err := memory.AllocCache(layout.Tensors * layout.stride())
 	if err != nil {
 		return nil, err
@@ -65,58 +67,66 @@ func Wrap(tensors []tensor.Tensor) (*Cache, error) {
 	if err != nil {
 		return nil, err
 	}
-	buffers, addresses := make([]memory.Buffer, len(tensors)), make([]uintptr, len(tensors))
+	buffers := make([]memory.Buffer, len(tensors))
 	for i, t := range tensors {
-		if t.Data.Len() != layout.TensorBytes() {
-			return nil, status.Errorf(status.InvalidArgument, "tensor %d has %d bytes, but its shape needs %d", i, t.Data.Len(), layout.TensorBytes())
-		}
-		buffers[i], addresses[i] = t.Data, uintptr(unsafe.Pointer(unsafe.SliceData(t.Data.Bytes())))
+		buffers[i] = t.Data
 	}
-	if err := checkApart(addresses, layout.TensorBytes()); err != nil {
-		return nil, err
-	}
-	return newHostCache(layout, buffers), nil
+	return WrapStrided(layout, buffers)
 }
 
-// WrapDevice makes a cache of the caller's tensors in a device's memory, one at each
-// address. If it succeeds, Close calls release once the device has finished with them.
+// WrapStrided is Wrap for tensors with any strides. Each buffer is a tensor's Span. The tensors
+// may interleave, and other caches may lie in the same memory.
+func WrapStrided(layout Layout, spans []memory.Buffer) (*Cache, error) {
+	addresses := make([]uintptr, len(spans))
+	for i, data := range spans {
+		addresses[i] = uintptr(unsafe.Pointer(unsafe.SliceData(data.Bytes())))
+	}
+	layout, err := layoutAt(layout, addresses)
+	if err != nil {
+		return nil, err
+	}
+	size := layout.spanBytes()
+	for i, data := range spans {
+		if data.Len() != size {
+			return nil, status.Errorf(status.InvalidArgument, "tensor %d has %d bytes, but its shape needs %d", i, data.Len(), size)
+		}
+	}
+	if err := checkApart(addresses, layout); err != nil {
+		return nil, err
+	}
+	return newHostCache(layout, spans), nil
+}
+
+// layoutAt checks and copies the layout of a cache whose tensors have those addresses.
+func layoutAt[A any](layout Layout, addresses []A) (Layout, error) {
+	layout, err := layout.WithStrides(layout.Strides)
+	if err == nil && len(addresses) != layout.Tensors {
+		err = status.Errorf(status.InvalidArgument, "the layout has %d tensors, but there are %d addresses", layout.Tensors, len(addresses))
+	}
+	return layout, err
+}
+
+// WrapDevice makes a cache of the caller's tensors in a device's memory, each with its Span
+// at one address. If it succeeds, Close calls release once the device has finished with them.
 // release may be nil. Peers can reach the tensors once the cache is added to a service, so
 // the host's own work on them must have finished by then.
 func WrapDevice(layout Layout, device memory.Device, addresses []memory.DeviceAddress, release func()) (*Cache, error) {
-	if err := layout.check(); err != nil {
+	layout, err := layoutAt(layout, addresses)
+	if err != nil {
 		return nil, err
 	}
 	if device == nil {
 		return nil, status.Errorf(status.InvalidArgument, "the device is nil; use Wrap for host memory")
 	}
-	if len(addresses) != layout.Tensors {
-		return nil, status.Errorf(status.InvalidArgument, "the layout has %d tensors, but there are %d addresses", layout.Tensors, len(addresses))
-	}
-	if err := checkApart(addresses, layout.TensorBytes()); err != nil {
+	if err := checkApart(addresses, layout); err != nil {
 		return nil, err
 	}
-	layout.Shape = slices.Clone(layout.Shape)
 	c := &Cache{layout: layout, release: release}
 	for _, address := range addresses {
-		c.regions = append(c.regions, memory.DeviceRegion(device, address, layout.TensorBytes()))
+		c.regions = append(c.regions, memory.DeviceRegion(device, address, layout.spanBytes()))
 	}
 	c.share = mover.ShareDevice(c.regions, &c.gate)
 	return c, nil
-}
-
-// checkApart refuses tensors of that size which overlap.
-func checkApart[A uintptr | memory.DeviceAddress](addresses []A, size int) error {
-	order := make([]int, len(addresses))
-	for i := range order {
-		order[i] = i
-	}
-	slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(addresses[a], addresses[b]) })
-	for i, next := range order[1:] {
-		if addresses[next]-addresses[order[i]] < A(size) {
-			return status.Errorf(status.InvalidArgument, "tensors %d and %d share memory", order[i], next)
-		}
-	}
-	return nil
 }
 
 // Layout describes the cache.
@@ -131,7 +141,7 @@ func (c *Cache) Device() memory.Device { return c.regions[0].Device() }
 // Gate closes with the cache.
 func (c *Cache) Gate() *memory.Gate { return &c.gate }
 
-// Bytes returns the memory of a tensor, to be touched only from inside the gate.
+// Bytes returns the span of a tensor, to be touched only from inside the gate.
 // It is nil for a cache on a device.
 func (c *Cache) Bytes(tensor int) []byte { return c.regions[tensor].Bytes() }
 
@@ -140,6 +150,9 @@ func (c *Cache) Bytes(tensor int) []byte { return c.regions[tensor].Bytes() }
 func (c *Cache) Tensors() ([]tensor.Tensor, error) {
 	if device := c.Device(); device != nil {
 		return nil, status.Errorf(status.FailedPrecondition, "the cache lies on %s, and a tensor is in host memory", device)
+	}
+	if c.layout.Strides != nil {
+		return nil, status.Errorf(status.FailedPrecondition, "the cache has strides, and a tensor is dense")
 	}
 	if !c.gate.Enter() {
 		return nil, errCacheClosed

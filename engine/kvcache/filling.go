@@ -3,8 +3,6 @@ package kvcache
 import (
 	"context"
 
-	"podlink/engine/memory"
-	"podlink/engine/rpc"
 	"podlink/engine/status"
 )
 
@@ -12,16 +10,16 @@ import (
 // hold's grant from its claim, so keeping the answer back keeps it from reading them.
 // All here needs the service's lock.
 type filling struct {
-	claims []*rpc.Incoming
+	claims []claimant
 	stop   context.CancelFunc
 }
 
-func (s *Service) awaitFilled(h *hold, filled *memory.Mark) {
+func (s *Service) awaitFilled(h *hold, filled marks) {
 	ctx, stop := context.WithCancel(context.Background())
 	h.filling = &filling{stop: stop}
 	s.tasks.Go(func() {
 		defer status.Recover(s.logFailure("wait for a hold's blocks"))
-		err := filled.Wait(ctx)
+		err := filled.wait(ctx)
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		if err != nil && ctx.Err() == nil {
@@ -49,11 +47,20 @@ func (s *Service) endFilling(h *hold, err error) {
 	}
 }
 
-func (s *Service) answerClaim(h *hold, in *rpc.Incoming) {
+func (s *Service) answerClaim(h *hold, in claimant) {
 	if h.filling != nil {
 		h.filling.claims = append(h.filling.claims, in)
 		return
 	}
-	answer := claim{h.entry.grant.ID, h.Grant, h.part}
-	s.mu.Later(func() { claimMethod.Answer(in, answer) })
+	claims := make([]claim, len(h.grants))
+	for i, g := range h.grants {
+		claims[i] = claim{g.entry.grant.ID, g.Grant, g.part, g.entry.name}
+	}
+	s.mu.Later(func() {
+		if in.single {
+			claimMethod.Answer(in.Incoming, claims[0])
+		} else {
+			claimAllMethod.Answer(in.Incoming, claims)
+		}
+	})
 }

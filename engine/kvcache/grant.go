@@ -40,19 +40,25 @@ func (g *grant) Regions() []memory.Region { return g.entry.cache.regions }
 func (g *grant) Gate() *memory.Gate { return &g.gate }
 
 func (g *grant) Covers(tensor, offset, size int) bool {
-	if g.entry.name != "" {
-		return true // the peer could ask for it by name
-	}
-	if g.ranges != nil {
+	named := g.entry.name != "" // the peer could then ask for any block
+	switch {
+	case named && g.entry.cache.layout.Strides == nil:
+		return true
+	case !named && !g.part.layers.contains(tensor):
+		return false
+	case g.ranges != nil:
 		g.sorting.Do(func() { g.spans = g.ranges.sourceSpans() })
-		return g.spans.cover(offset, size) && g.part.layers.contains(tensor)
+		return g.spans.cover(offset, size)
 	}
-	g.sorting.Do(func() { g.sorted = slices.Compact(slices.Sorted(slices.Values(g.part.blocks))) })
-	blockBytes := g.entry.cache.layout.BlockBytes()
-	first, last := int32(offset/blockBytes), int32((offset+size-1)/blockBytes)
-	at, found := slices.BinarySearch(g.sorted, first)
-	at += int(last - first)
-	return found && at < len(g.sorted) && g.sorted[at] == last && g.part.layers.contains(tensor)
+	g.sorting.Do(func() { g.sorted = slices.Sorted(slices.Values(g.part.blocks)) })
+	for end := offset + size; offset < end; {
+		block, left := g.entry.footprint.locate(offset)
+		if _, listed := slices.BinarySearch(g.sorted, int32(block)); left == 0 || !named && !listed {
+			return false
+		}
+		offset += left
+	}
+	return true
 }
 
 // issue needs the lock.

@@ -1,24 +1,39 @@
 package kvcache
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
 
-	"podlink/engine/internal/call"
 	"podlink/engine/memory"
 	"podlink/engine/rpc"
 	"podlink/engine/status"
 )
 
-// hold is a grant that peers find by key. Its sessions are those that claimed it.
+// hold is a grant for each of some caches, which peers find by key.
 type hold struct {
-	grant
 	key           string
+	grants        []*grant
 	start, expiry time.Time
 	timer         *time.Timer
 	// filling is set while the host's own work may still be writing the blocks.
 	filling *filling
+	// reading has the peers that have claimed the hold, and are not done with it.
+	reading []*rpc.Session
+	tally   tally
+}
+
+func (h *hold) id() uint64 { return h.grants[0].ID }
+
+func (h *hold) has(e *entry) bool {
+	return slices.ContainsFunc(h.grants, func(g *grant) bool { return g.entry == e })
+}
+
+// Held is the blocks of one cache in a hold.
+type Held struct {
+	Cache  *Cache
+	Blocks []int64
 }
 
 // Hold publishes blocks under a key until a peer pulls or declines them, or the
@@ -31,10 +46,15 @@ func (s *Service) Hold(key string, cache *Cache, blocks []int64, lease time.Dura
 // HoldAfter is Hold for a cache on a device, where Hold uses the default stream. It does
 // not wait, but peers' claims and pulls do, for the work that is on the stream now.
 func (s *Service) HoldAfter(stream memory.DeviceStream, key string, cache *Cache, blocks []int64, lease time.Duration, peer *rpc.Peer) error {
-	var filled *memory.Mark
-	h, err := s.newHold(key, cache, blocks, lease)
+	return s.HoldAll(stream, key, []Held{{cache, blocks}}, lease, peer)
+}
+
+// HoldAll is HoldAfter for blocks of several caches, with one Released event, which names the first.
+func (s *Service) HoldAll(stream memory.DeviceStream, key string, held []Held, lease time.Duration, peer *rpc.Peer) error {
+	var filled marks
+	h, err := s.newHold(key, held, lease)
 	if err == nil {
-		filled, err = memory.MarkStream(cache.Device(), stream)
+		filled, err = markStream(len(held), func(i int) *Cache { return held[i].Cache }, stream)
 	}
 	if err == nil {
 		err = s.publish(h, peer, filled)
@@ -42,29 +62,52 @@ func (s *Service) HoldAfter(stream memory.DeviceStream, key string, cache *Cache
 	return status.Annotate(err, "hold %.100q", key)
 }
 
-func (s *Service) newHold(key string, cache *Cache, blocks []int64, lease time.Duration) (*hold, error) {
-	if err := checkText("key", key); err != nil {
-		return nil, err
-	}
+func checkLease(lease time.Duration) error {
 	if lease <= 0 {
-		return nil, status.Errorf(status.InvalidArgument, "the lease is %v, but must be above 0", lease)
+		return status.Errorf(status.InvalidArgument, "the lease is %v, but must be above 0", lease)
 	}
-	e, err := s.entryOf(cache)
-	if err != nil {
-		return nil, err
-	}
-	if err := checkListLength(blocks); err != nil {
-		return nil, err
-	}
-	part, err := newSide("held", blocks, Layers{}, make([]int32, len(blocks)))
-	if err != nil {
-		return nil, err
-	}
-	now := time.Now()
-	return &hold{grant: grant{entry: e, part: part}, key: key, start: now, expiry: now.Add(lease)}, part.checkFits("held", cache.layout)
+	return nil
 }
 
-func (s *Service) publish(h *hold, peer *rpc.Peer, filled *memory.Mark) error {
+func (s *Service) newHold(key string, held []Held, lease time.Duration) (*hold, error) {
+	if err := cmp.Or(checkText("key", key), checkLease(lease)); err != nil {
+		return nil, err
+	}
+	if len(held) == 0 || len(held) > MaxParts {
+		return nil, status.Errorf(status.InvalidArgument, "a hold has 1 to %d caches, not %d", MaxParts, len(held))
+	}
+	now, blocks := time.Now(), 0
+	h := &hold{key: key, start: now, expiry: now.Add(lease)}
+	for i, each := range held {
+		// The lists travel in one claim.
+		if blocks += len(each.Blocks); blocks > MaxListBlocks {
+			return nil, status.Errorf(status.ResourceExhausted, "the hold has %d blocks or more, but the limit is %d", blocks, MaxListBlocks)
+		}
+		g, err := s.newHeldGrant(each)
+		if err != nil && len(held) > 1 {
+			err = status.Annotate(err, "cache %d", i)
+		}
+		if err != nil {
+			return nil, err
+		}
+		h.grants = append(h.grants, g)
+	}
+	return h, nil
+}
+
+func (s *Service) newHeldGrant(held Held) (*grant, error) {
+	e, err := s.entryOf(held.Cache)
+	if err != nil {
+		return nil, err
+	}
+	part, err := newSide("held", held.Blocks, Layers{}, make([]int32, len(held.Blocks)))
+	if err != nil {
+		return nil, err
+	}
+	return &grant{entry: e, part: part}, part.checkFits("held", e.cache.layout)
+}
+
+func (s *Service) publish(h *hold, peer *rpc.Peer, filled marks) error {
 	var session *rpc.Session
 	if peer != nil {
 		if session = peer.Refresh(context.Background()); session == nil {
@@ -87,8 +130,11 @@ func (s *Service) publish(h *hold, peer *rpc.Peer, filled *memory.Mark) error {
 			return err
 		}
 	}
-	if err := s.issue(&h.grant); err != nil {
-		return err
+	for _, g := range h.grants {
+		if err := s.issue(g); err != nil {
+			s.revokeAll(h)
+			return err
+		}
 	}
 	s.holds[h.key] = h
 	if filled != nil {
@@ -98,19 +144,24 @@ func (s *Service) publish(h *hold, peer *rpc.Peer, filled *memory.Mark) error {
 		defer status.Recover(s.logFailure("end a hold"))
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.release(h, Expired, "", nil)
+		if s.unexpired(h.key) == h { // it has been renewed
+			h.timer.Reset(time.Until(h.expiry))
+		}
 	})
+	if early := s.ended.takeEarly(h.key); early != nil {
+		if h.tally = early.tally; h.tally.complete() {
+			s.release(h, Declined, early.peer, nil)
+		}
+	}
+	s.answerAwaited(h.key)
 	return nil
 }
 
-// addClaimant needs the lock.
-func (s *Service) addClaimant(h *hold, session *rpc.Session) error {
-	// The partner is what notices the end of the session.
-	_, err := s.partnerOf(session)
-	if err == nil && !slices.Contains(h.sessions, session) {
-		h.sessions = append(h.sessions, session)
+// revokeAll needs the lock.
+func (s *Service) revokeAll(h *hold) {
+	for _, g := range h.grants {
+		s.revoke(g)
 	}
-	return err
 }
 
 // Withdraw ends a hold early, and reports whether it was still valid. Either way its
@@ -135,8 +186,8 @@ func (s *Service) release(h *hold, reason Reason, peer string, answer func()) {
 	}
 	delete(s.holds, h.key)
 	h.timer.Stop()
-	s.revoke(&h.grant)
-	s.ended.add(&endedHold{h.key, h.ID, reason})
+	s.revokeAll(h)
+	s.ended.add(&endedHold{key: h.key, id: h.id(), reason: reason})
 	s.draining[h.key] = h
 	s.endFilling(h, reason.err())
 
@@ -145,7 +196,7 @@ func (s *Service) release(h *hold, reason Reason, peer string, answer func()) {
 		delete(s.draining, h.key)
 		s.meters.released[reason].Add(1)
 		s.meters.held.Since(h.start)
-		s.events.Put(Event{Kind: Released, Cache: h.entry.name, Peer: peer, Key: h.key, Reason: reason})
+		s.events.Put(Event{Kind: Released, Cache: h.grants[0].entry.name, Peer: peer, Key: h.key, Reason: reason})
 		s.drained.Broadcast()
 		s.mu.Unlock()
 		if answer != nil {
@@ -153,13 +204,15 @@ func (s *Service) release(h *hold, reason Reason, peer string, answer func()) {
 		}
 	}
 	s.mu.Later(func() {
-		if h.gate.TryClose() {
+		if !slices.ContainsFunc(h.grants, func(g *grant) bool { return !g.gate.TryClose() }) {
 			announce()
 			return
 		}
 		// This may be a connection's reader, which must not wait.
 		s.inBackground("end a hold", func() {
-			h.gate.Close()
+			for _, g := range h.grants {
+				g.gate.Close()
+			}
 			announce()
 		})
 	})
@@ -172,11 +225,11 @@ func (s *Service) awaitDrained(h *hold) {
 	}
 }
 
-// settledHold is liveHold, but first waits for a hold with that key which is draining.
+// settledHold is unexpired, but first waits for a hold with that key which is draining.
 // So the events of one key come in order. It returns nil if there is no hold.
 func (s *Service) settledHold(key string) *hold {
 	for {
-		if h, _ := s.liveHold(key); s.draining[key] == nil {
+		if h := s.unexpired(key); s.draining[key] == nil {
 			return h
 		}
 		s.awaitDrained(s.draining[key])
@@ -186,73 +239,23 @@ func (s *Service) settledHold(key string) *hold {
 // countHolds needs the lock. A hold counts until its Released event.
 func (s *Service) countHolds() int { return len(s.holds) + len(s.draining) }
 
-// abandonHolds needs the lock.
-func (s *Service) abandonHolds(session *rpc.Session) {
-	for _, h := range s.holds {
-		if at := slices.Index(h.sessions, session); at >= 0 {
-			if h.sessions = slices.Delete(h.sessions, at, at+1); len(h.sessions) == 0 {
-				s.release(h, PeerDied, peerName(session), nil)
-			}
-		}
+// unexpired needs the lock. It does not rely on the timer being punctual.
+func (s *Service) unexpired(key string) *hold {
+	h := s.holds[key]
+	if h != nil && !time.Now().Before(h.expiry) {
+		s.release(h, Expired, "", nil)
+		return nil
 	}
+	return h
 }
 
-// liveHold needs the lock. It does not rely on the timer being punctual.
+// liveHold is unexpired that says why there is none. NOT_FOUND means that it may be yet to come.
 func (s *Service) liveHold(key string) (*hold, error) {
-	if h := s.holds[key]; h != nil {
-		if time.Now().Before(h.expiry) {
-			return h, nil
-		}
-		s.release(h, Expired, "", nil)
+	if h := s.unexpired(key); h != nil {
+		return h, nil
 	}
-	if ended := s.ended.byKey[key]; ended != nil {
+	if ended := s.ended.byKey[key]; ended != nil && (ended.early == nil || ended.early.complete()) {
 		return nil, ended.reason.err()
 	}
 	return nil, status.Errorf(status.NotFound, "the peer has no hold with that key: it was never made, or expired or ended long ago")
-}
-
-func (s *Service) serveClaim(in *rpc.Incoming, key string) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	h, err := s.liveHold(key)
-	if err == nil {
-		err = s.addClaimant(h, in.Session)
-	}
-	if err == nil {
-		s.answerClaim(h, in)
-	}
-	return err
-}
-
-// serveSettle decides a pull's race with the end of its hold.
-func (s *Service) serveSettle(in *rpc.Incoming, pull settlement) error {
-	answer := func() { settleMethod.Answer(in, call.None{}) }
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	h, err := s.liveHold(pull.key)
-	if ended := s.ended.byID[pull.grantID]; ended != nil {
-		return ended.reason.err()
-	}
-	if err != nil || h.ID != pull.grantID {
-		return status.Errorf(status.Aborted, "the hold expired or ended long ago")
-	}
-	if err := s.announce(Read, h.entry, in.Session, pull.tag); err != nil {
-		return err
-	}
-	if pull.keep {
-		s.mu.Later(answer)
-	} else {
-		s.release(h, Pulled, peerName(in.Session), answer)
-	}
-	return nil
-}
-
-func (s *Service) serveDecline(in *rpc.Incoming, key string) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	h, err := s.liveHold(key)
-	if err == nil {
-		s.release(h, Declined, peerName(in.Session), func() { declineMethod.Answer(in, call.None{}) })
-	}
-	return err
 }

@@ -19,11 +19,13 @@ const (
 )
 
 // Layout describes a cache: tensors of one type and shape, whose first axis
-// counts blocks. Shape is never changed.
+// counts blocks. Its lists are never changed.
 type Layout struct {
 	Tensors int
 	DType   tensor.DType
 	Shape   []int64
+	// Strides has the bytes from one index to the next on each axis, and is nil for dense tensors.
+	Strides []int64
 }
 
 // LayoutOf returns the layout of a cache of such tensors, or says why they cannot make one.
@@ -60,6 +62,8 @@ func (l Layout) check() error {
 		return status.Errorf(status.InvalidArgument, "shape %v has %d blocks, but the limit is %d", l.Shape, l.Shape[0], MaxBlocks)
 	case l.stride() > memory.MaxBytes/l.Tensors:
 		return status.Errorf(status.ResourceExhausted, "%d tensors of %d bytes exceed the limit of %d bytes", l.Tensors, size, memory.MaxBytes)
+	case l.Strides != nil:
+		return l.checkStrides()
 	}
 	return nil
 }
@@ -76,7 +80,7 @@ func (l Layout) BlockBytes() int {
 	return size
 }
 
-// TensorBytes returns the size of one tensor.
+// TensorBytes returns the size of one tensor's items.
 func (l Layout) TensorBytes() int { return l.Blocks() * l.BlockBytes() }
 
 // stride is the distance between the tensors of an allocated cache.
@@ -91,14 +95,4 @@ func (l Layout) cut(whole memory.Buffer) []memory.Buffer {
 		tensors[i] = whole.Slice(i*l.stride(), l.TensorBytes())
 	}
 	return tensors
-}
-
-func checkSameBlocks(source, destination Layout) error {
-	switch {
-	case source.DType != destination.DType:
-		return status.Errorf(status.InvalidArgument, "the dtype is %v in the source, but %v in the destination", source.DType, destination.DType)
-	case !slices.Equal(source.Shape[1:], destination.Shape[1:]):
-		return status.Errorf(status.InvalidArgument, "the block shape is %v in the source, but %v in the destination", source.Shape[1:], destination.Shape[1:])
-	}
-	return nil
 }

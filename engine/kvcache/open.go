@@ -55,6 +55,9 @@ func (s *Service) serveOpen(from *rpc.Session, grantID uint64) (opened, error) {
 		return opened{}, err
 	}
 	e := g.entry
+	if e.cache.layout.Strides != nil && !from.Has(rpc.FeatureStrides) {
+		return opened{}, status.Errorf(status.Unimplemented, "the cache has strides, and peer %s runs an older release of podlink, which takes only dense ones; upgrade it", from)
+	}
 	o := opened{Description: Description{e.cache.layout, e.access != ReadWrite}, grant: e.grant.Grant, name: e.name}
 	o.export, p.opened[e] = s.export(e, from)
 	return o, nil

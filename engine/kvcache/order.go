@@ -56,12 +56,18 @@ func awaitPulls(ctx context.Context, pulls []*Transfer) error {
 	return nil
 }
 
-// checkNoneLost refuses to end a hold with a pull of some layers, if one of the
-// earlier pulls, which have ended, has failed to bring others.
-func checkNoneLost(earlier []*Transfer, own Layers) error {
-	for _, t := range earlier {
-		if t.err != nil && !own.includes(t.plan.from.layers) {
-			return status.Errorf(status.Aborted, "an earlier pull of other layers failed, so the hold is kept; repeat both, or decline it: %v", t.err)
+// checkNoneLost refuses to end a hold of that many caches, if one of the earlier pulls,
+// which have ended, has failed to bring something that this one does not.
+func (t *Transfer) checkNoneLost(earlier []*Transfer, caches int) error {
+	lacks := func(lost *part) bool {
+		return !slices.ContainsFunc(t.parts, func(own *part) bool {
+			sameCache := caches == 1 || own.entry == lost.entry && own.heldCache == lost.heldCache
+			return sameCache && !own.selects && len(own.plan.from.slice) == 0 && own.plan.from.layers.includes(lost.plan.from.layers)
+		})
+	}
+	for _, other := range earlier {
+		if other.err != nil && slices.ContainsFunc(other.parts, lacks) {
+			return status.Errorf(status.Aborted, "an earlier pull of other layers or blocks failed, so the hold is kept; repeat both, or decline it: %v", other.err)
 		}
 	}
 	return nil

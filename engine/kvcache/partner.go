@@ -23,8 +23,9 @@ type partner struct {
 	session *rpc.Session
 	movers  *mover.Peer
 	unwatch func() bool
-	// running counts transfers, and opening lets one cache be opened at a time.
-	running, opening *semaphore.Weighted
+	// running counts transfers, and waiting the claims of holds that may be yet to come, which must
+	// not hold those up. opening lets one cache be opened at a time.
+	running, waiting, opening *semaphore.Weighted
 	// opened is the caches here that the peer has opened, each with whether it may have
 	// imported a device's memory. The service's lock guards it.
 	opened map[*entry]bool
@@ -45,7 +46,7 @@ func (s *Service) partnerOf(session *rpc.Session) (*partner, error) {
 	if p == nil {
 		p = &partner{
 			session: session, movers: mover.NewPeer(session, s.meters.movers),
-			running: semaphore.NewWeighted(maxRunning), opening: semaphore.NewWeighted(1),
+			running: semaphore.NewWeighted(maxRunning), waiting: semaphore.NewWeighted(maxRunning), opening: semaphore.NewWeighted(1),
 			opened: map[*entry]bool{}, sources: map[uint64]*source{},
 		}
 		s.partners[session] = p

@@ -15,9 +15,15 @@ type plan struct {
 	ranges *rangeList
 	// anyDepth lets the caches differ in their number of tensors.
 	anyDepth bool
-	// fit sets these.
-	blockBytes, tensors int
+
+	// fit sets the rest.
+	pattern
+	tensors int
+	// written is what the plan writes of a block, or nil for all of it.
+	written []pick
 }
+
+func (p *plan) sliced() bool { return len(p.from.slice)+len(p.to.slice) > 0 }
 
 func (p *plan) checkLengths() error {
 	if len(p.from.blocks) != len(p.to.blocks) {
@@ -43,7 +49,7 @@ func (p *plan) fit(source, destination Layout) error {
 	if err := p.to.checkFits("destination", destination); err != nil {
 		return err
 	}
-	p.blockBytes, p.tensors = source.BlockBytes(), p.from.layers.count(source)
+	p.tensors = p.from.layers.count(source)
 	if to := p.to.layers.count(destination); to != p.tensors {
 		return status.Errorf(status.InvalidArgument, "the layer count is %d in the source, but %d in the destination", p.tensors, to)
 	}
@@ -53,7 +59,7 @@ func (p *plan) fit(source, destination Layout) error {
 // checkContents takes the tensors as plain bytes if the plan has ranges.
 func (p *plan) checkContents(source, destination Layout) error {
 	if p.ranges == nil {
-		return checkSameBlocks(source, destination)
+		return p.fitPattern(source, destination)
 	}
 	return cmp.Or(checkRangesFit("source", p.ranges.sourceBytes, source), checkRangesFit("destination", p.ranges.destinationBytes, destination))
 }
@@ -71,13 +77,16 @@ func (p *plan) Next(list []mover.Extent, start, maxBytes, maxRuns int) (_ []move
 	if p.ranges != nil {
 		return p.nextRanges(list, start, maxBytes, maxRuns)
 	}
+	if p.runBytes < p.blockBytes {
+		return p.nextRows(list, start, maxBytes, maxRuns)
+	}
 	index, skip := start/p.blockBytes, start%p.blockBytes
 	layer, at := index/len(p.to.blocks), index%len(p.to.blocks)
 	limit := start + min(maxBytes, p.Bytes()-start)
 	var last *mover.Extent // of this layer
 	for end = start; end < limit; skip = 0 {
 		size := min(p.blockBytes-skip, limit-end)
-		from, to := int(p.from.blocks[at])*p.blockBytes+skip, int(p.to.blocks[at])*p.blockBytes+skip
+		from, to := p.fromAt.of(p.from.blocks[at])+skip, p.toAt.of(p.to.blocks[at])+skip
 		switch {
 		case last != nil && last.From.Offset+last.Size == from && last.To.Offset+last.Size == to:
 			last.Size += size

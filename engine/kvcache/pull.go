@@ -17,14 +17,20 @@ const shortPullBytes = 1 << 20
 // Pull starts copying blocks of the remote cache into a local one. A refusal that
 // needs the peer's answer comes from the transfer, still before any byte moves.
 func (r *Remote) Pull(request Request) (*Transfer, error) {
-	t, src, err := r.prepare(pulling, request)
+	return r.service.PullParts([]Part{request.part(r)}, request.options())
+}
+
+// PullParts is Pull for slices, and for several caches of one peer in one transfer. No two parts
+// may write to the same byte of one cache. A tag is about the first part's.
+func (s *Service) PullParts(parts []Part, options Options) (*Transfer, error) {
+	t, err := s.prepare(pulling, parts, options)
 	if err != nil {
 		return nil, err
 	}
 	// A short pull gets no goroutine, which would take longer to wake than the copy to run.
-	tag := request.Tag
-	short := src != nil && tag == "" && t.ready == nil && t.plan.Bytes() <= shortPullBytes
-	if short && t.copyNow(src) {
+	first, tag := t.parts[0], options.Tag
+	short := t.fitted && len(parts) == 1 && tag == "" && t.ready == nil && first.plan.Bytes() <= shortPullBytes
+	if short && t.copyNow() {
 		t.dropLists()
 		*t = Transfer{}
 		spareTransfers.Put(t)
@@ -33,54 +39,60 @@ func (r *Remote) Pull(request Request) (*Transfer, error) {
 	if err := t.admit(); err != nil {
 		return nil, t.explain(err)
 	}
-	if short && src.partner.running.TryAcquire(1) {
-		r.startShortPull(t, src)
+	if short && first.source.partner.running.TryAcquire(1) {
+		t.startShortPull()
 	} else {
-		r.run(t, func(ctx context.Context, src *source) error {
-			if err := t.read(ctx, src, src.grant); err != nil {
+		t.runNamed(func(ctx context.Context) error {
+			if err := t.read(ctx); err != nil {
 				return err
 			}
-			return src.notify(ctx, Read, tag)
+			return first.source.notify(ctx, Read, tag)
 		})
 	}
-	t.abortAfter(request.Timeout)
+	t.abortAfter(options.Timeout)
 	return t, nil
 }
 
-// copyNow reports whether it has done the whole pull.
-func (t *Transfer) copyNow(src *source) bool {
+// copyNow reports whether it has done the whole pull, which has one part.
+func (t *Transfer) copyNow() bool {
 	t.start = time.Now()
-	if !src.CopyNow(t.jobUnder(src.grant)) {
+	if !t.only.source.CopyNow(t.only.newJob()) {
 		return false
 	}
 	t.record(nil)
 	return true
 }
 
-// startShortPull gives back the transfer's turn with the peer when it is done.
-func (r *Remote) startShortPull(t *Transfer, src *source) {
-	ctx := t.context()
-	src.Start(ctx, t.jobUnder(src.grant), func(err error) {
-		src.partner.running.Release(1)
+// startShortPull gives back the transfer's turn with the peer when its one part is done.
+func (t *Transfer) startShortPull() {
+	ctx, p := t.context(), &t.only
+	p.source.Start(ctx, p.newJob(), func(err error) {
+		p.source.partner.running.Release(1)
 		if !errors.Is(err, mover.ErrExited) {
 			t.complete(recognizeClosed(err))
 			return
 		}
 		go func() {
 			defer status.Recover(t.complete)
-			t.complete(r.checkRestart(ctx, err))
+			t.complete(p.remote.checkRestart(ctx, err))
 		}()
 	})
 }
 
-// read copies the plan's bytes from a source, under a grant.
-func (t *Transfer) read(ctx context.Context, src *source, grant mover.Grant) error {
-	return recognizeClosed(src.Copy(ctx, t.jobUnder(grant)))
+// read copies the plans' bytes from their sources.
+func (t *Transfer) read(ctx context.Context) error {
+	return t.eachPart(ctx, func(ctx context.Context, p *part) error {
+		job := p.newJob()
+		if p.source.CopyNow(job) {
+			return nil
+		}
+		return recognizeClosed(p.source.Copy(ctx, job))
+	})
 }
 
-func (t *Transfer) jobUnder(grant mover.Grant) *mover.Job {
-	t.job = mover.Job{Plan: &t.plan, To: t.entry.cache.regions, Gate: &t.gate, Grant: grant}
-	return &t.job
+func (p *part) newJob() *mover.Job {
+	p.job = mover.Job{Plan: &p.plan, To: p.entry.cache.regions, Gate: &p.gate, Grant: p.grant}
+	return &p.job
 }
 
 // recognizeClosed explains a closed gate. If that was the transfer's and not the

@@ -22,34 +22,44 @@ var errReadOnly = status.Errorf(status.PermissionDenied, "the cache is read-only
 // Push starts copying blocks of a local cache into the remote one. They must not
 // change until the transfer is done. Refusals come as from Pull.
 func (r *Remote) Push(request Request) (*Transfer, error) {
-	t, _, err := r.prepare(pushing, request)
+	return r.service.PushParts([]Part{request.part(r)}, request.options())
+}
+
+// PushParts is PullParts the other way.
+func (s *Service) PushParts(parts []Part, options Options) (*Transfer, error) {
+	t, err := s.prepare(pushing, parts, options)
 	if err != nil {
 		return nil, err
 	}
 	if err := t.admit(); err != nil {
 		return nil, t.explain(err)
 	}
-	tag := request.Tag
-	r.run(t, func(ctx context.Context, destination *source) error {
-		if err := t.push(ctx, destination); err != nil {
+	tag := options.Tag
+	t.runNamed(func(ctx context.Context) error {
+		err := t.eachPart(ctx, t.push)
+		if t.unfenced.Load() {
+			s.meters.unfenced.Add(1)
+			return status.Errorf(status.CodeOf(err), "%w; the peer has not confirmed the end, so it may still store the bytes that it had begun to fetch", err)
+		}
+		if err != nil {
 			return err
 		}
 		// Only this side knows that the blocks stayed as they were until the end.
-		return destination.notify(ctx, Written, tag)
+		return t.parts[0].source.notify(ctx, Written, tag)
 	})
-	t.abortAfter(request.Timeout)
+	t.abortAfter(options.Timeout)
 	return t, nil
 }
 
-func (t *Transfer) push(ctx context.Context, destination *source) error {
+func (t *Transfer) push(ctx context.Context, p *part) error {
 	if ctx.Err() != nil {
 		return status.FromContext(ctx)
 	}
-	s, session := t.entry.service, destination.partner.session
+	s, destination, session := t.service, p.source, p.source.partner.session
 	if err := destination.partner.movers.CheckAlive(); err != nil {
 		return err
 	}
-	g := &grant{entry: t.entry, part: t.plan.from, ranges: t.plan.ranges, sessions: []*rpc.Session{session}}
+	g := &grant{entry: p.entry, part: p.plan.from, ranges: p.plan.ranges, sessions: []*rpc.Session{session}}
 	g.part.blocks = slices.Clone(g.part.blocks) // a late read may look at them after the transfer
 	s.mu.Lock()
 	err := s.issue(g)
@@ -65,11 +75,13 @@ func (t *Transfer) push(ctx context.Context, destination *source) error {
 	}
 	defer revoke()
 
-	o := offer{destination: destination.grant.ID, source: t.entry.grant.ID, grant: g.Grant, plan: t.plan}
+	o := offer{destination: destination.grant.ID, source: p.entry.grant.ID, grant: g.Grant, plan: p.plan}
 	answer := make(chan error, 1)
 	method := &pushMethod
 	if o.plan.ranges != nil {
 		method = &pushRangesMethod
+	} else if o.plan.sliced() {
+		method = &pushSlicesMethod
 	}
 	pending := method.Start(session, o, call.Options{}, func(_ call.None, err error) { answer <- err })
 	select {
@@ -98,8 +110,7 @@ func (t *Transfer) push(ctx context.Context, destination *source) error {
 
 func (t *Transfer) leaveUnfenced(cause error) error {
 	t.unfenced.Store(true)
-	t.entry.service.meters.unfenced.Add(1)
-	return status.Errorf(status.CodeOf(cause), "%w; the peer has not confirmed the end, so it may still store the bytes that it had begun to fetch", cause)
+	return cause
 }
 
 // servePush answers only once the blocks are fenced. That answer is the confirmation
@@ -110,15 +121,14 @@ func (s *Service) servePush(ctx context.Context, from *rpc.Session, o offer) (ca
 		return call.None{}, err
 	}
 	defer context.AfterFunc(ctx, func() { t.abort(status.FromContext(ctx)) })()
-	t.run(func(ctx context.Context) error {
-		src, err := p.open(ctx, o.source, o.grant.ID)
-		if err == nil {
-			err = t.fit(src.Layout)
+	t.run(func(ctx context.Context) (err error) {
+		if t.only.source, err = p.open(ctx, o.source, o.grant.ID); err == nil {
+			err = t.fit()
 		}
 		if err != nil {
 			return err
 		}
-		return t.read(ctx, src, o.grant)
+		return t.read(ctx)
 	})
 	return call.None{}, t.Err()
 }
@@ -140,8 +150,9 @@ func (s *Service) acceptOffer(o *offer, from *rpc.Session) (*Transfer, *partner,
 	if err := o.plan.to.checkNoRepeats(); err != nil {
 		return nil, nil, err
 	}
-	t := &Transfer{entry: g.entry, direction: receiving, plan: o.plan, explain: explainToPusher}
-	t.gate.Parent = &g.entry.cache.gate
+	t := new(Transfer)
+	t.init(s, receiving, 1, explainToPusher)
+	t.only.entry, t.only.plan, t.only.grant, t.only.gate.Parent = g.entry, o.plan, o.grant, &g.entry.cache.gate
 	if err := t.admit(); err != nil {
 		return nil, nil, t.explain(err)
 	}

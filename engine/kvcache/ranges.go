@@ -76,6 +76,9 @@ func (l *rangeList) checkNoOverlap() error {
 }
 
 func checkRangesFit(role string, end int64, layout Layout) error {
+	if layout.Strides != nil {
+		return status.Errorf(status.InvalidArgument, "the %s has strides, but byte ranges need dense tensors; register its memory as a region", role)
+	}
 	if end > int64(layout.TensorBytes()) {
 		return status.Errorf(status.OutOfRange, "a range ends at byte %d of the %s, whose tensors have %d", end, role, layout.TensorBytes())
 	}

@@ -40,6 +40,9 @@ func (s *Service) Remote(peer *rpc.Peer, name string) (*Remote, error) {
 	return r, nil
 }
 
+// Service returns the service that made r.
+func (r *Remote) Service() *Service { return r.service }
+
 // Describe returns the cache's layout.
 func (r *Remote) Describe(ctx context.Context) (Description, error) {
 	var src *source
@@ -95,47 +98,87 @@ func (r *Remote) explain(verb string, err error) error {
 	return status.Annotate(err, "%s cache %q of peer %q", verb, r.name, r.peer.Address())
 }
 
-// prepare checks a transfer, against the remote cache too if that is open. The
-// source is nil if it is not.
-func (r *Remote) prepare(d direction, request Request) (*Transfer, *source, error) {
-	explain := r.explainers[d]
-	t, err := r.service.newTransfer(d, request, explain)
-	if err == nil {
-		err = t.plan.checkLengths()
+// prepare checks a transfer between named caches, and against the peer's too if they are all open.
+func (s *Service) prepare(d direction, parts []Part, options Options) (*Transfer, error) {
+	if err := s.checkNamedParts(parts); err != nil {
+		return nil, status.Annotate(err, "%s", directionNames[d])
 	}
-	src := r.ready()
-	if err == nil && src != nil {
-		err = t.fitRemote(src)
+	explain := parts[0].Remote.explainers[d]
+	if len(parts) > 1 {
+		remotes := make([]*Remote, len(parts))
+		for i := range parts {
+			remotes[i] = parts[i].Remote
+		}
+		explain = func(err error) error { return remotes[blamed(err)].explainers[d](err) }
 	}
+	t, err := s.newTransfer(d, parts, options, explain)
 	if err != nil {
-		return nil, nil, explain(err)
+		return nil, explain(err)
 	}
-	return t, src, nil
+	open := true
+	for i, p := range t.parts {
+		if err := p.plan.checkLengths(); err != nil {
+			return nil, explain(t.blame(i, err))
+		}
+		if p.source = p.remote.ready(); p.source == nil {
+			open = false
+		} else {
+			p.grant = p.source.grant
+		}
+	}
+	if open {
+		if err := t.fit(); err != nil {
+			return nil, explain(err)
+		}
+	}
+	return t, nil
 }
 
-func (t *Transfer) fitRemote(src *source) error {
-	if t.direction == pushing && src.ReadOnly {
-		return errReadOnly
+func (s *Service) checkNamedParts(parts []Part) error {
+	if len(parts) == 0 {
+		return status.Errorf(status.InvalidArgument, "the transfer has no parts")
 	}
-	return t.fit(src.Layout)
+	for i := range parts {
+		switch p := &parts[i]; {
+		case p.Remote == nil:
+			return status.Errorf(status.InvalidArgument, "part %d names no remote cache", i)
+		case p.Remote.service != s || p.Remote.peer != parts[0].Remote.peer:
+			return status.Errorf(status.InvalidArgument, "the remote cache of part %d is another peer's or another node's; a transfer is with one peer", i)
+		case p.HeldCache != 0 || p.Select != nil:
+			return status.Errorf(status.InvalidArgument, "part %d selects from a hold, but the transfer is not of one", i)
+		}
+	}
+	return nil
 }
 
-// run runs work once the remote cache is open and the transfer has its turn.
-func (r *Remote) run(t *Transfer, work func(ctx context.Context, src *source) error) {
+// runNamed runs work once the transfer has its turn, and its remote caches are open.
+func (t *Transfer) runNamed(work func(ctx context.Context) error) {
+	first := t.parts[0].remote
 	t.run(func(ctx context.Context) error {
-		err := t.inTurn(ctx, r.peer, func(p *partner) error {
-			src, err := r.open(ctx, p)
-			if err == nil {
-				err = t.fitRemote(src)
-			}
-			if err != nil {
-				return err
-			}
-			t.begun = true
-			return work(ctx, src)
-		})
-		return r.checkRestart(ctx, err)
+		return first.checkRestart(ctx, t.service.withPartner(ctx, first.peer, &t.begun, func(p *partner) error {
+			return t.inTurn(ctx, p, func() error {
+				if err := t.openNamed(ctx, p); err != nil {
+					return err
+				}
+				t.begun = true
+				return work(ctx)
+			})
+		}))
 	})
+}
+
+func (t *Transfer) openNamed(ctx context.Context, with *partner) error {
+	for i, p := range t.parts {
+		src, err := p.remote.open(ctx, with)
+		if err != nil {
+			return t.blame(i, err)
+		}
+		p.source, p.grant = src, src.grant
+	}
+	if t.fitted { // a Remote stays with one cache, so the layouts are the same
+		return nil
+	}
+	return t.fit()
 }
 
 // checkRestart finds out whether a peer that has exited is back, which makes the cache stale.
@@ -148,13 +191,12 @@ func (r *Remote) checkRestart(ctx context.Context, err error) error {
 	return err
 }
 
-// inTurn runs work once the transfer has its turn with a peer.
-func (t *Transfer) inTurn(ctx context.Context, peer *rpc.Peer, work func(*partner) error) error {
-	return t.entry.service.withPartner(ctx, peer, &t.begun, func(p *partner) error {
-		if p.running.Acquire(ctx, 1) != nil {
-			return status.FromContext(ctx)
-		}
-		defer p.running.Release(1)
-		return work(p)
-	})
+// inTurn runs work once the transfer has a turn with a peer for each part that it moves at a time.
+func (t *Transfer) inTurn(ctx context.Context, p *partner, work func() error) error {
+	turns := int64(min(max(len(t.parts), 1), partsInFlight))
+	if p.running.Acquire(ctx, turns) != nil {
+		return status.FromContext(ctx)
+	}
+	defer p.running.Release(turns)
+	return work()
 }

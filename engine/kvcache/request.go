@@ -1,9 +1,8 @@
 package kvcache
 
 import (
-	"cmp"
+	"context"
 	"slices"
-	"sync"
 	"time"
 
 	"podlink/engine/internal/timers"
@@ -40,102 +39,80 @@ func NewRequest(local *Cache, localBlocks, remoteBlocks []int64) Request {
 	return Request{Local: local, LocalBlocks: localBlocks, RemoteBlocks: remoteBlocks, Timeout: DefaultTimeout}
 }
 
+func (r *Request) part(remote *Remote) Part {
+	return Part{
+		Local: r.Local, Remote: remote, LocalBlocks: r.LocalBlocks, RemoteBlocks: r.RemoteBlocks,
+		Layers: r.Layers, RemoteLayers: r.RemoteLayers, Ranges: r.Ranges,
+	}
+}
+
+func (r *Request) options() Options { return Options{Tag: r.Tag, Timeout: r.Timeout, Stream: r.Stream} }
+
+// Options apply to all the parts of a transfer. The first three are as in Request.
+type Options struct {
+	Tag     string
+	Timeout time.Duration
+	Stream  memory.DeviceStream
+
+	// The rest is for a hold.
+
+	// Keep leaves the hold as it is, and does not count as a reader.
+	Keep bool
+	// Readers is how many pulls and declines end the hold. 0 stands for 1.
+	Readers int
+	// Early says that the hold may be yet to come. A pull or a claim then waits for it.
+	Early bool
+}
+
 // newTransfer checks all that can be checked without the peer.
-func (s *Service) newTransfer(d direction, request Request, explain func(error) error) (*Transfer, error) {
-	e, err := s.entryOf(request.Local)
-	if err != nil {
-		return nil, err
+func (s *Service) newTransfer(d direction, parts []Part, options Options, explain func(error) error) (*Transfer, error) {
+	if len(parts) > MaxParts {
+		return nil, status.Errorf(status.ResourceExhausted, "a transfer has %d parts, but the limit is %d", len(parts), MaxParts)
 	}
 	t := spareTransfers.Get().(*Transfer)
-	t.entry, t.direction, t.explain, t.gate.Parent = e, d, explain, &e.cache.gate
-	t.plan.anyDepth = !request.RemoteLayers.all()
-	if !t.plan.anyDepth {
-		request.RemoteLayers = request.Layers
+	t.init(s, d, len(parts), explain)
+	for i, p := range t.parts {
+		if err := p.take(s, d, &parts[i]); err != nil {
+			return nil, t.blame(i, err)
+		}
 	}
-	local, localRole, remote, remoteRole := &t.plan.to, "destination", &t.plan.from, "source"
-	if d == pushing {
-		local, localRole, remote, remoteRole = remote, remoteRole, local, localRole
-	} else if e.access == Immutable {
-		return nil, status.Errorf(status.FailedPrecondition, "the memory of the local cache cannot be written to")
+	err := checkText("tag", options.Tag)
+	if err == nil {
+		t.ready, err = markStream(len(parts), func(i int) *Cache { return parts[i].Local }, options.Stream)
 	}
-	if err := cmp.Or(checkListLength(request.LocalBlocks), checkListLength(request.RemoteBlocks)); err != nil {
-		return nil, err
-	}
-	lists, split := t.roomForLists(len(request.LocalBlocks)+len(request.RemoteBlocks)), len(request.LocalBlocks)
-	if *local, err = newSide(localRole, request.LocalBlocks, request.Layers, lists[:split]); err != nil {
-		return nil, err
-	}
-	if *remote, err = newSide(remoteRole, request.RemoteBlocks, request.RemoteLayers, lists[split:]); err != nil {
-		return nil, err
-	}
-	if err := local.checkFits(localRole, e.cache.layout); err != nil {
-		return nil, err
-	}
-	if err := t.plan.to.checkNoRepeats(); err != nil {
-		return nil, err
-	}
-	if err := t.takeRanges(request); err != nil {
-		return nil, err
-	}
-	if err := checkText("tag", request.Tag); err != nil {
-		return nil, err
-	}
-	t.ready, err = memory.MarkStream(e.cache.Device(), request.Stream)
 	return t, err
 }
 
-func (t *Transfer) takeRanges(request Request) (err error) {
-	if request.Ranges == nil {
-		return nil
+// marks is reached when the host's own work on some caches has finished.
+type marks []*memory.Mark
+
+// markStream marks a stream on each device that has one of count caches.
+func markStream(count int, cache func(int) *Cache, stream memory.DeviceStream) (all marks, _ error) {
+	var devices []memory.Device
+	for i := range count {
+		if device := cache(i).Device(); device != nil && !slices.Contains(devices, device) {
+			devices = append(devices, device)
+		}
 	}
-	if len(request.LocalBlocks)+len(request.RemoteBlocks) > 0 {
-		return status.Errorf(status.InvalidArgument, "the request has both blocks and byte ranges")
+	if devices == nil && count > 0 {
+		_, err := memory.MarkStream(nil, stream)
+		return nil, err
 	}
-	if t.plan.ranges, err = newRangeList(request.Ranges); err != nil {
-		return err
+	for _, device := range devices {
+		if mark, err := memory.MarkStream(device, stream); err != nil {
+			return nil, err
+		} else if mark != nil {
+			all = append(all, mark)
+		}
 	}
-	if t.direction == pushing {
-		return checkRangesFit("source", t.plan.ranges.sourceBytes, t.entry.cache.layout)
-	}
-	return checkRangesFit("destination", t.plan.ranges.destinationBytes, t.entry.cache.layout)
+	return all, nil
 }
 
-// longLists reuses the memory of long block lists. The page faults of fresh memory
-// would be most of the time that it takes to start their transfer.
-var longLists = sync.Pool{New: func() any { return new([]int32) }}
-
-const longListBlocks = 4096
-
-func (t *Transfer) roomForLists(blocks int) []int32 {
-	if blocks <= len(t.few) {
-		return t.few[:blocks]
+func (m marks) wait(ctx context.Context) error {
+	for _, mark := range m {
+		if err := mark.Wait(ctx); err != nil {
+			return err
+		}
 	}
-	if blocks < longListBlocks {
-		return make([]int32, blocks)
-	}
-	t.lists = longLists.Get().(*[]int32)
-	*t.lists = slices.Grow((*t.lists)[:0], blocks)[:blocks]
-	return *t.lists
-}
-
-// dropLists frees the block lists, once nothing reads the plan any more.
-func (t *Transfer) dropLists() {
-	t.plan.from.blocks, t.plan.to.blocks, t.plan.ranges = nil, nil, nil
-	if t.lists != nil {
-		longLists.Put(t.lists)
-		t.lists = nil
-	}
-}
-
-// fit checks the plan against the remote cache.
-func (t *Transfer) fit(remote Layout) error {
-	source, destination := remote, t.entry.cache.layout
-	if t.direction == pushing {
-		source, destination = destination, source
-	}
-	err := t.plan.fit(source, destination)
-	if err == nil {
-		t.bytes.Store(int64(t.plan.Bytes()))
-	}
-	return err
+	return nil
 }

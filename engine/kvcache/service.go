@@ -59,32 +59,38 @@ type Service struct {
 	grants    map[uint64]*grant
 	partners  map[*rpc.Session]*partner
 	transfers int
+	// cacheless has the transfers in flight that no cache would end.
+	cacheless map[*Transfer]struct{}
 
 	holds map[string]*hold
 	// draining has the holds that have ended, but whose blocks this node is still reading.
 	draining map[string]*hold
 	drained  syncx.Cond
 	ended    endedHolds
+	// awaited has the claims that came before their holds.
+	awaited map[string][]claimant
 }
 
 // entry is a cache in a service.
 type entry struct {
-	service *Service
-	cache   *Cache
-	name    string
-	access  Access
+	service   *Service
+	cache     *Cache
+	name      string
+	access    Access
+	footprint footprint
 	// grant's ID is the cache's identity.
 	grant *grant
 	// transfers is nil once the cache is closed. The service's lock guards it.
 	transfers map[*Transfer]struct{}
 }
 
-// NewService registers the package's methods with a hub.
+// NewService registers the package's methods with a hub, before that listens or dials.
 func NewService(hub *rpc.Hub) *Service {
 	s := &Service{
 		hub: hub, meters: newMeters(hub), events: NewQueue[Event](),
 		entries: map[*entry]struct{}{}, names: map[string]*entry{}, grants: map[uint64]*grant{},
 		holds: map[string]*hold{}, draining: map[string]*hold{}, partners: map[*rpc.Session]*partner{},
+		awaited: map[string][]claimant{}, cacheless: map[*Transfer]struct{}{},
 		pulls: heldPulls{byHold: map[holdName]map[*Transfer]struct{}{}},
 	}
 	findMethod.ServeInline(hub, s.serveFind)
@@ -92,10 +98,15 @@ func NewService(hub *rpc.Hub) *Service {
 	closedMethod.Serve(hub, s.serveClosed)
 	pushMethod.ServeBlocking(hub, s.servePush)
 	pushRangesMethod.ServeBlocking(hub, s.servePush)
+	pushSlicesMethod.ServeBlocking(hub, s.servePush)
 	notifyMethod.ServeInline(hub, s.serveNotify)
 	claimMethod.Serve(hub, s.serveClaim)
+	claimAllMethod.Serve(hub, s.serveClaimAll)
 	settleMethod.Serve(hub, s.serveSettle)
-	declineMethod.Serve(hub, s.serveDecline)
+	declineMethod.Serve(hub, func(in *rpc.Incoming, key string) error { return s.serveDecline(in, refusal{key: key}) })
+	declineSharedMethod.Serve(hub, s.serveDecline)
+	renewMethod.ServeInline(hub, s.serveRenew)
+	hub.Offer(rpc.FeatureSharedHolds)
 	mover.ServeReads(hub, s.findGranted)
 	return s
 }
@@ -134,7 +145,7 @@ func (s *Service) Add(name string, cache *Cache, access Access) error {
 	case len(s.entries) >= MaxCaches:
 		return status.Errorf(status.ResourceExhausted, "this node has %d caches, which is the limit", MaxCaches)
 	}
-	e := &entry{service: s, cache: cache, name: name, access: access, transfers: map[*Transfer]struct{}{}}
+	e := &entry{service: s, cache: cache, name: name, access: access, footprint: cache.layout.footprint(), transfers: map[*Transfer]struct{}{}}
 	e.grant = &grant{entry: e}
 	if err := s.issue(e.grant); err != nil {
 		return err
@@ -151,6 +162,9 @@ func (s *Service) Add(name string, cache *Cache, access Access) error {
 }
 
 func (s *Service) entryOf(cache *Cache) (*entry, error) {
+	if cache == nil {
+		return nil, status.Errorf(status.InvalidArgument, "the local cache is nil")
+	}
 	if e := cache.entry.Load(); e != nil && e.service == s {
 		return e, nil
 	}
@@ -166,7 +180,7 @@ func (s *Service) remove(e *entry) {
 	transfers := e.transfers
 	e.transfers = nil
 	for _, h := range s.holds {
-		if h.entry == e {
+		if h.has(e) {
 			s.release(h, Withdrawn, "", nil)
 		}
 	}
@@ -182,7 +196,7 @@ func (s *Service) remove(e *entry) {
 		}
 	}
 	for _, h := range slices.Collect(maps.Values(s.draining)) {
-		if h.entry == e {
+		if h.has(e) {
 			s.awaitDrained(h)
 		}
 	}
@@ -222,7 +236,11 @@ func (s *Service) Close() {
 	s.mu.Lock()
 	s.closed = true
 	entries := slices.Collect(maps.Keys(s.entries))
+	cacheless := slices.Collect(maps.Keys(s.cacheless))
 	s.mu.Unlock()
+	for _, t := range cacheless {
+		t.abort(errServiceClosed)
+	}
 	// Side by side, because each may wait for a peer to confirm the end of a push.
 	var closing sync.WaitGroup
 	for _, e := range entries {

@@ -36,6 +36,7 @@ type side struct {
 	// highest is the largest block number, or 0 if there is none.
 	highest int32
 	layers  Layers
+	slice   []Slice
 }
 
 func checkListLength(blocks []int64) error {
@@ -52,7 +53,7 @@ func newSide(role string, blocks []int64, layers Layers, narrow []int32) (side, 
 		at := slices.Index(blocks, int64(highest))
 		return side{}, status.Errorf(status.OutOfRange, "%s block %d, at position %d, is not from 0 to %d", role, blocks[at], at, MaxBlocks-1)
 	}
-	return side{narrow, int32(highest), layers}, nil
+	return side{blocks: narrow, highest: int32(highest), layers: layers}, nil
 }
 
 // narrowAll returns the highest number, as unsigned. Four at a time, the

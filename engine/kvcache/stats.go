@@ -30,10 +30,12 @@ type SourceStats struct {
 
 // CacheStats describes a cache.
 type CacheStats struct {
-	Name       string  `json:"name"`
-	Tensors    int     `json:"tensors"`
-	DType      string  `json:"dtype"`
-	Shape      []int64 `json:"shape"`
+	Name    string  `json:"name"`
+	Tensors int     `json:"tensors"`
+	DType   string  `json:"dtype"`
+	Shape   []int64 `json:"shape"`
+	// Strides is in bytes, and left out for dense tensors.
+	Strides    []int64 `json:"strides,omitempty"`
 	Bytes      int     `json:"bytes"`
 	Registered bool    `json:"registered"`
 	ReadOnly   bool    `json:"read_only"`
@@ -49,7 +51,7 @@ func (s *Service) Stats() Stats {
 	for e := range s.entries {
 		layout := e.cache.layout
 		cache := CacheStats{
-			Name: e.name, Tensors: layout.Tensors, DType: layout.DType.String(), Shape: layout.Shape,
+			Name: e.name, Tensors: layout.Tensors, DType: layout.DType.String(), Shape: layout.Shape, Strides: layout.Strides,
 			Bytes: layout.Tensors * layout.TensorBytes(), Registered: e.cache.whole.Len() == 0, ReadOnly: e.access != ReadWrite,
 		}
 		if device := e.cache.Device(); device != nil {

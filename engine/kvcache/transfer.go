@@ -2,12 +2,12 @@ package kvcache
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"podlink/engine/internal/mover"
-	"podlink/engine/memory"
+	"podlink/engine/rpc"
 	"podlink/engine/status"
 )
 
@@ -18,32 +18,35 @@ const (
 	pushing
 	// receiving is the destination's part in a peer's push.
 	receiving
+	// errand moves no bytes, and is not measured.
+	errand
 )
 
 var directionNames = [...]string{"pull", "push", "receive"}
 
 var errCancelled = status.Errorf(status.Cancelled, "cancelled")
 
-// Transfer is a pull or push in flight. Once it is done, for whatever reason, this
+// Transfer is a pull, a push or an errand in flight. Once it is done, for whatever reason, this
 // process no longer touches its blocks. Its methods may be called from any goroutine.
 type Transfer struct {
-	entry     *entry
+	service   *Service
 	direction direction
 	// explain adds to a failure what the transfer was.
 	explain func(error) error
-	plan    plan
-	job     mover.Job
-	lists   *[]int32 // from longLists, or nil
-	few     [16]int32
-	gate    memory.Gate
-	start   time.Time
-	// ready is reached when the host's own work on the local blocks has finished.
-	ready *memory.Mark
-	// bytes is the size of the plan, once that is known.
-	bytes    atomic.Int64
-	unfenced atomic.Bool
-	// begun is set by the transfer's goroutine before any byte moves.
-	begun bool
+	parts   []*part
+	// The usual single part takes no allocation.
+	only     part
+	onlyList [1]*part
+	start    time.Time
+	ready    marks
+	// bytes is the size of the plans, once that is known.
+	bytes                  atomic.Int64
+	unfenced, awaitingHold atomic.Bool
+	// An errand sets its result before it succeeds.
+	linked     *rpc.Peer
+	heldBlocks []int
+	// fitted is set once the parts have passed all checks, and begun before any byte moves.
+	fitted, begun bool
 
 	ending sync.Once
 	done   chan struct{}
@@ -66,23 +69,38 @@ var succeeded = sync.OnceValue(func() *Transfer {
 	return t
 })
 
+func (t *Transfer) init(s *Service, d direction, parts int, explain func(error) error) {
+	t.service, t.direction, t.explain = s, d, explain
+	if t.onlyList[0], t.parts = &t.only, t.onlyList[:]; parts != 1 {
+		t.parts = make([]*part, parts)
+		for i := range t.parts {
+			t.parts[i] = new(part)
+		}
+	}
+}
+
 // admit counts the transfer as in flight. If it succeeds, complete must follow.
 func (t *Transfer) admit() error {
 	t.done, t.start = make(chan struct{}), time.Now()
-	s := t.entry.service
+	s := t.service
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
 	case s.closed:
 		return errServiceClosed
-	case t.entry.transfers == nil:
+	case slices.ContainsFunc(t.parts, func(p *part) bool { return p.entry.transfers == nil }):
 		return errCacheClosed
 	case s.transfers >= MaxTransfers:
 		return status.Errorf(status.ResourceExhausted, "%d transfers are in flight, which is the limit; wait for some", MaxTransfers)
 	}
 	s.transfers++
 	s.tasks.Add(1)
-	t.entry.transfers[t] = struct{}{}
+	for _, p := range t.parts {
+		p.entry.transfers[t] = struct{}{}
+	}
+	if len(t.parts) == 0 {
+		s.cacheless[t] = struct{}{}
+	}
 	return nil
 }
 
@@ -92,7 +110,11 @@ func (t *Transfer) abortAfter(timeout time.Duration) {
 	if timeout > 0 && !t.IsDone() {
 		t.timer = time.AfterFunc(timeout, func() {
 			defer status.Recover(t.finish)
-			t.abort(status.Errorf(status.DeadlineExceeded, "not finished within %v", timeout))
+			what := "not finished"
+			if t.awaitingHold.Load() {
+				what = "the peer did not offer the hold"
+			}
+			t.abort(status.Errorf(status.DeadlineExceeded, "%s within %v", what, timeout))
 		})
 	}
 }
@@ -114,7 +136,7 @@ func (t *Transfer) run(work func(ctx context.Context) error) {
 		defer status.Recover(t.complete)
 		ctx := t.context()
 		defer t.cancel(nil)
-		err := t.ready.Wait(ctx)
+		err := t.ready.wait(ctx)
 		if err == nil {
 			err = work(ctx)
 		}
@@ -126,7 +148,7 @@ func (t *Transfer) run(work func(ctx context.Context) error) {
 func (t *Transfer) complete(err error) {
 	t.dropLists()
 	t.finish(err)
-	t.entry.service.tasks.Done()
+	t.service.tasks.Done()
 }
 
 // abort ends the transfer early. A push ends only when the peer has confirmed that
@@ -150,11 +172,16 @@ func (t *Transfer) abort(cause error) {
 func (t *Transfer) finish(err error) {
 	var watchers []func()
 	t.ending.Do(func() {
-		t.gate.Close()
-		s := t.entry.service
+		for _, p := range t.parts {
+			p.gate.Close()
+		}
+		s := t.service
 		s.mu.Lock()
 		s.transfers--
-		delete(t.entry.transfers, t)
+		delete(s.cacheless, t)
+		for _, p := range t.parts {
+			delete(p.entry.transfers, t)
+		}
 		s.mu.Unlock()
 		t.record(err)
 
@@ -175,7 +202,10 @@ func (t *Transfer) finish(err error) {
 }
 
 func (t *Transfer) record(err error) {
-	m := t.entry.service.meters.transfers[t.direction]
+	if t.direction == errand {
+		return
+	}
+	m := t.service.meters.transfers[t.direction]
 	if err != nil {
 		m.failed.Add(1)
 		return

@@ -20,12 +20,18 @@ const (
 	FeatureDeviceShare Feature = 1
 	// FeatureStrings says that tensors may have the type tensor.String.
 	FeatureStrings Feature = 2
+	// FeatureStrides says that a cache may be described with strides, and read in strided runs.
+	FeatureStrides Feature = 3
+	// FeatureSharedHolds says that a hold may have several caches and several readers.
+	FeatureSharedHolds Feature = 4
 )
 
 var featureNames = map[Feature]string{
 	FeatureColumns:     "columns",
 	FeatureDeviceShare: "device_share",
 	FeatureStrings:     "strings",
+	FeatureStrides:     "strides",
+	FeatureSharedHolds: "shared_holds",
 }
 
 // String returns the feature's name, or its number if it is of a later release.

@@ -161,7 +161,7 @@ func (h *Hub) Dial(ctx context.Context, address string) (*Peer, error) {
 			return nil, status.Errorf(status.FailedPrecondition,
 				"link to %q: the link speaks LLM-DataDist's messages only; set the HCCL protocol to \"podlink\" on both nodes", address)
 		}
-		if p.retain() {
+		if p.Retain() {
 			return p, nil
 		}
 		select {

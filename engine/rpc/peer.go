@@ -107,8 +107,8 @@ func (p *Peer) Call(ctx context.Context, request Request) (Message, error) {
 	}
 }
 
-// retain fails while the link is being removed for want of users.
-func (p *Peer) retain() bool {
+// Retain counts as one more Dial. It fails once the link is being removed for want of users.
+func (p *Peer) Retain() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if !p.dropping {

@@ -1,7 +1,8 @@
 /* Paged KV caches, and transfers of their blocks between nodes.
  *
  * A cache is a list of tensors of one type and shape, whose first axis counts blocks. A transfer
- * copies block i of one list to block i of another, in every tensor or in a range of them. */
+ * copies block i of one list to block i of another, in every tensor or in a range of them.
+ * Items are paired by their indexes, so the two caches may lie differently in memory. */
 #ifndef PODLINK_KV_H
 #define PODLINK_KV_H
 
@@ -23,7 +24,8 @@ typedef PodlinkHandle PodlinkCache;
  * to go on. Releasing it leaves its transfers running. */
 typedef PodlinkHandle PodlinkRemoteCache;
 
-/* A pull or a push. Releasing it does not cancel it. */
+/* A pull or a push, or a link, claim, decline or renewal that was started without waiting.
+ * Releasing it does not cancel it. */
 typedef PodlinkHandle PodlinkTransfer;
 
 /* Collects transfers as they end. Releasing it fails the calls that wait on it. */
@@ -45,6 +47,12 @@ typedef struct PodlinkCacheOptions {
   /* For PodlinkCacheRegister: where the tensors lie. Those of a device are all on the same one,
    * and have no owner. */
   int32_t device;
+  /* For PodlinkCacheRegister of tensors that are not dense: the bytes from one index to the next,
+   * on each axis, which may be negative. The tensors then have no owner. Their `data` is their
+   * first item, and `data_bytes` the size of their items. They may interleave, but share no byte.
+   */
+  const int64_t *stride_bytes;
+  size_t stride_count;
 } PodlinkCacheOptions;
 
 /* Makes a cache of zeros, which peers on this host read fastest. With a NULL `name`, peers reach
@@ -62,7 +70,15 @@ PODLINK_API PodlinkCode PodlinkCacheRegister(PodlinkNode node, const char *name,
                                              const PodlinkCacheOptions *options,
                                              PodlinkCache *cache, PodlinkError *error);
 
-/* The tensors of a cache in host memory, to read and write in place. Release tensors->owner. */
+/* Makes a cache of one uint8 tensor of the shape {1, bytes}, for byte ranges. The memory is checked
+ * to be this process's, and must stay valid until the region or its node is released. Regions may
+ * overlap. One that cannot be written to is immutable. `options` may be NULL. */
+PODLINK_API PodlinkCode PodlinkRegionRegister(PodlinkNode node, const char *name, uintptr_t address,
+                                              size_t bytes, const PodlinkCacheOptions *options,
+                                              PodlinkCache *region, PodlinkError *error);
+
+/* The tensors of a dense cache in host memory, to read and write in place. Release tensors->owner.
+ */
 PODLINK_API PodlinkCode PodlinkCacheTensors(PodlinkCache cache, PodlinkBatch *tensors,
                                             PodlinkError *error);
 
@@ -107,6 +123,11 @@ typedef struct PodlinkTransferOptions {
   bool no_handle_if_done;
   /* For a local cache on a device. The transfer waits for it, and the call does not. */
   PodlinkStream stream;
+  /* For a hold: how many pulls that do not keep it, and declines, end it. The default is 1. */
+  int32_t readers;
+  /* For a hold that may be yet to come: a pull or a claim waits for it, and its owner remembers a
+   * decline. Without this they give PODLINK_NOT_FOUND. */
+  bool early;
 } PodlinkTransferOptions;
 
 /* Starts copying `count` blocks of `source` into `destination`. It never waits for the peer, but
@@ -133,8 +154,9 @@ typedef struct PodlinkByteRange {
   int64_t bytes;
 } PodlinkByteRange;
 
-/* PodlinkPull for `count` byte ranges in place of blocks. The caches may differ in type and shape.
- * A range that leaves its tensor is refused, and so are two that write to the same byte. */
+/* PodlinkPull for `count` byte ranges in place of blocks. The caches are dense, and may differ in
+ * type and shape. A range that leaves its tensor is refused, and so are two that write to the same
+ * byte. */
 PODLINK_API PodlinkCode PodlinkPullRanges(PodlinkRemoteCache source, PodlinkCache destination,
                                           const PodlinkByteRange *ranges, size_t count,
                                           const PodlinkTransferOptions *options,
@@ -146,6 +168,60 @@ PODLINK_API PodlinkCode PodlinkPushRanges(PodlinkCache source, PodlinkRemoteCach
                                           const PodlinkByteRange *ranges, size_t count,
                                           const PodlinkTransferOptions *options,
                                           PodlinkTransfer *transfer, PodlinkError *error);
+
+/* The kinds of slice. */
+enum {
+  PODLINK_SLICE_RANGE = 0,   /* start:stop:step */
+  PODLINK_SLICE_INDEX = 1,   /* the one index `start`, which drops the axis */
+  PODLINK_SLICE_ELLIPSIS = 2 /* as many whole axes as the others leave */
+};
+
+/* Selects along one axis of a block, by NumPy's rules: a negative number counts from the end, and a
+ * range stops at the ends of the axis. So {0, INT64_MAX} is all of it. A step of 0 stands for 1. */
+typedef struct PodlinkSlice {
+  int64_t start, stop, step;
+  int32_t kind;
+} PodlinkSlice;
+
+/* What a transfer copies between one local cache and one of the peer: blocks, or byte ranges. */
+typedef struct PodlinkTransferPart {
+  size_t struct_size;
+  PodlinkCache local;
+  PodlinkRemoteCache remote; /* 0 for a hold */
+  const int64_t *local_blocks;
+  size_t local_block_count;
+  const int64_t *remote_blocks; /* none for a hold */
+  size_t remote_block_count;
+  /* Unless NULL, these take the place of the blocks. */
+  const PodlinkByteRange *ranges;
+  size_t range_count;
+  /* For the axes after the first. They must give both sides the same shape. The default is all. */
+  const PodlinkSlice *local_slice;
+  size_t local_slice_count;
+  const PodlinkSlice *remote_slice;
+  size_t remote_slice_count;
+  /* As in PodlinkTransferOptions. */
+  int32_t first_layer, end_layer;
+  int32_t remote_first_layer, remote_end_layer;
+  /* For a hold: each local block's position in the held list. NULL stands for the whole list. */
+  const int64_t *positions;
+  size_t position_count;
+  /* Which of a hold's caches is read, counting from 1. With 0 it is the hold's only one. If it has
+   * several, the parts go by the names of their local caches, or failing that, by their order. */
+  int32_t held_cache;
+} PodlinkTransferPart;
+
+/* PodlinkPull for slices, and for several caches of one peer in one transfer. All parts are checked
+ * before a byte moves, and no two may write to the same byte of one cache. Layers are given in the
+ * parts, and not in the options. A tag is about the first part's cache. */
+PODLINK_API PodlinkCode PodlinkPullParts(PodlinkNode node, const PodlinkTransferPart *parts,
+                                         size_t count, const PodlinkTransferOptions *options,
+                                         PodlinkTransfer *transfer, PodlinkError *error);
+
+/* PodlinkPullParts the other way. */
+PODLINK_API PodlinkCode PodlinkPushParts(PodlinkNode node, const PodlinkTransferPart *parts,
+                                         size_t count, const PodlinkTransferOptions *options,
+                                         PodlinkTransfer *transfer, PodlinkError *error);
 
 /* The states of a transfer. */
 enum {
@@ -198,12 +274,25 @@ PODLINK_API PodlinkCode PodlinkHoldPublish(PodlinkNode node, const char *key, Po
                                            const int64_t *blocks, size_t count, int64_t lease_us,
                                            const PodlinkHoldOptions *options, PodlinkError *error);
 
+/* The blocks of one cache in a hold. */
+typedef struct PodlinkHeldBlocks {
+  PodlinkCache cache;
+  const int64_t *blocks;
+  size_t count;
+} PodlinkHeldBlocks;
+
+/* PodlinkHoldPublish for blocks of several caches. Its one event names the first. */
+PODLINK_API PodlinkCode PodlinkHoldPublishAll(PodlinkNode node, const char *key,
+                                              const PodlinkHeldBlocks *held, size_t count,
+                                              int64_t lease_us, const PodlinkHoldOptions *options,
+                                              PodlinkError *error);
+
 /* Ends a hold of this node early, and tells whether it still stood. */
 PODLINK_API PodlinkCode PodlinkHoldWithdraw(PodlinkNode node, const char *key, bool *stood,
                                             PodlinkError *error);
 
-/* Gives the number of blocks in a peer's hold. From now on it also ends if this node dies. A hold
- * that has ended gives PODLINK_ABORTED and the reason, here and in the next two. */
+/* Gives the number of blocks in all of a peer's hold. From now on it also ends if this node dies. A
+ * hold that has ended gives PODLINK_ABORTED and the reason, here and in the next two. */
 PODLINK_API PodlinkCode PodlinkHoldClaim(PodlinkNode node, PodlinkPeer peer, const char *key,
                                          int64_t timeout_us, PodlinkCancellation cancellation,
                                          size_t *count, PodlinkError *error);
@@ -215,12 +304,53 @@ PODLINK_API PodlinkCode PodlinkHoldDecline(PodlinkNode node, PodlinkPeer peer, c
 
 /* PodlinkPull for the blocks of a peer's hold, which it claims. It succeeds only if the hold
  * stood until the last byte was read, and then ends it. Unless it keeps the hold, it first waits
- * for this node's earlier pulls of it. If one of those fails and has layers that this one lacks, it
- * gives PODLINK_ABORTED and keeps the hold. */
+ * for this node's earlier pulls of it. If one of those fails and has anything that this one lacks,
+ * it gives PODLINK_ABORTED and keeps the hold. */
 PODLINK_API PodlinkCode PodlinkPullHeld(PodlinkNode node, PodlinkPeer peer, const char *key,
                                         PodlinkCache destination, const int64_t *destination_blocks,
                                         size_t count, const PodlinkTransferOptions *options,
                                         PodlinkTransfer *transfer, PodlinkError *error);
+
+/* PodlinkPullHeld for any of a hold's caches, blocks and slices. With no parts it reads nothing. */
+PODLINK_API PodlinkCode PodlinkPullHeldParts(PodlinkNode node, PodlinkPeer peer, const char *key,
+                                             const PodlinkTransferPart *parts, size_t count,
+                                             const PodlinkTransferOptions *options,
+                                             PodlinkTransfer *transfer, PodlinkError *error);
+
+/* The next four never wait. Each gives a transfer, to poll, cancel or put in a queue. They take the
+ * options' timeout_us, and where those apply, `readers` and `early`. `options` may be NULL. */
+
+/* Starts PodlinkNodeLink. */
+PODLINK_API PodlinkCode PodlinkNodeStartLink(PodlinkNode node, const char *address,
+                                             const PodlinkTransferOptions *options,
+                                             PodlinkTransfer *transfer, PodlinkError *error);
+
+/* Starts PodlinkHoldClaim. */
+PODLINK_API PodlinkCode PodlinkHoldStartClaim(PodlinkNode node, PodlinkPeer peer, const char *key,
+                                              const PodlinkTransferOptions *options,
+                                              PodlinkTransfer *transfer, PodlinkError *error);
+
+/* Starts PodlinkHoldDecline. */
+PODLINK_API PodlinkCode PodlinkHoldStartDecline(PodlinkNode node, PodlinkPeer peer, const char *key,
+                                                const PodlinkTransferOptions *options,
+                                                PodlinkTransfer *transfer, PodlinkError *error);
+
+/* Starts to make a peer's holds last for at least `lease_us` from now. Keys that it does not hold
+ * are skipped. */
+PODLINK_API PodlinkCode PodlinkHoldRenew(PodlinkNode node, PodlinkPeer peer,
+                                         const char *const *keys, size_t count, int64_t lease_us,
+                                         const PodlinkTransferOptions *options,
+                                         PodlinkTransfer *transfer, PodlinkError *error);
+
+/* PodlinkTransferWait for PodlinkNodeStartLink, which also gives the peer. Release that. */
+PODLINK_API PodlinkCode PodlinkTransferPeer(PodlinkTransfer transfer, PodlinkPeer *peer,
+                                            PodlinkError *error);
+
+/* PodlinkTransferWait for PodlinkHoldStartClaim. It gives the `count` of the hold's caches, and the
+ * number of blocks in each of the first `capacity`. */
+PODLINK_API PodlinkCode PodlinkTransferHeldBlocks(PodlinkTransfer transfer, size_t *blocks,
+                                                  size_t capacity, size_t *count,
+                                                  PodlinkError *error);
 
 /* The kinds of event. */
 enum {
@@ -231,10 +361,10 @@ enum {
 
 /* Why a hold ended. */
 enum {
-  PODLINK_HOLD_PULLED = 1,
-  PODLINK_HOLD_DECLINED = 2,
+  PODLINK_HOLD_PULLED = 1,   /* every reader's last pull read all that it asked for */
+  PODLINK_HOLD_DECLINED = 2, /* every reader is done, and one or more declined */
   PODLINK_HOLD_EXPIRED = 3,
-  PODLINK_HOLD_PEER_DIED = 4, /* every peer that had claimed it is gone */
+  PODLINK_HOLD_PEER_DIED = 4, /* every peer that had claimed it, and was not done, is gone */
   PODLINK_HOLD_WITHDRAWN = 5  /* by PodlinkHoldWithdraw, or with its cache */
 };
 

@@ -116,7 +116,7 @@ def test_mistakes_are_named(nodes):
     refused(lambda: far.allocate_cache("x", 1, (2**30, 2**15), "int8"), Code.RESOURCE_EXHAUSTED)
     refused(lambda: far.allocate_cache("x", 1, 8, "int8"), bad, "shape")
     refused(lambda: far.register_cache("x", np.zeros((2, 2))), bad, "[x]")
-    refused(lambda: far.register_cache("x", [np.zeros((2, 4))[:, ::2]]), bad, "tensor 0", "dense")
+    refused(lambda: far.register_cache("x", [np.broadcast_to(0, (2, 4))]), bad, "broadcast")
     refused(lambda: far.register_cache("x", []), bad, "not 0")
     refused(lambda: near.hold("k", cache, [0], lease=0), bad, "lease")
     refused(lambda: near.hold("k", cache, [9]), Code.OUT_OF_RANGE, "held block 9")

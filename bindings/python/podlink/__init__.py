@@ -13,6 +13,7 @@ from podlink.errors import Code, Error
 from podlink.executor import Device, Devices, Executor, Step
 from podlink.feeds import Feed, FinishedFeedWarning, Reader, WorkerLostWarning
 from podlink.kv_cache import Cache, CacheEvent, CacheInfo
+from podlink.kv_part import Part
 from podlink.kv_transfer import Transfer
 from podlink.local_master import LocalMaster
 from podlink.master import Exposure, Master
@@ -51,6 +52,7 @@ __all__ = [
     "LocalMaster",
     "Master",
     "Node",
+    "Part",
     "Peer",
     "Pod",
     "Reader",

@@ -1,50 +1,53 @@
-"""The methods of Node and Peer for paged KV caches."""
+"""The methods of Node for paged KV caches."""
 
 import functools
+import numbers
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_uint16, c_void_p
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from ctypes import (
+    POINTER,
+    Structure,
+    c_bool,
+    c_char_p,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint16,
+    c_void_p,
+    cast,
+)
+from typing import Any
 
 from podlink._batch.encoding import CTensor
 from podlink._dlpack import cuda, dtypes
-from podlink._ffi.blocking import interruptible, micros, timed_out, watch
+from podlink._ffi.blocking import interruptible, timed_out, watch
 from podlink._ffi.handle import Handle, Resource, owning
 from podlink._ffi.interrupts import pop_each
 from podlink._ffi.native import HANDLE, Sized, function, integer, invalid, text
-from podlink._kv.arguments import (
-    Blocks,
-    CTransferOptions,
-    Ranges,
-    block_list,
-    block_lists,
-    cached_options,
-    nonempty,
-    range_list,
-    transfer_options,
-)
-from podlink._kv.registered import RegisteredTensors
+from podlink._kv.arguments import Blocks, block_list, lease_micros, nonempty
+from podlink._kv.registered import RegisteredTensors, region_tensor
 from podlink.errors import Error
-from podlink.kv_cache import Cache, CacheEvent, CacheInfo, CCacheEvent
-from podlink.kv_transfer import Transfer, start
+from podlink.kv_cache import Cache, CacheEvent, CCacheEvent, handle_of, stream_for, stream_for_all
+from podlink.kv_peer import PeerCaches
+from podlink.kv_transfer import Transfer, Transfers
 
-_MAX_RANK = 64
 _READ_WRITE, _READ_ONLY, _IMMUTABLE = range(3)
 
 
 class _CacheOptions(Sized):
-    _fields_ = [("access", c_int32), ("stream", c_size_t), ("device", c_int32)]
-
-
-class _CacheInfo(Sized):
     _fields_ = [
-        ("tensors", c_size_t),
-        ("shape", c_int64 * _MAX_RANK),
-        ("rank", c_int32),
-        ("dtype", c_uint16),
-        ("read_only", c_bool),
+        ("access", c_int32),
+        ("stream", c_size_t),
+        ("device", c_int32),
+        ("stride_bytes", POINTER(c_int64)),
+        ("stride_count", c_size_t),
     ]
+
+
+class _Held(Structure):
+    _fields_ = [("cache", HANDLE), ("blocks", c_void_p), ("count", c_size_t)]
 
 
 class _HoldOptions(Sized):
@@ -52,7 +55,6 @@ class _HoldOptions(Sized):
 
 
 _NEW_CACHE = (POINTER(_CacheOptions), POINTER(HANDLE))
-_NEW_TRANSFER = (c_size_t, POINTER(CTransferOptions), POINTER(HANDLE))
 _BLOCKING = (c_int64, HANDLE)
 _NAMED = (HANDLE, c_char_p)  # a node, and a name or a key
 
@@ -62,39 +64,17 @@ _allocate = function(
 _register = function("PodlinkCacheRegister", *_NAMED, POINTER(CTensor), c_size_t, *_NEW_CACHE)
 _next_event = function("PodlinkCacheNextEvent", HANDLE, *_BLOCKING, POINTER(CCacheEvent))
 _wait_for_event = function("PodlinkCacheWaitForEvent", HANDLE, *_BLOCKING)
-_remote = function("PodlinkRemoteCacheCreate", HANDLE, *_NAMED, POINTER(HANDLE))
-_describe = function("PodlinkRemoteCacheDescribe", HANDLE, *_BLOCKING, POINTER(_CacheInfo))
-_pull = function("PodlinkPull", HANDLE, c_void_p, HANDLE, c_void_p, *_NEW_TRANSFER)
-_push = function("PodlinkPush", HANDLE, c_void_p, HANDLE, c_void_p, *_NEW_TRANSFER)
-_pull_ranges = function("PodlinkPullRanges", HANDLE, HANDLE, c_void_p, *_NEW_TRANSFER)
-_push_ranges = function("PodlinkPushRanges", HANDLE, HANDLE, c_void_p, *_NEW_TRANSFER)
-_pull_held = function("PodlinkPullHeld", HANDLE, *_NAMED, HANDLE, c_void_p, *_NEW_TRANSFER)
+_register_region = function("PodlinkRegionRegister", *_NAMED, c_size_t, c_size_t, *_NEW_CACHE)
 _publish = function(
-    "PodlinkHoldPublish", *_NAMED, HANDLE, c_void_p, c_size_t, c_int64, POINTER(_HoldOptions)
+    "PodlinkHoldPublishAll", *_NAMED, POINTER(_Held), c_size_t, c_int64, POINTER(_HoldOptions)
 )
 _withdraw = function("PodlinkHoldWithdraw", *_NAMED, POINTER(c_bool))
-_claim = function("PodlinkHoldClaim", HANDLE, *_NAMED, *_BLOCKING, POINTER(c_size_t))
-_decline = function("PodlinkHoldDecline", HANDLE, *_NAMED, *_BLOCKING)
-
-
-def _handle_of(cache: Cache, layers: range | None = None) -> int:
-    """Checks a `cache` argument, and that the layers still lie where they were registered."""
-    if not isinstance(cache, Cache):
-        raise invalid(f"cache must be a podlink.Cache, not a {type(cache).__name__}")
-    if (registered := cache._registered) is not None and registered.movable:
-        registered.check(cache.name, layers)
-    return cache._handle.value  # ctypes takes a number several times faster than a Handle
-
-
-def _stream_for(registered: RegisteredTensors | None, stream: object) -> int:
-    """The handle for a `stream` argument."""
-    if stream is not None:
-        return cuda.stream_handle(stream)
-    return registered.current_stream() if registered is not None and registered.on_gpu else 0
 
 
 class NodeCaches(Resource):
     """The methods of Node for KV caches."""
+
+    _transfers: Transfers
 
     def allocate_cache(
         self,
@@ -130,25 +110,58 @@ class NodeCaches(Resource):
         read_only: bool = False,
         stream: object = None,
     ) -> Cache:
-        """Makes a cache of the caller's own dense arrays or DLPack tensors, with no copy.
+        """Makes a cache of the caller's own arrays or DLPack tensors, with no copy.
 
-        They are all in host memory, or all on one CUDA GPU. If one of them cannot be written to,
-        the cache is only a source. Until it is closed, they refuse to be resized or moved to shared
-        memory.
+        They are all in host memory, or all on one CUDA GPU. They may be views with any strides, the
+        same in each. If one of them cannot be written to, the cache is only a source. Until it is
+        closed, they refuse to be resized or moved to shared memory.
 
         Args:
             stream: For a GPU, as in Peer.pull. This call waits for it, since peers may use the
                 cache at once.
         """
         registered = RegisteredTensors(arrays)
-        access = (_READ_ONLY if read_only else _READ_WRITE) if registered.writable else _IMMUTABLE
-        options = _CacheOptions(
-            access=access,
-            stream=_stream_for(registered, stream),
-            device=cuda.CUDA * registered.on_gpu,
+        options, strides = _options_for(registered, read_only, stream), registered.strides()
+        options.stride_bytes, options.stride_count = (
+            (c_int64 * len(strides))(*strides),
+            len(strides),
         )
         arguments = (registered.described, len(registered.described))
         return self._add_cache(_register, name, arguments, options, registered)
+
+    def register_region(
+        self,
+        name: str | None,
+        memory: Any,
+        nbytes: int | None = None,
+        *,
+        read_only: bool = False,
+        device: str | None = None,
+        stream: object = None,
+    ) -> Cache:
+        """Makes a cache of one run of bytes, for transfers of byte ranges. Regions may overlap.
+
+        Args:
+            memory: A dense array, tensor or buffer. Or an address, with `nbytes`, which must stay
+                valid until the region is closed.
+            device: "cuda" if the address is a GPU's.
+        """
+        if device not in (None, "cpu", "cuda"):
+            raise invalid(f'device must be None, "cpu" or "cuda", not {device!r}')
+        if (nbytes is None) == isinstance(memory, numbers.Integral):
+            raise invalid("a region is an address with nbytes, or an array or buffer without")
+        if nbytes is None:
+            registered = RegisteredTensors([region_tensor(memory)])
+            if registered.strides():
+                raise invalid("a region must be dense; register_cache takes views with strides")
+            address, nbytes = registered.described[0].data or 0, registered.described[0].data_bytes
+        else:
+            registered = RegisteredTensors([])
+            registered.on_gpu = device == "cuda"
+            address, nbytes = integer(memory, "memory", 0), integer(nbytes, "nbytes", 0)
+        registered.layout = ((1, nbytes), "uint8")
+        options = _options_for(registered, read_only, stream)
+        return self._add_cache(_register_region, name, (address, nbytes), options, registered)
 
     def _add_cache(
         self,
@@ -187,29 +200,42 @@ class NodeCaches(Resource):
     def hold(
         self,
         key: str,
-        cache: Cache,
-        blocks: Blocks,
+        cache: Cache | Mapping[Cache, Blocks],
+        blocks: Blocks = None,
         lease: float = 30.0,
         *,
-        peer: "PeerCaches | None" = None,
+        peer: PeerCaches | None = None,
         stream: object = None,
     ) -> None:
         """Publishes blocks under a key, for Peer.pull_held.
 
-        Leave them unchanged until the one "released" event for the key. A `peer` counts as having
-        claimed the hold. For a cache on a GPU, peers wait for `stream`, which is as in Peer.pull.
+        Leave them unchanged until the one "released" event for the key.
+
+        Args:
+            cache: A cache with its `blocks`, or a dict that gives the blocks of several.
+            peer: Counts as having claimed the hold.
+            stream: For a cache on a GPU, peers wait for it. It is as in Peer.pull.
         """
         if peer is not None and not isinstance(peer, PeerCaches):
             raise invalid(f"peer must come from Node.link, not be a {type(peer).__name__}")
-        lease_us = micros(lease, "lease")
-        if lease_us <= 0:
-            raise invalid(f"lease must be finite and above 0, not {lease!r}")
-        arguments = (_handle_of(cache), *block_list(blocks, "blocks"))
+        lease_us = lease_micros(lease)
+        if isinstance(cache, Mapping) and blocks is not None:
+            raise invalid("the dict gives each cache's blocks, so pass the lease as lease=")
+        pairs = list(cache.items()) if isinstance(cache, Mapping) else [(cache, blocks)]
+        lists = [(handle_of(each), *block_list(listed, "blocks")) for each, listed in pairs]
+        held = (_Held * len(lists))(*[_Held(h, cast(at, c_void_p), n) for h, at, n in lists])
         options = _HoldOptions(
             peer=0 if peer is None else peer._handle.value,
-            stream=_stream_for(cache._registered, stream),
+            stream=stream_for_all([each for each, _ in pairs], stream),
         )
-        _publish(self._handle, nonempty(key, "key"), *arguments, lease_us, options)
+        _publish(self._handle, nonempty(key, "key"), held, len(held), lease_us, options)
+
+    def completed(self) -> list[Transfer]:
+        """The transfers that have ended since the last call, well or badly. It never waits.
+
+        Each comes once, as the object that its call returned, and only if you still have that.
+        """
+        return self._transfers.completed()
 
     def withdraw(self, key: str) -> bool:
         """Ends a hold of this node early, and returns whether it still stood."""
@@ -254,6 +280,14 @@ class NodeCaches(Resource):
         return bool(event.owner)
 
 
+def _options_for(registered: RegisteredTensors, read_only: bool, stream: object) -> _CacheOptions:
+    return _CacheOptions(
+        access=(_READ_ONLY if read_only else _READ_WRITE) if registered.writable else _IMMUTABLE,
+        stream=stream_for(registered, stream),
+        device=cuda.CUDA * registered.on_gpu,
+    )
+
+
 def _forget_cache(node: "weakref.ref[NodeCaches]", handle: int) -> None:
     if (alive := node()) is not None:
         alive._caches.pop(handle, None)
@@ -262,169 +296,3 @@ def _forget_cache(node: "weakref.ref[NodeCaches]", handle: int) -> None:
 def _close_cache(cache: "weakref.ref[Cache]") -> None:
     if (alive := cache()) is not None:
         alive._close()
-
-
-class PeerCaches(Resource):
-    """The methods of Peer for KV caches."""
-
-    _node: NodeCaches
-
-    @functools.cached_property
-    def _remotes(self) -> dict[str, Handle]:
-        remotes: dict[str, Handle] = vars(self).setdefault("_remotes", {})
-        return remotes
-
-    def close(self) -> None:
-        """Releases the object. Closing again does nothing."""
-        super().close()
-        self._remotes.clear()
-
-    def _new_remote(self, name: str) -> Handle:
-        return Handle.create(_remote, self._node._handle, self._handle, text(name, "name"))
-
-    def _remote(self, name: str) -> Handle:
-        if isinstance(name, str) and (remote := self._remotes.get(name)) is not None:
-            return remote
-        return self._remotes.setdefault(name, self._new_remote(name))
-
-    def open_cache(self, name: str, timeout: float | None = 3.0) -> CacheInfo:
-        """Binds `name` to the cache that has it now, and describes that.
-
-        The first transfer does this by itself. If that cache is later closed, or the peer
-        restarts, transfers fail as stale until this is called.
-        """
-        remote, info, timeout_us = self._new_remote(name), _CacheInfo(), micros(timeout)
-        interruptible(lambda cancel: _describe(remote, timeout_us, cancel, info))
-        self._remotes[name] = remote
-        shape = tuple(info.shape[: info.rank])
-        return CacheInfo(info.tensors, shape, dtypes.name_of(info.dtype), info.read_only)
-
-    def pull(
-        self,
-        name: str,
-        remote_blocks: Blocks,
-        cache: Cache,
-        local_blocks: Blocks,
-        timeout: float | None = 10.0,
-        *,
-        layers: range | None = None,
-        remote_layers: range | None = None,
-        tag: str | None = None,
-        stream: object = None,
-    ) -> Transfer:
-        """Starts copying blocks of the peer's cache `name` into `cache`, and returns at once.
-
-        What does not match is refused before a byte moves: here, or by the transfer where that
-        needs the peer's answer.
-
-        Args:
-            timeout: Cancels the transfer.
-            layers: The tensors to copy. The default is all.
-            remote_layers: The peer's tensors, if they are others. The caches may then differ in
-                their number of tensors.
-            tag: Reaches the peer as one event once all bytes have arrived.
-            stream: For a cache on a GPU. The transfer starts after the work that is now on this
-                CUDA stream, by default the current one of PyTorch or CuPy. -1 waits for none.
-        """
-        destination, after = _handle_of(cache, layers), _stream_for(cache._registered, stream)
-        options = cached_options(timeout, after, layers, remote_layers, tag)
-        remote, local, count = block_lists(remote_blocks, local_blocks)
-        return start(_pull, self._remote(name).value, remote, destination, local, count, options)
-
-    def push(
-        self,
-        cache: Cache,
-        local_blocks: Blocks,
-        name: str,
-        remote_blocks: Blocks,
-        timeout: float | None = 10.0,
-        *,
-        layers: range | None = None,
-        remote_layers: range | None = None,
-        tag: str | None = None,
-        stream: object = None,
-    ) -> Transfer:
-        """pull() the other way. The local blocks must not change until the transfer has ended."""
-        source, after = _handle_of(cache, layers), _stream_for(cache._registered, stream)
-        options = cached_options(timeout, after, layers, remote_layers, tag)
-        remote, local, count = block_lists(remote_blocks, local_blocks)
-        return start(_push, source, local, self._remote(name).value, remote, count, options)
-
-    def pull_ranges(
-        self,
-        name: str,
-        cache: Cache,
-        ranges: Ranges,
-        timeout: float | None = 10.0,
-        *,
-        layers: range | None = None,
-        remote_layers: range | None = None,
-        tag: str | None = None,
-        stream: object = None,
-    ) -> Transfer:
-        """pull() for bytes in place of blocks. The caches may differ in dtype and shape.
-
-        Each row of `ranges` is (source offset, destination offset, bytes), and applies to each
-        tensor. No two may write to the same byte.
-        """
-        destination, after = _handle_of(cache, layers), _stream_for(cache._registered, stream)
-        options = cached_options(timeout, after, layers, remote_layers, tag)
-        listed, count = range_list(ranges)  # after a call with *, an interrupt loses the transfer
-        return start(_pull_ranges, self._remote(name), destination, listed, count, options)
-
-    def push_ranges(
-        self,
-        cache: Cache,
-        name: str,
-        ranges: Ranges,
-        timeout: float | None = 10.0,
-        *,
-        layers: range | None = None,
-        remote_layers: range | None = None,
-        tag: str | None = None,
-        stream: object = None,
-    ) -> Transfer:
-        """pull_ranges() the other way. The local bytes must not change until it has ended."""
-        source, after = _handle_of(cache, layers), _stream_for(cache._registered, stream)
-        options = cached_options(timeout, after, layers, remote_layers, tag)
-        listed, count = range_list(ranges)
-        return start(_push_ranges, source, self._remote(name), listed, count, options)
-
-    def pull_held(
-        self,
-        key: str,
-        cache: Cache,
-        local_blocks: Blocks,
-        timeout: float | None = 10.0,
-        *,
-        layers: range | None = None,
-        remote_layers: range | None = None,
-        tag: str | None = None,
-        keep: bool = False,
-        stream: object = None,
-    ) -> Transfer:
-        """pull() for the blocks that the peer holds under a key.
-
-        It succeeds only if the hold stood until the last byte was read, and then ends the hold,
-        unless it is to `keep` it. A hold that has ended gives ABORTED and the reason.
-
-        Unless it keeps the hold, it first waits for this node's earlier pulls of it. If one of
-        those fails and has layers that this one lacks, it gives ABORTED and keeps the hold.
-        """
-        destination, after = _handle_of(cache, layers), _stream_for(cache._registered, stream)
-        options = transfer_options(timeout, after, layers, remote_layers, tag, keep)
-        local, count = block_list(local_blocks, "local_blocks")
-        node, peer, name = self._node._handle, self._handle, text(key, "key")
-        return start(_pull_held, node, peer, name, destination, local, count, options)
-
-    def claim(self, key: str, timeout: float | None = 3.0) -> int:
-        """The number of blocks in a hold of the peer, which now also ends if this node dies."""
-        arguments = (self._node._handle, self._handle, text(key, "key"), micros(timeout))
-        count = c_size_t()
-        interruptible(lambda cancel: _claim(*arguments, cancel, count))
-        return count.value
-
-    def decline(self, key: str, timeout: float | None = 3.0) -> None:
-        """Ends a hold of the peer, once this node's earlier pulls of it have ended."""
-        arguments = (self._node._handle, self._handle, text(key, "key"), micros(timeout))
-        interruptible(lambda cancel: _decline(*arguments, cancel))

@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 from podlink._batch.decoding import decode_tensors
 from podlink._batch.encoding import CBatch, CTensor
+from podlink._dlpack import cuda
 from podlink._ffi.blocking import interruptible
 from podlink._ffi.handle import Handle, Resource, fetch_into
-from podlink._ffi.native import HANDLE, Sized, function
+from podlink._ffi.native import HANDLE, Sized, function, invalid
 from podlink._kv.registered import RegisteredTensors
 from podlink.errors import Code, Error
 
@@ -84,9 +85,11 @@ class Cache(Resource):
         self._closing = threading.RLock()
         self._registered = own
         self._tensors = own.arrays if own else _view_tensors(handle)
-        first = self._tensors[0]
         self._shape: tuple[int, ...]
-        self._shape, self._dtype = own.describe() if own else (first.shape, str(first.dtype))
+        if own:
+            self._shape, self._dtype = own.describe()
+        else:
+            self._shape, self._dtype = self._tensors[0].shape, str(self._tensors[0].dtype)
 
     @property
     def name(self) -> str | None:
@@ -104,7 +107,8 @@ class Cache(Resource):
     def tensors(self) -> list[Any]:
         """The memory itself. Each works with np.asarray and torch.from_dlpack.
 
-        For a cache on a GPU they are the tensors that were registered.
+        For a cache on a GPU they are the tensors that were registered. A region has the one that
+        was, or none for an address.
         """
         tensors = list(self._tensors)
         if self.closed:
@@ -124,6 +128,28 @@ class Cache(Resource):
     def __repr__(self) -> str:
         state = ", closed" * self.closed
         return f"<podlink.Cache {self._name!r} {self._dtype}{list(self._shape)}{state}>"
+
+
+def handle_of(cache: Cache, layers: range | None = None) -> int:
+    """Checks a `cache` argument, and that the layers still lie where they were registered."""
+    if not isinstance(cache, Cache):
+        raise invalid(f"cache must be a podlink.Cache, not a {type(cache).__name__}")
+    if (registered := cache._registered) is not None and registered.movable:
+        registered.check(cache.name, layers)
+    return cache._handle.value  # ctypes takes a number several times faster than a Handle
+
+
+def stream_for(registered: RegisteredTensors | None, stream: object) -> int:
+    """The handle for a `stream` argument."""
+    if stream is not None:
+        return cuda.stream_handle(stream)
+    return registered.current_stream() if registered is not None and registered.on_gpu else 0
+
+
+def stream_for_all(caches: list[Cache], stream: object) -> int:
+    """stream_for() the first cache that is on a GPU."""
+    on_gpu = (own for cache in caches if (own := cache._registered) is not None and own.on_gpu)
+    return stream_for(next(on_gpu, None), stream)
 
 
 def _view_tensors(cache: Handle) -> list[Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Callable, Generator
 from ctypes import POINTER, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any, NoReturn, cast
@@ -22,15 +23,10 @@ _abandon = Declaration(
 )
 _create_queue = function("PodlinkTransferQueueCreate", POINTER(HANDLE))
 _watch = function("PodlinkTransferQueueWatch", HANDLE, HANDLE)
-_take = function(
-    "PodlinkTransferQueueTake",
-    HANDLE,
-    c_int64,
-    HANDLE,
-    POINTER(HANDLE),
-    c_size_t,
-    POINTER(c_size_t),
-)
+_TAKING = (HANDLE, c_int64, HANDLE, POINTER(HANDLE), c_size_t, POINTER(c_size_t))
+_take = function("PodlinkTransferQueueTake", *_TAKING)
+# An empty queue is the usual answer, and an exception for it would cost several times the call.
+_take_now = Declaration("PodlinkTransferQueueTake", c_int32, *_TAKING, c_void_p)
 
 _RUNNING, _SUCCEEDED, _FAILED, _UNFENCED = range(4)
 _FENCE_MICROS = 100_000  # how long an interrupt waits for the peer of a push that it cancels
@@ -38,15 +34,18 @@ _UNREAD_STATE = c_int32()
 
 
 class Transfer:
-    """A pull or a push. It goes on even if this object is dropped, and can be awaited.
+    """A pull, a push, or a link, claim, decline or renewal that was started without waiting.
+
+    It goes on even if this object is dropped, and can be awaited.
 
     It has the methods of a coroutine. asyncio would wrap any other awaitable, and would not tell it
     of a cancellation that comes before the task's first step.
     """
 
-    __slots__ = ("_finalizer", "_handle", "_state")
+    __slots__ = ("__weakref__", "_finalizer", "_handle", "_result", "_state")
 
     _finalizer: Finalizer  # a Handle would cost as much as a small transfer
+    _result: Callable[[], Any]  # only if there is one
 
     def __init__(self, handle: int) -> None:
         self._handle = handle
@@ -87,6 +86,11 @@ class Transfer:
                 raise Error(Code.DEADLINE_EXCEEDED, message) from None
             raise
 
+    def result(self, timeout: float | None = None) -> Any:
+        """wait() that returns what `await` does: a link's Peer, a claim's counts, or else None."""
+        self.wait(timeout)
+        return self._result() if hasattr(self, "_result") else None
+
     def _cancel_when_dropped(self) -> None:
         state: Any = c_int32()
         state.kept = self._finalizer  # the handle is released only after the cancellation
@@ -108,9 +112,9 @@ class Transfer:
 
     # The coroutine keeps no state of its own, so any number of tasks may run it.
 
-    def __await__(self) -> Generator[Any, None, None]:
-        """Like wait(). Cancelling the task cancels the transfer, and waits for its fence."""
-        return cast("Generator[Any, None, None]", self)
+    def __await__(self) -> Generator[Any, None, Any]:
+        """Like result(). Cancelling the task cancels the transfer, and waits for its fence."""
+        return cast("Generator[Any, None, Any]", self)
 
     def send(self, value: None = None, /) -> Any:
         """For asyncio: gives a future to wait for, until the transfer has ended."""
@@ -120,8 +124,7 @@ class Transfer:
         except BaseException:
             self.close()
             raise
-        self.wait()
-        raise StopIteration
+        raise StopIteration(self.result())
 
     __next__ = send
 
@@ -156,25 +159,75 @@ class Transfer:
         return f"<podlink.Transfer {state}>"
 
 
-_DONE_AT_ONCE = Transfer(0)
+class Transfers:
+    """Starts the transfers of a node, and reports each once it has ended.
 
+    It refers to them weakly, so a program that never asks for the ended ones keeps nothing.
+    """
 
-def start(begin: Callable[..., None], *arguments: Any) -> Transfer:
-    """Calls a function whose last argument receives a transfer, which an interrupt cancels."""
-    out = HANDLE()
-    try:
-        begin(*arguments, out)
-        if not out:
-            return _DONE_AT_ONCE
-        transfer, owned = Transfer(out.value), HANDLE()
-        transfer._finalizer = releasing(owned)
-        owned.value = out.value  # no interrupt can come from here on
-        return transfer
-    except BaseException:
-        if out:
-            _abandon.bound(out, _FENCE_MICROS, 0, _UNREAD_STATE, None)
-            release.bound(out, None)
-        raise
+    def __init__(self) -> None:
+        # Each reference takes itself out of here when its transfer is dropped.
+        self._fresh: dict[weakref.ref[Transfer], None] = {}
+        self._forget = self._fresh.pop
+        self._watched: weakref.WeakValueDictionary[int, Transfer] = weakref.WeakValueDictionary()
+        self._ended: list[Transfer] = []  # outlasts an interrupt, as do the next two
+        self._taken: Any = None
+        self._count = c_size_t()
+        self._queue: Handle | None = None
+        self._lock = threading.Lock()
+
+    def start(self, begin: Callable[..., None], *arguments: Any) -> Transfer:
+        """Calls a function whose last argument receives a transfer, which an interrupt cancels."""
+        out = HANDLE()
+        try:
+            begin(*arguments, out)
+            transfer = Transfer(out.value)
+            self._fresh[weakref.ref(transfer, self._forget)] = None
+            if out:
+                owned = HANDLE()
+                transfer._finalizer = releasing(owned)
+                owned.value = out.value  # no interrupt can come from here on
+            return transfer
+        except BaseException:
+            if out:
+                _abandon.bound(out, _FENCE_MICROS, 0, _UNREAD_STATE, None)
+                release.bound(out, None)
+            transfer = None  # or the traceback would keep it listed
+            raise
+
+    def completed(self) -> list[Transfer]:
+        with self._lock:
+            for reference in list(self._fresh):
+                if (transfer := reference()) is not None:
+                    self._watch(transfer)
+                self._fresh.pop(reference, None)
+            while self._watched or self._count.value:
+                self._collect()
+                if not self._take():
+                    break
+            ended = list(dict.fromkeys(self._ended))  # an interrupt may have repeated one
+            self._ended = []
+            return ended
+
+    def _watch(self, transfer: Transfer) -> None:
+        if transfer._state != _RUNNING:
+            self._ended.append(transfer)
+            return
+        if self._queue is None:
+            self._taken, self._queue = (HANDLE * 256)(), Handle.create(_create_queue)
+        self._watched[transfer._handle] = transfer
+        _watch(self._queue, transfer._handle)
+
+    def _take(self) -> bool:
+        _take_now.bound(self._queue, 0, 0, self._taken, len(self._taken), self._count, None)
+        return self._count.value > 0
+
+    def _collect(self) -> None:
+        for handle in self._taken[: self._count.value]:
+            if (transfer := self._watched.get(handle)) is not None:
+                self._ended.append(transfer)
+                del self._watched[handle]
+        self._count.value = 0
 
 
 def _state_after(transfer: int, timeout: float | None) -> int:

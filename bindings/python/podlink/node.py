@@ -1,6 +1,7 @@
 """Nodes, and the links between them."""
 
 import ctypes
+import functools
 import os
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_uint64
 from typing import Any
@@ -9,9 +10,12 @@ from podlink._ffi.blocking import Draining, interruptible, micros
 from podlink._ffi.handle import CBytes, Handle, fetch_bytes, fetch_json
 from podlink._ffi.log import shared_log
 from podlink._ffi.native import HANDLE, Sized, function, integer, invalid, raw_function, text
+from podlink._kv.arguments import CTransferOptions, transfer_options
 from podlink.datasets import NodeDatasets
 from podlink.feeds import NodeFeeds
-from podlink.kv import NodeCaches, PeerCaches
+from podlink.kv import NodeCaches
+from podlink.kv_peer import PeerCaches
+from podlink.kv_transfer import Transfer, Transfers
 from podlink.master import NodeMaster, PeerFunctions
 from podlink.pod import NodePod
 
@@ -46,6 +50,10 @@ _remote_stats = function(
     "PodlinkNodeRemoteStats", HANDLE, c_char_p, c_int64, HANDLE, POINTER(CBytes)
 )
 _link = function("PodlinkNodeLink", HANDLE, c_char_p, c_int64, HANDLE, POINTER(HANDLE))
+_start_link = function(
+    "PodlinkNodeStartLink", HANDLE, c_char_p, POINTER(CTransferOptions), POINTER(HANDLE)
+)
+_linked_peer = function("PodlinkTransferPeer", HANDLE, POINTER(HANDLE))
 _check = function("PodlinkPeerCheck", HANDLE, c_int64, HANDLE)
 _reconnect = function("PodlinkPeerReconnect", HANDLE)
 _unlink = function("PodlinkPeerUnlink", HANDLE, c_bool, c_int64, HANDLE)
@@ -154,6 +162,7 @@ class Node(NodeFeeds, NodeDatasets, NodeCaches, NodeMaster, NodePod, Draining):
             options.cluster_id = ctypes.pointer(
                 c_uint64(integer(cluster_id, "cluster_id", 0, 2**64 - 1))
             )
+        self._transfers = Transfers()
         self._handle = Handle.create(_create, options)
         self._address = fetch_bytes(_address, self._handle).decode()
 
@@ -166,6 +175,14 @@ class Node(NodeFeeds, NodeDatasets, NodeCaches, NodeMaster, NodePod, Draining):
         """Links to the node at an address, and keeps trying while nothing listens there."""
         arguments = (self._handle, text(address, "address"), micros(timeout))
         return Peer(self, interruptible(lambda cancel: Handle.create(_link, *arguments, cancel)))
+
+    def start_link(self, address: str, timeout: float | None = 3.0) -> Transfer:
+        """link() that returns at once. Its result() is the Peer."""
+        encoded, options = text(address, "address"), transfer_options(timeout, 0)
+        transfer = self._transfers.start(_start_link, self._handle, encoded, options)
+        handle = transfer._handle
+        transfer._result = functools.cache(lambda: Peer(self, Handle.create(_linked_peer, handle)))
+        return transfer
 
     def stats(self) -> dict[str, Any]:
         """Links, services, counters and latency histograms, in a dict that json.dumps accepts."""
@@ -207,6 +224,7 @@ class Peer(PeerCaches, PeerFunctions):
 
     def __init__(self, node: Node, handle: Handle) -> None:
         self._node = node
+        self._start = node._transfers.start
         self._handle = handle
         self._address: str = self.stats()["address"]
 

@@ -154,19 +154,24 @@ func TestAReadIsCheckedAgainstTheRegions(t *testing.T) {
 	for _, w := range []way{streamedWay, fromDeviceWay} {
 		s := newScene(t, w, false, maxChunkBytes)
 		for name, tt := range map[string]struct {
-			runs []run
+			runs []row
 			want status.Code
 		}{
-			"past the end":      {[]run{{0, maxChunkBytes - 8, 9}}, status.OutOfRange},
-			"before the start":  {[]run{{0, -1, 1}}, status.OutOfRange},
-			"a region too many": {[]run{{regionCount, 0, 1}}, status.OutOfRange},
-			"too many bytes":    {[]run{{0, 0, maxChunkBytes}, {1, 0, 1}}, status.ResourceExhausted},
-			"too many runs":     {slices.Repeat([]run{{0, 0, 1}}, maxChunkRuns+1), status.InvalidArgument},
-			"nothing":           {nil, status.OK},
+			"past the end":                          {[]row{{0, maxChunkBytes - 8, 9, 1, 0}}, status.OutOfRange},
+			"before the start":                      {[]row{{0, -1, 1, 1, 0}}, status.OutOfRange},
+			"a region too many":                     {[]row{{regionCount, 0, 1, 1, 0}}, status.OutOfRange},
+			"too many bytes":                        {[]row{{0, 0, maxChunkBytes, 1, 0}, {1, 0, 1, 1, 0}}, status.ResourceExhausted},
+			"too many runs":                         {slices.Repeat([]row{{0, 0, 1, 1, 0}}, maxStridedRuns+1), status.InvalidArgument},
+			"too long a row":                        {[]row{{0, 0, 1, maxStridedRuns + 1, 2}}, status.ResourceExhausted},
+			"a row that ends outside":               {[]row{{0, 0, 1, 2, maxChunkBytes}}, status.OutOfRange},
+			"a stride that wraps":                   {[]row{{0, 0, 1, 5, 1 << 62}}, status.OutOfRange},
+			"a row that runs back before the start": {[]row{{0, 0, 1, 2, -8}}, status.OutOfRange},
+			"an empty row":                          {[]row{{0, 0, 1, 0, 8}}, status.OutOfRange},
+			"nothing":                               {nil, status.OK},
 		} {
 			var request readRequest
 			for _, r := range tt.runs {
-				request.add(r.region, r.offset, r.size)
+				request.add(r)
 			}
 			_, err := readMethod.Call(t.Context(), s.source.peer.session, request)
 			require.Equal(t, tt.want, status.CodeOf(err), "%s: %v", name, err)
@@ -179,14 +184,17 @@ func FuzzMessages(f *testing.F) {
 	const size = 64
 	o := &owner{regions: newRegions(f, nil, size)}
 	var request readRequest
-	request.add(1, 16, 32)
+	request.add(row{1, 16, 32, 1, 0})
+	request.add(row{0, 8, 4, 3, 16})
 	f.Add(testkit.Must(readMethod.Request.Encode(request)).Body)
 	f.Add(testkit.Must(exportMethod.Reply.Encode(Export{addresses: []uintptr{512, 512 + size}})).Body)
 	f.Fuzz(func(t *testing.T, record []byte) {
 		if request, err := readMethod.Request.Decode(rpc.Message{Body: record}); err == nil {
 			if total, err := request.check(o); err == nil {
 				for r := range request.all() {
-					total -= len(o.contents[r.region][r.offset : r.offset+r.size])
+					for _, piece := range (Place{r.region, r.offset, r.stride}).appendRuns(nil, o.list, r.size, r.count) {
+						total -= len(piece)
+					}
 				}
 				require.Zero(t, total)
 			}

@@ -22,6 +22,18 @@ func (p *Place) bytes(regions []memory.Region, run, size int) []byte {
 	return regions[p.Region].Bytes()[offset : offset+size]
 }
 
+// appendRuns lists runs in host memory, as one piece if they touch.
+func (p Place) appendRuns(list [][]byte, regions []memory.Region, size, count int) [][]byte {
+	if p.Stride == size {
+		size, count = size*count, 1
+	}
+	data := regions[p.Region].Bytes()
+	for offset := p.Offset; count > 0; offset, count = offset+p.Stride, count-1 {
+		list = append(list, data[offset:offset+size])
+	}
+	return list
+}
+
 // Plan lists the extents of a job. They lie inside their regions, and no byte is
 // written twice. A plan makes them on demand, since there may be millions.
 type Plan interface {
@@ -52,7 +64,7 @@ func (l List) Next(list []Extent, start, maxBytes, maxRuns int) (_ []Extent, end
 			if maxBytes == 0 || maxRuns == 0 {
 				return list, end
 			}
-			part := e.cut(skip, maxBytes, maxRuns)
+			part := e.Cut(skip, maxBytes, maxRuns)
 			list = append(list, part)
 			size := part.bytes()
 			skip, end, maxBytes, maxRuns = skip+size, end+size, maxBytes-size, maxRuns-part.Count
@@ -62,8 +74,8 @@ func (l List) Next(list []Extent, start, maxBytes, maxRuns int) (_ []Extent, end
 	return list, end
 }
 
-// cut returns the longest extent that starts skip bytes into e and keeps to the limits.
-func (e Extent) cut(skip, maxBytes, maxRuns int) Extent {
+// Cut returns the longest extent that starts skip bytes into e and keeps to the limits.
+func (e Extent) Cut(skip, maxBytes, maxRuns int) Extent {
 	run, within := skip/e.Size, skip%e.Size
 	e.From.Offset, e.To.Offset = e.From.offsetOf(run)+within, e.To.offsetOf(run)+within
 	if within > 0 || maxBytes < e.Size {

@@ -87,9 +87,9 @@ func (p *Peer) serveStaged(in *rpc.Incoming, request readRequest, granted Grante
 }
 
 func download(to []byte, request readRequest, granted Granted) error {
-	regions, spans := granted.Regions(), make([]memory.DeviceSpan, 0, len(request.runs)/runBytes)
+	regions, spans := granted.Regions(), make([]memory.DeviceSpan, 0, request.count)
 	for r := range request.all() {
-		spans = append(spans, regions[r.region].Span(r.offset, r.size, 1, 0))
+		spans = append(spans, regions[r.region].Span(r.offset, r.size, r.count, r.stride))
 	}
 	if !granted.Gate().Enter() {
 		return ErrRevoked

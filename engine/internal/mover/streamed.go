@@ -18,6 +18,8 @@ const (
 	minChunkBytes = 1 << 20
 	maxChunkBytes = 8 << 20
 	maxChunkRuns  = 2048
+	// maxStridedRuns takes its place with a peer that has rpc.FeatureStrides.
+	maxStridedRuns = 4000
 	// chunksInFlight is the most calls that one job has in flight.
 	chunksInFlight = 4
 )
@@ -34,20 +36,23 @@ type chunk struct {
 
 var spareChunks = sync.Pool{New: func() any { return new(chunk) }}
 
-func nextChunk(job *Job, c *cursor) (_ *chunk, more bool) {
+func (m streamed) nextChunk(job *Job, c *cursor) (_ *chunk, more bool) {
 	if c.left() == 0 {
 		return nil, false
 	}
 	size := min(max(c.left()/chunksInFlight/minChunkBytes, 1)*minChunkBytes, maxChunkBytes)
 	next := spareChunks.Get().(*chunk)
-	next.extents = c.next(next.extents, size, maxChunkRuns)
-	next.request, next.into = readRequest{job.Grant.ID, next.request.runs[:0]}, fabric.NewPieces()
+	next.request, next.into = readRequest{grantID: job.Grant.ID, rows: next.request.rows[:0]}, fabric.NewPieces()
+	if m.session.Has(rpc.FeatureStrides) {
+		next.extents = c.next(next.extents, size, maxStridedRuns)
+		next.request.addRows(next.extents)
+	} else {
+		next.extents = c.next(next.extents, size, maxChunkRuns)
+		next.request.addRuns(next.extents)
+	}
 	for i := range next.extents {
 		e := &next.extents[i]
-		for run := range e.Count {
-			next.request.add(e.From.Region, e.From.offsetOf(run), e.Size)
-			next.into.List = append(next.into.List, job.hostRun(e, run))
-		}
+		next.into.List = e.To.appendRuns(next.into.List, job.To, e.Size, e.Count)
 	}
 	return next, true
 }
@@ -57,7 +62,7 @@ func (streamed) Supports(to memory.Device) bool { return to == nil }
 func (m streamed) Start(ctx context.Context, job *Job, done func(error)) {
 	c, gate := newCursor(job.Plan), job.Gate
 	startWindow(ctx, chunksInFlight,
-		func() (*chunk, bool) { return nextChunk(job, &c) },
+		func() (*chunk, bool) { return m.nextChunk(job, &c) },
 		func(ctx context.Context, next *chunk, done func(error)) { m.ask(ctx, next, gate, done) },
 		done)
 }

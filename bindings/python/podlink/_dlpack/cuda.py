@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from podlink import _dlpack
@@ -21,10 +21,11 @@ _NO_STREAM = 2**64 - 1
 
 @dataclasses.dataclass(frozen=True)
 class DeviceTensor:
-    """A dense tensor on a GPU. Its memory lasts while `kept` does."""
+    """A tensor on a GPU. Its memory lasts while `kept` does."""
 
     address: int
     shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # in bytes, or None if it is dense
     code: int
     writable: bool
     kept: object
@@ -58,9 +59,9 @@ def describe(value: Any) -> DeviceTensor:
 def _from_torch(value: Any) -> DeviceTensor:
     # Not through DLPack, which torch refuses unless the tensor is on the current device.
     tensor = frameworks.plain_torch(value, in_place=True, cuda=True)
-    shape = tuple(tensor.shape)
-    _check_dense(shape, tensor.stride())
-    return DeviceTensor(tensor.data_ptr(), shape, dtypes.parse(tensor.dtype), True, tensor)
+    code = dtypes.parse(tensor.dtype)
+    strides = _in_bytes(tensor.stride(), code)
+    return DeviceTensor(tensor.data_ptr(), tuple(tensor.shape), strides, code, True, tensor)
 
 
 def _from_dlpack(value: Any) -> DeviceTensor:
@@ -73,19 +74,16 @@ def _from_dlpack(value: Any) -> DeviceTensor:
     shape = tuple(tensor.shape[: tensor.ndim])
     if tensor.lanes != 1:
         raise ValueError(f"its type has {tensor.lanes} lanes, but only 1 is supported")
-    if tensor.strides:
-        _check_dense(shape, tuple(tensor.strides[: tensor.ndim]))
+    strides = _in_bytes(tensor.strides[: tensor.ndim], tensor.code) if tensor.strides else None
     flags = _dlpack.flags_in(capsule)
     writable = flags is not None and not flags & _READ_ONLY  # as NumPy decides
     # A capsule that nobody consumes gives its tensor back when it is dropped.
     address = (tensor.data or 0) + tensor.byte_offset
-    return DeviceTensor(address, shape, tensor.code, writable, capsule)
+    return DeviceTensor(address, shape, strides, tensor.code, writable, capsule)
 
 
-def _check_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
-    for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
-        if size > 1 and 0 not in shape and stride != math.prod(shape[axis + 1 :]):
-            raise ValueError(f"with shape {shape} and strides {strides} it is not dense")
+def _in_bytes(strides: Iterable[int], code: int) -> tuple[int, ...]:
+    return tuple(stride * (code >> 8) // 8 for stride in strides)
 
 
 def current_stream_of(value: Any) -> Callable[[], int]:

@@ -11,13 +11,14 @@ from podlink import _dlpack
 from podlink._dlpack import dtypes
 from podlink._ffi.blocking import micros
 from podlink._ffi.interrupts import is_interrupt
-from podlink._ffi.native import Sized, invalid, text
+from podlink._ffi.native import Sized, integer, invalid, text
 from podlink.errors import Code, Error
 
 Blocks = Any  # integers: a list, a range, a NumPy array or a tensor in host memory
 Ranges = Any  # rows of three integers: a list of them, or a NumPy array
 
 _MAX_LIST_BLOCKS = 1 << 20
+_MAX_READERS = 1 << 16
 _INT64 = np.dtype(np.int64)
 _SHORT_LIST = 512  # up to here a copy costs less than finding an array's address
 
@@ -33,6 +34,8 @@ class CTransferOptions(Sized):
         ("keep_hold", c_bool),
         ("no_handle_if_done", c_bool),
         ("stream", c_size_t),
+        ("readers", c_int32),
+        ("early", c_bool),
     ]
 
 
@@ -79,7 +82,7 @@ def range_list(ranges: Ranges) -> tuple[Any, int]:
     try:
         found = np.asarray(ranges)
         if not len(found):
-            return None, 0
+            return b"", 0
     except (TypeError, ValueError) as error:
         if is_interrupt(error):
             raise
@@ -98,7 +101,13 @@ def nonempty(value: str, name: str) -> bytes:
     raise invalid(f"{name} is empty")
 
 
-def _layers(layers: range | None, name: str) -> tuple[int, int]:
+def lease_micros(lease: float) -> int:
+    if (lease_us := micros(lease, "lease")) <= 0:
+        raise invalid(f"lease must be finite and above 0, not {lease!r}")
+    return lease_us
+
+
+def layer_range(layers: range | None, name: str) -> tuple[int, int]:
     if layers is None:
         return 0, 0
     if not isinstance(layers, range) or layers.step != 1 or not layers:
@@ -115,6 +124,8 @@ def transfer_options(
     remote_layers: range | None = None,
     tag: str | None = None,
     keep: bool = False,
+    readers: int = 1,
+    early: bool = False,
 ) -> CTransferOptions:
     options = CTransferOptions(
         timeout_us=micros(timeout) or 1,
@@ -122,9 +133,13 @@ def transfer_options(
         keep_hold=bool(keep),
         no_handle_if_done=True,
         stream=stream,
+        readers=integer(readers, "readers", 1, _MAX_READERS),
+        early=bool(early),
     )
-    options.first_layer, options.end_layer = _layers(layers, "layers")
-    options.remote_first_layer, options.remote_end_layer = _layers(remote_layers, "remote_layers")
+    options.first_layer, options.end_layer = layer_range(layers, "layers")
+    options.remote_first_layer, options.remote_end_layer = layer_range(
+        remote_layers, "remote_layers"
+    )
     return options
 
 

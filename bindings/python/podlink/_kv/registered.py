@@ -1,6 +1,7 @@
 """The caller's own tensors, as Node.register_cache takes them."""
 
 import ctypes
+import math
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -31,12 +32,36 @@ class RegisteredTensors:
         self.on_gpu = bool(values) and cuda.is_cuda(values[0])
         self.current_stream = cuda.current_stream_of(values[0]) if self.on_gpu else int
         self.writable = True
+        self.layout: tuple[tuple[int, ...], str] | None = None  # for a region
         self._pins: list[object] = []
+        self._strides: list[tuple[int, ...]] = []
         # For each index, the torch tensor and the one that it is a view of, by their identity.
         self._places: list[dict[int, _Place]] = []
         described = [self._add(index, value) for index, value in enumerate(values)]
         self.described = (CTensor * len(described))(*described)
         self.movable = _distinct(self._places)
+
+    def strides(self) -> tuple[int, ...]:
+        """In bytes, or none if the tensors are dense. The engine refuses tensors that differ."""
+        kinds = {(tuple(t.shape[: t.rank]), t.dtype) for t in self.described}
+        if len(kinds) != 1 or not self.described[0].data_bytes:
+            return ()
+        [(shape, code)] = kinds
+        dense = tuple(math.prod(shape[axis + 1 :]) * (code >> 8) // 8 for axis in range(len(shape)))
+
+        def plain(strides: tuple[int, ...]) -> tuple[int, ...]:
+            """An axis with one index may have any stride."""
+            axes = zip(shape, strides or dense, dense, strict=True)
+            return tuple(stride if size > 1 else usual for size, stride, usual in axes)
+
+        first, *others = map(plain, self._strides)
+        for index, strides in enumerate(others, 1):
+            if strides != first:
+                raise invalid(
+                    f"tensor {index} has strides of {strides} bytes, but tensor 0 has {first};"
+                    " register them as two caches"
+                )
+        return () if first == dense else first
 
     def _add(self, index: int, value: Any) -> CTensor:
         try:
@@ -62,12 +87,14 @@ class RegisteredTensors:
         tensor.kept = found
         self.arrays.append(value)
         self._pins.append(found)
+        self._strides.append(found.strides or ())
         self.writable &= found.writable
         return tensor
 
     def _add_in_host(self, value: Any) -> CTensor:
-        tensor = describe_tensor(value, in_place=True)
+        tensor = describe_tensor(value, in_place=True, strided=True)
         array = tensor.kept
+        self._strides.append(array.strides)
         self.arrays.append(typed(array, tensor.dtype))
         if _dlpack.is_torch(value):
             self.writable &= frameworks.torch_can_write(value)
@@ -79,6 +106,8 @@ class RegisteredTensors:
 
     def describe(self) -> tuple[tuple[int, ...], str]:
         """The shape and the dtype of each tensor."""
+        if self.layout is not None:
+            return self.layout
         first = self.described[0]
         return tuple(first.shape[: first.rank]), dtypes.name_of(first.dtype)
 
@@ -95,6 +124,18 @@ class RegisteredTensors:
                     " registered, as after set_() or an assignment to .data; close the cache and"
                     " register it again",
                 )
+
+
+def region_tensor(memory: Any) -> object:
+    """A tensor for an array, a tensor or any other buffer."""
+    if hasattr(memory, "__dlpack__"):
+        return memory
+    try:
+        return np.frombuffer(memory, np.uint8)
+    except (TypeError, ValueError, BufferError) as error:
+        if is_interrupt(error):
+            raise
+        raise invalid(f"a region is a dense array, tensor or buffer: {error}") from None
 
 
 def _distinct(places: list[dict[int, _Place]]) -> Collection[_Place]:
