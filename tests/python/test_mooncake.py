@@ -13,7 +13,7 @@ from helpers import TIMEOUT, counter, eventually, own_network, raises, run, unus
 from processes import Process
 
 import podlink
-from podlink.mooncake import TransferEngine, _batch
+from podlink.mooncake import TransferEngine, _batch, _regions
 
 SIZE = 1 << 20
 FAILED, NOT_REGISTERED, OVERLAPPED = -1, -3, -7
@@ -333,6 +333,13 @@ def test_memory_of_another_device_is_refused(side, refused):
     assert side.engine.register_memory(side.base, 100, "cpu:0") == 0
 
 
+def test_memory_that_the_npu_driver_has_mapped_is_refused(side, tmp_path, monkeypatch, refused):
+    mapped = np.memmap(driver := tmp_path / "davinci_manager", mode="w+", shape=4096)
+    monkeypatch.setattr(_regions, "_NPU_DRIVER", bytes(driver))
+    refused(side.engine.register_memory(mapped.ctypes.data + 4095, 1), "are an NPU's")
+    assert side.register([(0, 100)]) == 0
+
+
 def test_the_peer_changes_its_regions(pair, fabric, way, refused):
     near, far = pair(far_regions=[(0, 100)], fabric=fabric)
     check_moves(near, far, way, [(0, 0, 100)])
@@ -363,13 +370,14 @@ def test_a_peer_that_restarts_with_the_same_addresses(stack, fabric, way, refuse
     check_moves(near, far, way, [(0, 0, 100)])
 
 
-def test_a_dead_peer_fails_only_its_own_transfers(stack, fabric, way, refused):
-    near = Side(fabric=fabric, peer_timeout=1.0)
+def test_a_dead_peer_fails_only_its_own_transfers(stack, fabric, refused):
+    near = Side(fabric=fabric, peer_timeout=5.0)
     with Far() as dead:
-        check_moves(near, dead, way, [(0, 0, 100)])
-    refused(near.move(way, dead, [(0, 0, 100)]), dead.name)
+        check_moves(near, dead, "write", [(0, 0, 100)])
+    refused(near.move("read", dead, [(0, 0, 100)]), f"read from {dead.name!r}")
+    refused(near.move("write", dead, [(0, 0, 100)]), f"write to {dead.name!r}")
     eventually(lambda: near.stats()["links"][0]["state"] == "lost")
-    check_moves(near, far := stack.enter_context(Far()), way, [(0, 0, 100)])
+    check_moves(near, far := stack.enter_context(Far()), "write", [(0, 0, 100)])
     eventually(lambda: [link["address"] for link in near.stats()["links"]] == [far.name])
 
 

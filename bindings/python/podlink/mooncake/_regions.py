@@ -8,6 +8,7 @@ import contextlib
 import re
 import secrets
 import threading
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ NO_STREAM = -1  # Mooncake's callers synchronize, and must not queue behind the 
 _NAME = re.compile(r"mooncake (0x[0-9a-f]{1,15}) \w+")
 _ADDRESS_LIMIT = 1 << 60  # above every process's memory, and far enough from an overflow
 _REGION = np.dtype([("start", np.uint64), ("size", np.uint64), ("cache", object)])
+_NPU_DRIVER = b" /dev/davinci"
 _NO_OTHER_MEMORY = "podlink reaches host memory and NVIDIA GPUs, but not an Ascend NPU's memory"
 
 
@@ -82,6 +84,7 @@ class OwnRegions:
         for address, size in wanted:
             if not size or address + size > _ADDRESS_LIMIT:
                 raise invalid(f"{_describe(address, size)} are no region of memory")
+        _check_not_on_npu(wanted)
         with self._changing, contextlib.ExitStack() as undo:
             self._with([(*region, None) for region in wanted]).check_no_overlap()
             added = [(*each, undo.enter_context(self._open(*each, devices))) for each in wanted]
@@ -129,6 +132,16 @@ def _devices_for(location: str) -> tuple[str | None, ...]:
         case "cuda":
             return ("cuda",)
     raise invalid(f"location is {location!r}, not '*', 'cpu:N' or 'cuda:N'. {_NO_OTHER_MEMORY}")
+
+
+def _check_not_on_npu(regions: list[tuple[int, int]]) -> None:
+    """Ascend's driver maps its addresses into the process, where they may pass for the host's."""
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        if _NPU_DRIVER in line:
+            low, high = (int(bound, 16) for bound in line.split()[0].split(b"-"))
+            for address, size in regions:
+                if address < high and low < address + size:
+                    raise invalid(f"{_describe(address, size)} are an NPU's. {_NO_OTHER_MEMORY}")
 
 
 def _describe(address: int, size: int) -> str:
