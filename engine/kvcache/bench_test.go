@@ -7,6 +7,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"podlink/engine/kvcache"
+	"podlink/engine/tensor"
 )
 
 func cpuSeconds() float64 {
@@ -24,20 +27,46 @@ func BenchmarkPull(b *testing.B) {
 				p := newPair(b, map[bool]string{false: "shm", true: "tcp"}[path == "streamed"], path != "mapped")
 				near, _, remote := p.caches(b, bytesLayout(1, poolBytes/blockBytes, blockBytes))
 				request := near.everything()
-				request.RemoteBlocks = firstBlocks(poolBytes / blockBytes)
-				for _, list := range [][]int64{request.LocalBlocks, request.RemoteBlocks} {
-					rand.Shuffle(len(list), func(i, j int) { list[i], list[j] = list[j], list[i] })
-				}
-				require.NoError(b, outcome(remote.Pull(request)))
-				b.SetBytes(poolBytes)
-				before := cpuSeconds()
-				for b.Loop() {
-					require.NoError(b, outcome(remote.Pull(request)))
-				}
-				b.ReportMetric((cpuSeconds()-before)/(float64(b.N)*poolBytes/1e9), "CPU-s/GB")
+				request.LocalBlocks, request.RemoteBlocks = shuffledBlocks(poolBytes/blockBytes), shuffledBlocks(poolBytes/blockBytes)
+				measure(b, poolBytes, func() error { return outcome(remote.Pull(request)) })
 			})
 		}
 	}
+}
+
+// BenchmarkPullHalfTheHeads has runs of 256 bytes in the source. Compare it with 4KiB above.
+func BenchmarkPullHalfTheHeads(b *testing.B) {
+	const blocks, tokens, runBytes = 1 << 15, 16, 256
+	for _, path := range []string{"mapped", "cross_process", "streamed"} {
+		b.Run(path, func(b *testing.B) {
+			p := newPair(b, map[bool]string{false: "shm", true: "tcp"}[path == "streamed"], path != "mapped")
+			withHeads := func(heads int64) kvcache.Layout {
+				return kvcache.Layout{Tensors: 1, DType: tensor.Uint8, Shape: []int64{blocks, tokens, heads, runBytes}}
+			}
+			p.addCache(b, p.far, "kv", withHeads(2), kvcache.ReadWrite)
+			part := kvcache.Part{
+				Local: p.addCache(b, p.near, "", withHeads(1), kvcache.ReadWrite).Cache, Remote: p.remote(b, "kv"),
+				LocalBlocks: shuffledBlocks(blocks), RemoteBlocks: shuffledBlocks(blocks), RemoteSlice: []kvcache.Slice{kvcache.WholeAxis, {Stop: 1}},
+			}
+			measure(b, blocks*tokens*runBytes, func() error { return outcome(p.near.Caches().PullParts([]kvcache.Part{part}, kvcache.Options{})) })
+		})
+	}
+}
+
+func shuffledBlocks(n int) []int64 {
+	list := firstBlocks(n)
+	rand.Shuffle(n, func(i, j int) { list[i], list[j] = list[j], list[i] })
+	return list
+}
+
+func measure(b *testing.B, bytes int64, pull func() error) {
+	require.NoError(b, pull())
+	b.SetBytes(bytes)
+	before := cpuSeconds()
+	for b.Loop() {
+		require.NoError(b, pull())
+	}
+	b.ReportMetric((cpuSeconds()-before)/(float64(b.N)*float64(bytes)/1e9), "CPU-s/GB")
 }
 
 func BenchmarkPullOneBlock(b *testing.B) {

@@ -111,12 +111,12 @@ func layoutAt[A any](layout Layout, addresses []A) (Layout, error) {
 // release may be nil. Peers can reach the tensors once the cache is added to a service, so
 // the host's own work on them must have finished by then.
 func WrapDevice(layout Layout, device memory.Device, addresses []memory.DeviceAddress, release func()) (*Cache, error) {
+	if device == nil {
+		return nil, status.Errorf(status.InvalidArgument, "the device is nil; use Wrap for host memory")
+	}
 	layout, err := layoutAt(layout, addresses)
 	if err != nil {
 		return nil, err
-	}
-	if device == nil {
-		return nil, status.Errorf(status.InvalidArgument, "the device is nil; use Wrap for host memory")
 	}
 	if err := checkApart(addresses, layout); err != nil {
 		return nil, err

@@ -5,7 +5,6 @@ import (
 	"sync"
 
 	"golang.org/x/sync/semaphore"
-	"golang.org/x/sys/unix"
 
 	"podlink/engine/cores"
 	"podlink/engine/memory"
@@ -16,8 +15,8 @@ const (
 	// stepBytes bounds how long a fence waits, and is the most that is copied on a
 	// caller's thread.
 	stepBytes = 512 << 10
-	// stepRuns keeps a step within one vectored system call.
-	stepRuns = 1020
+	// stepRuns bounds a step's lists, and lets runs of 256 bytes fill it.
+	stepRuns = 2048
 )
 
 // copiers lets all the jobs of the process take turns on its cores.
@@ -43,9 +42,7 @@ type step struct {
 	jobBytes int
 
 	moves   []memory.Move
-	local   []unix.Iovec
-	remote  []unix.RemoteIovec
-	grantID uint64
+	vectors vectors
 }
 
 var spareSteps = sync.Pool{New: func() any { return new(step) }}
