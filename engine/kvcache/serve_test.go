@@ -124,13 +124,21 @@ func FuzzMessages(f *testing.F) {
 	f.Add(testkit.Must(pushMethod.Request.Encode(offer{grant: e.grant.Grant, plan: plan{from: list, to: list}})).Body)
 	ranges := testkit.Must(newRangeList([]Range{{3, 60, 50}, {0, 0, 9}}))
 	f.Add(testkit.Must(pushRangesMethod.Request.Encode(offer{grant: e.grant.Grant, plan: plan{ranges: ranges}})).Body)
+	list.slice = []Slice{{Start: 9, Stop: 2, Step: -3}}
+	f.Add(testkit.Must(pushSlicesMethod.Request.Encode(offer{grant: e.grant.Grant, plan: plan{from: list, to: list}})).Body)
+	strided := testkit.Must(small.WithStrides([]int64{-1, 8}))
+	f.Add(testkit.Must(openMethod.Reply.Encode(opened{Description: Description{Layout: strided}, grant: e.grant.Grant})).Body)
+	f.Add(testkit.Must(renewMethod.Request.Encode(renewal{[]string{"r"}, time.Hour})).Body)
 	f.Add([]byte("\x01\x03\x00\x00\x00tag"))
 	f.Fuzz(func(t *testing.T, record []byte) {
 		if o, ok := decode(openMethod.Reply, record); ok {
 			require.NoError(t, o.check())
+			require.GreaterOrEqual(t, o.spanBytes(), o.TensorBytes())
 		}
 		_, _ = decode(claimMethod.Reply, record)
-		for _, layout := range []call.Layout[offer]{pushMethod.Request, pushRangesMethod.Request} {
+		_, _ = decode(claimAllMethod.Reply, record)
+		_, _ = decode(claimAllMethod.Request, record) // its handler may wait
+		for _, layout := range []call.Layout[offer]{pushMethod.Request, pushRangesMethod.Request, pushSlicesMethod.Request} {
 			if o, ok := decode(layout, record); ok && o.plan.to.checkNoRepeats() == nil && o.plan.fit(small, small) == nil {
 				total := 0
 				for end := 0; end < o.plan.Bytes(); {
@@ -144,6 +152,7 @@ func FuzzMessages(f *testing.F) {
 		}
 		for _, method := range []string{
 			findMethod.Name, openMethod.Name, closedMethod.Name, claimMethod.Name, settleMethod.Name, declineMethod.Name, notifyMethod.Name,
+			declineSharedMethod.Name, renewMethod.Name,
 		} {
 			for _, body := range [][]byte{record, append(id[:8:8], record...)} {
 				reply, err := p.session.Call(t.Context(), rpc.Request{Method: method, Message: rpc.Message{Body: body}})
