@@ -18,8 +18,8 @@ from unittest import mock
 
 MODULES = {
     "podlink": "[feeds](feeds.md), [KV caches](kv-cache.md), [holds](kv-holds.md), "
-    "[links](links.md), [masters](master.md), [pods](pod.md), the [response cache](response-cache.md) and "
-    "[task runners](task-runners.md)",
+    "[links](links.md), [masters](master.md), [pods](pod.md), "
+    "the [response cache](response-cache.md) and [task runners](task-runners.md)",
     "podlink.torch": "[frameworks](frameworks.md) and the [recipes](recipes.md)",
     "podlink.tf": "the [recipes](recipes.md#keras-and-tfdata)",
     "podlink.prometheus": "[monitoring](monitoring.md)",

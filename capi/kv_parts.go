@@ -17,8 +17,8 @@ func importParts(first *C.PodlinkTransferPart, count C.size_t) []kvcache.Part {
 	parts := make([]kvcache.Part, count)
 	for i := range parts {
 		size := len(sizedBytes(first, "parts"))
-		if size%int(unsafe.Alignof(*first)) != 0 {
-			refuse("parts has struct_size %d, which is not the size of a whole struct", size)
+		if i > 0 && size%int(unsafe.Alignof(*first)) != 0 {
+			refuse("parts has struct_size %d, which the items of an array cannot have", size)
 		}
 		in := (*C.PodlinkTransferPart)(unsafe.Add(unsafe.Pointer(first), i*size))
 		if in.struct_size != first.struct_size {

@@ -2,8 +2,6 @@ package kvcache
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -168,16 +166,6 @@ func (t *Transfer) fit() error {
 	return err
 }
 
-// eachPart moves the parts side by side. After a failure it stops the others, and waits for them.
-func (t *Transfer) eachPart(ctx context.Context, move func(context.Context, *part) error) error {
-	if len(t.parts) == 1 {
-		return move(ctx, t.parts[0])
-	}
-	return mover.InWindow(ctx, partsInFlight, len(t.parts), func(ctx context.Context, i int) error {
-		return t.blame(i, move(ctx, t.parts[i]))
-	})
-}
-
 // partError is the failure of one part among several.
 type partError struct {
 	index int
@@ -192,12 +180,4 @@ func (t *Transfer) blame(index int, err error) error {
 		return err
 	}
 	return &partError{index, err}
-}
-
-// blamed returns the index of the part that an error is about, or else 0.
-func blamed(err error) int {
-	if e, found := errors.AsType[*partError](err); found {
-		return e.index
-	}
-	return 0
 }

@@ -25,7 +25,7 @@ var (
 	notifyMethod = call.Method[notice, call.None]{Name: "kv.notify", Request: codeNotice}
 	// pushRangesMethod is a method of its own, so that an older peer refuses it by name.
 	pushRangesMethod = call.Method[offer, call.None]{Name: "kv.push_ranges", Request: codeRangeOffer}
-	pushSlicesMethod = call.Method[offer, call.None]{Name: "kv.push_slices", Request: codeSliceOffer}
+	pushPartsMethod  = call.Method[[]offer, call.None]{Name: "kv.push_parts", Request: codeOffers}
 
 	claimMethod   = call.Method[string, claim]{Name: "kv.claim", Request: call.Rest[string], Reply: codeClaim, Repeatable: true}
 	settleMethod  = call.Method[settlement, call.None]{Name: "kv.settle", Request: codeSettlement}
@@ -106,7 +106,18 @@ func codeRangeOffer(c *call.Coder, o *offer) {
 	}
 }
 
-func codeSliceOffer(c *call.Coder, o *offer) {
+func codeOffers(c *call.Coder, offers *[]offer) {
+	if call.List(c, offers, MaxParts, 2*8, codePartOffer); len(*offers) == 0 {
+		c.Failf("a push has no part")
+	}
+}
+
+func codePartOffer(c *call.Coder, o *offer) {
+	inRanges := o.plan.ranges != nil
+	if call.Bool(c, &inRanges); inRanges {
+		codeRangeOffer(c, o)
+		return
+	}
 	codeOffer(c, o)
 	for _, s := range []*side{&o.plan.from, &o.plan.to} {
 		call.List(c, &s.slice, maxSlices, 3*8+1, codeSlice)

@@ -79,15 +79,22 @@ func (t *Transfer) startShortPull() {
 	})
 }
 
-// read copies the plans' bytes from their sources.
+// read copies the parts side by side. After a failure it stops the others, and waits for them.
 func (t *Transfer) read(ctx context.Context) error {
-	return t.eachPart(ctx, func(ctx context.Context, p *part) error {
-		job := p.newJob()
-		if p.source.CopyNow(job) {
-			return nil
-		}
-		return recognizeClosed(p.source.Copy(ctx, job))
+	if len(t.parts) == 1 {
+		return t.parts[0].read(ctx)
+	}
+	return mover.InWindow(ctx, partsInFlight, len(t.parts), func(ctx context.Context, i int) error {
+		return t.blame(i, t.parts[i].read(ctx))
 	})
+}
+
+func (p *part) read(ctx context.Context) error {
+	job := p.newJob()
+	if p.source.CopyNow(job) {
+		return nil
+	}
+	return recognizeClosed(p.source.Copy(ctx, job))
 }
 
 func (p *part) newJob() *mover.Job {

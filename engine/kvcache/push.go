@@ -36,12 +36,7 @@ func (s *Service) PushParts(parts []Part, options Options) (*Transfer, error) {
 	}
 	tag := options.Tag
 	t.runNamed(func(ctx context.Context) error {
-		err := t.eachPart(ctx, t.push)
-		if t.unfenced.Load() {
-			s.meters.unfenced.Add(1)
-			return status.Errorf(status.CodeOf(err), "%w; the peer has not confirmed the end, so it may still store the bytes that it had begun to fetch", err)
-		}
-		if err != nil {
+		if err := t.push(ctx); err != nil {
 			return err
 		}
 		// Only this side knows that the blocks stayed as they were until the end.
@@ -51,39 +46,63 @@ func (s *Service) PushParts(parts []Part, options Options) (*Transfer, error) {
 	return t, nil
 }
 
-func (t *Transfer) push(ctx context.Context, p *part) error {
+// offerParts grants the peer each part's blocks. Even if it fails, the caller revokes them.
+func (t *Transfer) offerParts(to *rpc.Session) (offers []offer, revoke func(), err error) {
+	s, grants, sessions := t.service, make([]grant, len(t.parts)), []*rpc.Session{to}
+	for i, p := range t.parts {
+		grants[i] = grant{entry: p.entry, part: p.plan.from, ranges: p.plan.ranges, sessions: sessions}
+		grants[i].part.blocks = slices.Clone(p.plan.from.blocks) // a late read may look at them after the transfer
+	}
+	revoke = func() {
+		s.mu.Lock()
+		for i := range grants {
+			s.revoke(&grants[i])
+		}
+		s.mu.Unlock()
+		for i := range grants {
+			grants[i].gate.Close()
+		}
+	}
+	offers = make([]offer, len(grants))
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for i, p := range t.parts {
+		if err := s.issue(&grants[i]); err != nil {
+			return nil, revoke, err
+		}
+		offers[i] = offer{destination: p.source.grant.ID, source: p.entry.grant.ID, grant: grants[i].Grant, plan: p.plan}
+	}
+	return offers, revoke, nil
+}
+
+// startOffers uses the oldest method that can carry them.
+func startOffers(to *rpc.Session, offers []offer, done func(call.None, error)) call.Pending {
+	switch first := &offers[0]; {
+	case len(offers) > 1 || first.plan.sliced():
+		return pushPartsMethod.Start(to, offers, call.Options{}, done)
+	case first.plan.ranges != nil:
+		return pushRangesMethod.Start(to, *first, call.Options{}, done)
+	default:
+		return pushMethod.Start(to, *first, call.Options{}, done)
+	}
+}
+
+func (t *Transfer) push(ctx context.Context) error {
 	if ctx.Err() != nil {
 		return status.FromContext(ctx)
 	}
-	s, destination, session := t.service, p.source, p.source.partner.session
-	if err := destination.partner.movers.CheckAlive(); err != nil {
+	partner := t.parts[0].source.partner
+	if err := partner.movers.CheckAlive(); err != nil {
 		return err
 	}
-	g := &grant{entry: p.entry, part: p.plan.from, ranges: p.plan.ranges, sessions: []*rpc.Session{session}}
-	g.part.blocks = slices.Clone(g.part.blocks) // a late read may look at them after the transfer
-	s.mu.Lock()
-	err := s.issue(g)
-	s.mu.Unlock()
+	session := partner.session
+	offers, revoke, err := t.offerParts(session)
+	defer revoke()
 	if err != nil {
 		return err
 	}
-	revoke := func() {
-		s.mu.Lock()
-		s.revoke(g)
-		s.mu.Unlock()
-		g.gate.Close()
-	}
-	defer revoke()
-
-	o := offer{destination: destination.grant.ID, source: p.entry.grant.ID, grant: g.Grant, plan: p.plan}
 	answer := make(chan error, 1)
-	method := &pushMethod
-	if o.plan.ranges != nil {
-		method = &pushRangesMethod
-	} else if o.plan.sliced() {
-		method = &pushSlicesMethod
-	}
-	pending := method.Start(session, o, call.Options{}, func(_ call.None, err error) { answer <- err })
+	pending := startOffers(session, offers, func(_ call.None, err error) { answer <- err })
 	select {
 	case err = <-answer:
 	case <-ctx.Done():
@@ -110,22 +129,39 @@ func (t *Transfer) push(ctx context.Context, p *part) error {
 
 func (t *Transfer) leaveUnfenced(cause error) error {
 	t.unfenced.Store(true)
-	return cause
+	t.service.meters.unfenced.Add(1)
+	return status.Errorf(status.CodeOf(cause), "%w; the peer has not confirmed the end, so it may still store the bytes that it had begun to fetch", cause)
 }
 
-// servePush answers only once the blocks are fenced. That answer is the confirmation
-// that a push which has ended early waits for.
 func (s *Service) servePush(ctx context.Context, from *rpc.Session, o offer) (call.None, error) {
-	t, p, err := s.acceptOffer(&o, from)
+	return s.servePushParts(ctx, from, []offer{o})
+}
+
+// servePushParts answers only once the blocks are fenced. That answer is the confirmation
+// that a push which has ended early waits for.
+func (s *Service) servePushParts(ctx context.Context, from *rpc.Session, offers []offer) (call.None, error) {
+	pusher, err := s.partnerFor(from)
 	if err != nil {
 		return call.None{}, err
 	}
+	t := new(Transfer)
+	t.init(s, receiving, len(offers), explainToPusher)
+	for i, p := range t.parts {
+		if err := p.accept(s, &offers[i], from); err != nil {
+			return call.None{}, err
+		}
+	}
+	if err := t.admit(); err != nil {
+		return call.None{}, t.explain(err)
+	}
 	defer context.AfterFunc(ctx, func() { t.abort(status.FromContext(ctx)) })()
 	t.run(func(ctx context.Context) (err error) {
-		if t.only.source, err = p.open(ctx, o.source, o.grant.ID); err == nil {
-			err = t.fit()
+		for i, p := range t.parts {
+			if p.source, err = pusher.open(ctx, offers[i].source, p.grant.ID); err != nil {
+				return err
+			}
 		}
-		if err != nil {
+		if err := t.fit(); err != nil {
 			return err
 		}
 		return t.read(ctx)
@@ -133,30 +169,18 @@ func (s *Service) servePush(ctx context.Context, from *rpc.Session, o offer) (ca
 	return call.None{}, t.Err()
 }
 
-func (s *Service) acceptOffer(o *offer, from *rpc.Session) (*Transfer, *partner, error) {
-	p, err := s.partnerFor(from)
-	if err != nil {
-		return nil, nil, err
-	}
+func (p *part) accept(s *Service, o *offer, from *rpc.Session) error {
 	s.mu.Lock()
 	g, err := s.granted(o.destination, from)
 	s.mu.Unlock()
 	if err != nil {
-		return nil, nil, err
+		return err
 	}
 	if !g.writable() {
-		return nil, nil, errReadOnly
+		return errReadOnly
 	}
-	if err := o.plan.to.checkNoRepeats(); err != nil {
-		return nil, nil, err
-	}
-	t := new(Transfer)
-	t.init(s, receiving, 1, explainToPusher)
-	t.only.entry, t.only.plan, t.only.grant, t.only.gate.Parent = g.entry, o.plan, o.grant, &g.entry.cache.gate
-	if err := t.admit(); err != nil {
-		return nil, nil, t.explain(err)
-	}
-	return t, p, nil
+	p.entry, p.plan, p.grant, p.gate.Parent = g.entry, o.plan, o.grant, &g.entry.cache.gate
+	return o.plan.to.checkNoRepeats()
 }
 
 // explainToPusher words an error for the peer, whose remote cache is our local one.

@@ -109,7 +109,12 @@ func (s *Service) prepare(d direction, parts []Part, options Options) (*Transfer
 		for i := range parts {
 			remotes[i] = parts[i].Remote
 		}
-		explain = func(err error) error { return remotes[blamed(err)].explainers[d](err) }
+		explain = func(err error) error {
+			if blamed, found := errors.AsType[*partError](err); found {
+				return remotes[blamed.index].explainers[d](err)
+			}
+			return remotes[0].explain(fmt.Sprintf("%s %d parts, the first with", directionNames[d], len(remotes)), err)
+		}
 	}
 	t, err := s.newTransfer(d, parts, options, explain)
 	if err != nil {

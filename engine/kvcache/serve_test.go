@@ -125,7 +125,7 @@ func FuzzMessages(f *testing.F) {
 	ranges := testkit.Must(newRangeList([]Range{{3, 60, 50}, {0, 0, 9}}))
 	f.Add(testkit.Must(pushRangesMethod.Request.Encode(offer{grant: e.grant.Grant, plan: plan{ranges: ranges}})).Body)
 	list.slice = []Slice{{Start: 9, Stop: 2, Step: -3}}
-	f.Add(testkit.Must(pushSlicesMethod.Request.Encode(offer{grant: e.grant.Grant, plan: plan{from: list, to: list}})).Body)
+	f.Add(testkit.Must(pushPartsMethod.Request.Encode([]offer{{grant: e.grant.Grant, plan: plan{from: list, to: list}}})).Body)
 	strided := testkit.Must(small.WithStrides([]int64{-1, 8}))
 	f.Add(testkit.Must(openMethod.Reply.Encode(opened{Description: Description{Layout: strided}, grant: e.grant.Grant})).Body)
 	f.Add(testkit.Must(renewMethod.Request.Encode(renewal{[]string{"r"}, time.Hour})).Body)
@@ -138,8 +138,17 @@ func FuzzMessages(f *testing.F) {
 		_, _ = decode(claimMethod.Reply, record)
 		_, _ = decode(claimAllMethod.Reply, record)
 		_, _ = decode(claimAllMethod.Request, record) // its handler may wait
-		for _, layout := range []call.Layout[offer]{pushMethod.Request, pushRangesMethod.Request, pushSlicesMethod.Request} {
-			if o, ok := decode(layout, record); ok && o.plan.to.checkNoRepeats() == nil && o.plan.fit(small, small) == nil {
+		offers, ok := decode(pushPartsMethod.Request, record)
+		if !ok {
+			offers = nil
+		}
+		for _, layout := range []call.Layout[offer]{pushMethod.Request, pushRangesMethod.Request} {
+			if o, ok := decode(layout, record); ok {
+				offers = append(offers, o)
+			}
+		}
+		for _, o := range offers {
+			if o.plan.to.checkNoRepeats() == nil && o.plan.fit(small, small) == nil {
 				total := 0
 				for end := 0; end < o.plan.Bytes(); {
 					var extents []mover.Extent

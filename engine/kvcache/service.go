@@ -98,7 +98,7 @@ func NewService(hub *rpc.Hub) *Service {
 	closedMethod.Serve(hub, s.serveClosed)
 	pushMethod.ServeBlocking(hub, s.servePush)
 	pushRangesMethod.ServeBlocking(hub, s.servePush)
-	pushSlicesMethod.ServeBlocking(hub, s.servePush)
+	pushPartsMethod.ServeBlocking(hub, s.servePushParts)
 	notifyMethod.ServeInline(hub, s.serveNotify)
 	claimMethod.Serve(hub, s.serveClaim)
 	claimAllMethod.Serve(hub, s.serveClaimAll)

@@ -6,18 +6,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from ctypes import (
-    POINTER,
-    Structure,
-    c_bool,
-    c_char_p,
-    c_int32,
-    c_int64,
-    c_size_t,
-    c_uint16,
-    c_void_p,
-    cast,
-)
+from ctypes import POINTER, Structure, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_uint16
 from typing import Any
 
 from podlink._batch.encoding import CTensor
@@ -47,7 +36,7 @@ class _CacheOptions(Sized):
 
 
 class _Held(Structure):
-    _fields_ = [("cache", HANDLE), ("blocks", c_void_p), ("count", c_size_t)]
+    _fields_ = [("cache", HANDLE), ("blocks", c_char_p), ("count", c_size_t)]
 
 
 class _HoldOptions(Sized):
@@ -222,8 +211,10 @@ class NodeCaches(Resource):
         if isinstance(cache, Mapping) and blocks is not None:
             raise invalid("the dict gives each cache's blocks, so pass the lease as lease=")
         pairs = list(cache.items()) if isinstance(cache, Mapping) else [(cache, blocks)]
-        lists = [(handle_of(each), *block_list(listed, "blocks")) for each, listed in pairs]
-        held = (_Held * len(lists))(*[_Held(h, cast(at, c_void_p), n) for h, at, n in lists])
+        held = (_Held * len(pairs))()
+        for out, (each, listed) in zip(held, pairs, strict=True):
+            out.cache = handle_of(each)
+            out.blocks, out.count = block_list(listed, "blocks", copy=True)
         options = _HoldOptions(
             peer=0 if peer is None else peer._handle.value,
             stream=stream_for_all([each for each, _ in pairs], stream),

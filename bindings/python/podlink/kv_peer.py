@@ -18,9 +18,8 @@ from podlink._kv.arguments import (
     range_list,
     transfer_options,
 )
-from podlink._kv.parts import CPart, listed_parts, part_array
 from podlink.kv_cache import Cache, CacheInfo, handle_of, stream_for, stream_for_all
-from podlink.kv_part import Part
+from podlink.kv_part import CPart, Part, listed_parts, part_array
 from podlink.kv_transfer import Transfer
 
 _MAX_RANK = 64

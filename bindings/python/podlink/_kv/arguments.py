@@ -39,8 +39,11 @@ class CTransferOptions(Sized):
     ]
 
 
-def block_list(blocks: Blocks, name: str) -> tuple[Any, int]:
-    """Returns a list of block numbers as an argument for C, and its length."""
+def block_list(blocks: Blocks, name: str, copy: bool = False) -> tuple[Any, int]:
+    """Returns a list of block numbers as an argument for C, and its length.
+
+    With `copy` that is always bytes, which a struct keeps alive.
+    """
     if type(blocks) is list and blocks and type(blocks[0]) is int:
         try:
             return array.array("q", blocks).tobytes(), len(blocks)
@@ -48,7 +51,7 @@ def block_list(blocks: Blocks, name: str) -> tuple[Any, int]:
             pass  # the slow path below reports what is wrong
     if type(blocks) is not np.ndarray or blocks.dtype is not _INT64 or blocks.ndim != 1:
         blocks = _as_int64(blocks, name)
-    if len(blocks) <= _SHORT_LIST:
+    if len(blocks) <= _SHORT_LIST or copy:
         return blocks.tobytes(), len(blocks)
     return np.ascontiguousarray(blocks).ctypes.data_as(c_void_p), len(blocks)
 
@@ -77,8 +80,8 @@ def _as_int64(blocks: Blocks, name: str) -> Any:
     return found.astype(_INT64)
 
 
-def range_list(ranges: Ranges) -> tuple[Any, int]:
-    """Returns byte ranges as an argument for C, and their number."""
+def range_list(ranges: Ranges, copy: bool = False) -> tuple[Any, int]:
+    """Returns byte ranges as an argument for C, and their number. `copy` is as in block_list."""
     try:
         found = np.asarray(ranges)
         if not len(found):
@@ -92,7 +95,8 @@ def range_list(ranges: Ranges) -> tuple[Any, int]:
             "ranges must have rows of three integers: source offset, destination offset and bytes;"
             f" it has dtype {found.dtype} and shape {found.shape}"
         )
-    return np.ascontiguousarray(found, _INT64).ctypes.data_as(c_void_p), len(found)
+    found = np.ascontiguousarray(found, _INT64)
+    return found.tobytes() if copy else found.ctypes.data_as(c_void_p), len(found)
 
 
 def nonempty(value: str, name: str) -> bytes:
