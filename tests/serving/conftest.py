@@ -16,6 +16,7 @@ if not is_isolated():
 os.environ.update(
     SETTINGS,
     PYTHONPATH=os.pathsep.join([_PLUGIN, os.environ["PYTHONPATH"]]),
+    TORCH_COMPILE_DISABLE="1",  # even an eager instance would run a C++ compiler, for minutes
     VLLM_CACHE_ROOT=str(ROOT / "out" / "vllm-cache"),
     VLLM_CPU_OMP_THREADS_BIND="nobind",
     VLLM_HOST_IP="127.0.0.1",

@@ -12,6 +12,8 @@ _START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 
 
 class PlainCpu(CpuPlatform):
+    plain_kv_pages = True  # tells the connector that it may split a block between its tokens
+
     @classmethod
     def get_cpu_architecture(cls):
         return CpuArchEnum.OTHER  # selects the model runner that needs no Triton
