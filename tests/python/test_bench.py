@@ -1,8 +1,9 @@
-"""The benchmark's arithmetic, its reading of traces, and its comparison of two trees."""
+"""The benchmark's arithmetic, its jobs, its reading of traces, and its comparison of two trees."""
 
 import gzip
 import importlib
 
+import numpy as np
 import pytest
 from helpers import ROOT
 
@@ -34,6 +35,31 @@ def test_a_comparison_times_each_tree_only_on_its_own_library(load, tmp_path, mo
     assert (ratio.of, ratio.against, ratio.at_most) == ("new", "old", 1.11)
     with pytest.raises(RuntimeError, match=f"should run the library of {tmp_path}"):
         compare.measure({"new": compare.ROOT, "empty": tmp_path}, 1, *work)
+
+
+def test_half_the_heads_are_the_runs_that_numpy_selects(load):
+    layers = load("kv.layers")
+    job = layers.HalfHeads(layers.HEAD_BYTES, layers.TENSORS * 3 * layers.PAGE_TOKENS, seed=1)
+    runs = np.arange(layers.POOL_BYTES // layers.HEAD_BYTES)
+    wide, narrow = (runs.reshape(layers.TENSORS, -1, layers.PAGE_TOKENS, heads) for heads in (2, 1))
+    (far, near), (source, destination) = job.pages(), job.lists()
+    assert len(source) == job.count
+    assert np.array_equal(source, wide[:, far, :, 1:].ravel())
+    assert np.array_equal(destination, narrow[:, near].ravel())
+
+
+@pytest.mark.parametrize(
+    ("suite", "only", "contenders"),
+    [
+        ("kv_slices", "tcp", {"podlink tcp", "podlink tcp, whole blocks"}),
+        ("mooncake", "16 tokens", {"podlink.mooncake shm", "podlink.mooncake tcp"}),
+    ],
+)
+def test_a_suite_checks_podlinks_bytes_and_says_why_a_peer_is_absent(load, suite, only, contenders):
+    settings = load("harness").Settings(quick=True, only=only, exposed="no network namespace")
+    (row,) = load(f"suite_{suite}").run(settings)
+    assert set(row.figures) == contenders
+    assert "did not run" in row.notes[0]
 
 
 @pytest.mark.parametrize(

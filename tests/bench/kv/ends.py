@@ -61,6 +61,12 @@ def new_pool():
     return np.frombuffer(pool, np.uint8)
 
 
+def remarks_of(node):
+    """What podlink has to say about the path that it took."""
+    fell_back = node.stats()["metrics"]["counters"]["kv_fallbacks_total"]
+    return ["process_vm_readv is forbidden here, so podlink used a socket"] if fell_back else []
+
+
 class End:
     """The near end starts transfers, and the far end only serves.
 
@@ -157,8 +163,7 @@ class Podlink(End):
         self.peer.pull("kv", far, self.cache, near, TIMEOUT).wait()
 
     def remarks(self):
-        fell_back = self.node.stats()["metrics"]["counters"]["kv_fallbacks_total"]
-        return ["process_vm_readv is forbidden here, so podlink used a socket"] if fell_back else []
+        return remarks_of(self.node)
 
 
 class Mooncake(End):

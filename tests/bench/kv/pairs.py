@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from harness import HERE, Process, Row, Sample, Settings, awake, compile_c, cpu_seconds, freeze
 
@@ -116,7 +116,12 @@ class Pair:
 
     def run(self, method: str, count: int, *arguments: object):
         """Returns what the near end's method gives, and the CPU seconds that both ends used."""
-        job = Job(self._block_bytes, count, next(self._seeds), self._push)
+        return self._run(method, self._job(Job, self._block_bytes, count), *arguments)
+
+    def _job(self, kind: type[Job], block_bytes: int, count: int) -> Job:
+        return kind(block_bytes, count, next(self._seeds), self._push)
+
+    def _run(self, method: str, job: Job, *arguments: object):
         with self.awake():
             self.far.call("assist", job, method != "move")
             before = cpu_seconds(self.near.pid, self.far.pid)
@@ -131,8 +136,11 @@ class Pair:
             return self.near.call("remarks")
 
     def move(self, count: int) -> Sample:
-        (_, seconds), used = self.run("move", count)
-        nbytes = count * self._block_bytes
+        return self.move_as(Job, self._block_bytes, count * self._block_bytes)
+
+    def move_as(self, kind: type[Job], block_bytes: int, nbytes: int) -> Sample:
+        """Moves the blocks that this kind of job chooses."""
+        (_, seconds), used = self._run("move", self._job(kind, block_bytes, nbytes // block_bytes))
         return Sample(nbytes / seconds / 1e9, used, nbytes)
 
 
@@ -154,7 +162,7 @@ def prepare(pairs: dict[str, Pair], notes: list[str], block_bytes: int, push: bo
 
 @contextlib.contextmanager
 def started(
-    settings: Settings, names: Iterable[str]
+    settings: Settings, names: Iterable[str], contenders: Mapping[str, Contender] = CONTENDERS
 ) -> Iterator[tuple[dict[str, Pair], list[str]]]:
     """Starts those contenders that can run here, and gives notes on the others."""
     compile_c(HERE / "kv" / "raw.c", "-O3", "-shared", "-fPIC")
@@ -163,7 +171,7 @@ def started(
     pairs, notes = {}, []
     with contextlib.ExitStack() as stack:
         for name in names:
-            contender = CONTENDERS[name]
+            contender = contenders[name]
             reason = contender.module and settings.why_not(contender.module)
             try:
                 if not reason:
