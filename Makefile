@@ -62,9 +62,6 @@ out/venv/.has-%: pyproject.toml out/venv/.has-pip
 demo: $(LIBRARY) $(call packages,demo)
 	$(RUN_PYTHON) -m podlink.demo $(if $(DATA),--data '$(DATA)')
 
-bench: $(LIBRARY) $(call packages,bench)
-	$(RUN_PYTHON) tests/bench/run.py $(if $(TRACE),--trace '$(TRACE)')
-
 compare: $(LIBRARY) $(call packages,test)
 	$(RUN_PYTHON) tests/bench/compare.py '$(REV)'
 
@@ -102,6 +99,9 @@ out/tests/c/%: tests/c/$$(notdir $$*)_test.c $(wildcard tests/c/*.h) $(HEADERS) 
 	$(CC) -std=gnu11 -O1 -g $(WARNINGS) $(SANITIZE_$(*D)) -pthread -Iinclude $< -o $@ $(LINK_PODLINK)
 
 -include $(wildcard build/*.mk)
+
+bench: $(LIBRARY) $(call packages,bench) $(if $(TRACE),,$(SERVING_PACKAGES))
+	SERVING_VENV='$(SERVING_VENV)' $(RUN_PYTHON) tests/bench/run.py $(if $(TRACE),--trace '$(TRACE)')
 
 format: $(call packages,lint)
 	$(GO) fmt ./...
