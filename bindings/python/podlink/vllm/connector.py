@@ -11,8 +11,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from podlink.vllm.config import Settings, refuse_unsupported
+from podlink.vllm.decode import Decode
 from podlink.vllm.messages import Handshake, Orders
 from podlink.vllm.metrics import Prometheus, Stats, logger
+from podlink.vllm.prefill import Prefill
 from podlink.vllm.scheduler import SchedulerSide
 from podlink.vllm.worker import WorkerSide
 
@@ -30,8 +32,10 @@ class PodlinkConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         refuse_unsupported(vllm_config)
         self._side: SchedulerSide | WorkerSide | None = None
         if role == KVConnectorRole.SCHEDULER:
-            side = SchedulerSide(self._settings, vllm_config, kv_cache_config)
-            self._side = self._scheduler = side
+            self._side = self._scheduler = SchedulerSide(vllm_config, kv_cache_config)
+            lookahead = vllm_config.num_hash_lookahead_tokens
+            self._prefill = Prefill(self._scheduler, self._settings.lease, lookahead)
+            self._decode = Decode(self._scheduler)
             if self._settings.secret is not None:
                 logger.warning(
                     "vLLM logs its configuration, and with it podlink's secret. Set PODLINK_SECRET"
@@ -61,49 +65,52 @@ class PodlinkConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._scheduler.bind(kv_cache_manager)
+        self._scheduler.manager = kv_cache_manager
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, Handshake]) -> None:
         self._scheduler.meet(metadata)
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduler.arrive(request)
+        self._decode.arrive(request)  # first, since it removes parameters that are not a dict
+        self._prefill.arrive(request)
 
     def may_load_async(self, request: Any) -> bool:
-        return self._scheduler.may_load(request)
+        return self._decode.may_load(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.tokens_to_load(request, num_computed_tokens)
+        tokens = self._decode.tokens_to_load(request, num_computed_tokens)
         return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> Any:
         return self._kv_cache_config.transfer_group_ids
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.allocated(request, blocks, num_external_tokens)
+        self._decode.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
         return self._scheduler.take_orders()
 
     def has_pending_push_work(self) -> bool:
         """Makes a paused engine take one step, so that its workers hear of a new arrival."""
-        return self._scheduler.has_orders()
+        return not self._scheduler.orders.is_empty()
 
     def update_connector_output(self, connector_output: Any) -> None:
         if finished := connector_output.finished_recving:
-            self._scheduler.loads_ended(finished, connector_output.failed_recving)
+            self._decode.loads_ended(finished, connector_output.failed_recving)
 
     def request_finished(
         self, request: Any, block_ids: list[int]
     ) -> tuple[bool, dict[str, Any] | None]:
-        return self._scheduler.finish(request, [block_ids])
+        return self.request_finished_all_groups(request, (block_ids,))
 
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        return self._scheduler.finish(request, block_ids)
+        self._decode.finish(request.request_id)
+        params = self._prefill.finish(request, block_ids)
+        return params is not None, params
 
     # In a worker
 

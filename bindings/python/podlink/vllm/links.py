@@ -1,9 +1,11 @@
 """A decode worker's links to prefill workers, made without waiting."""
 
+import functools
 import threading
 import time
 
 from podlink.errors import Error
+from podlink.kv_transfer import Transfer
 from podlink.node import Node, Peer
 
 _UNUSED_SECONDS = 300.0
@@ -13,7 +15,8 @@ class Link:
     """One attempt to link, and the peer that came of it."""
 
     def __init__(self, node: Node, address: str, timeout: float) -> None:
-        self._attempt = node.start_link(address, timeout)
+        self._start = functools.partial(node.start_link, address, timeout)
+        self._attempt: Transfer | None = None
         self._lock = threading.Lock()
         self._peer: Peer | None = None
         self.used = time.monotonic()
@@ -21,6 +24,8 @@ class Link:
     def peer(self) -> Peer | None:
         """None while the attempt lasts. Raises Error if it has failed."""
         with self._lock:
+            if self._attempt is None:  # here, since a bad address fails at once
+                self._attempt = self._start()
             if self._peer is None and self._attempt.done():
                 self._peer = self._attempt.result()
             return self._peer
