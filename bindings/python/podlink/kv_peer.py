@@ -314,9 +314,7 @@ class PeerCaches(Resource):
         """
         options = transfer_options(timeout, 0, early=wait)
         node, peer, name = self._node._handle, self._handle, text(key, "key")
-        transfer = self._start(_start_claim, node, peer, name, options)
-        transfer._result = functools.partial(_count_held, transfer._handle)
-        return transfer
+        return self._start(_start_claim, node, peer, name, options, result=_count_held)
 
     def decline(
         self, key: str, timeout: float | None = 3.0, *, readers: int = 1, remember: bool = False

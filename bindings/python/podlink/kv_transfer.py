@@ -45,7 +45,7 @@ class Transfer:
     __slots__ = ("__weakref__", "_finalizer", "_handle", "_result", "_state")
 
     _finalizer: Finalizer  # a Handle would cost as much as a small transfer
-    _result: Callable[[], Any]  # only if there is one
+    _result: Callable[[int], Any]  # takes the handle; set only if there is a result
 
     def __init__(self, handle: int) -> None:
         self._handle = handle
@@ -89,7 +89,7 @@ class Transfer:
     def result(self, timeout: float | None = None) -> Any:
         """wait() that returns what `await` does: a link's Peer, a claim's counts, or else None."""
         self.wait(timeout)
-        return self._result() if hasattr(self, "_result") else None
+        return self._result(self._handle) if hasattr(self, "_result") else None
 
     def _cancel_when_dropped(self) -> None:
         state: Any = c_int32()
@@ -176,7 +176,12 @@ class Transfers:
         self._queue: Handle | None = None
         self._lock = threading.Lock()
 
-    def start(self, begin: Callable[..., None], *arguments: Any) -> Transfer:
+    def start(
+        self,
+        begin: Callable[..., None],
+        *arguments: Any,
+        result: Callable[[int], Any] | None = None,
+    ) -> Transfer:
         """Calls a function whose last argument receives a transfer, which an interrupt cancels."""
         out = HANDLE()
         try:
@@ -184,6 +189,8 @@ class Transfers:
             transfer = Transfer(out.value)
             self._fresh[weakref.ref(transfer, self._forget)] = None
             if out:
+                if result is not None:
+                    transfer._result = result
                 owned = HANDLE()
                 transfer._finalizer = releasing(owned)
                 owned.value = out.value  # no interrupt can come from here on

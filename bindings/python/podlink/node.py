@@ -179,10 +179,8 @@ class Node(NodeFeeds, NodeDatasets, NodeCaches, NodeMaster, NodePod, Draining):
     def start_link(self, address: str, timeout: float | None = 3.0) -> Transfer:
         """link() that returns at once. Its result() is the Peer."""
         encoded, options = text(address, "address"), transfer_options(timeout, 0)
-        transfer = self._transfers.start(_start_link, self._handle, encoded, options)
-        handle = transfer._handle
-        transfer._result = functools.cache(lambda: Peer(self, Handle.create(_linked_peer, handle)))
-        return transfer
+        peer = functools.cache(lambda linking: Peer(self, Handle.create(_linked_peer, linking)))
+        return self._transfers.start(_start_link, self._handle, encoded, options, result=peer)
 
     def stats(self) -> dict[str, Any]:
         """Links, services, counters and latency histograms, in a dict that json.dumps accepts."""
