@@ -84,6 +84,22 @@ class Attention:
             assert not cache[torch.unique(slots // kernel_block)].isnan().any()
 
 
+class Ring(Attention):
+    """Keeps a request's latest tokens in its one block."""
+
+    def config(self, *arguments):
+        return managers.CircularBufferManager.layer_config(super().config(*arguments).spec)
+
+    def forward(self, layer, cache, spec, table, history, start, rank, width, zeroed):
+        _, _, size, content = cache.shape
+        cells = _share(self.heads, rank, width)[:, None] * content + torch.arange(content)
+        ring, right = cache[table[0]], _values(layer, history[:, None, None], cells, cache.dtype)
+        for position in range(max(0, start - size), start):
+            assert torch.equal(ring[:, position % size], right[position])
+        for position in range(start, len(history)):
+            ring[:, position % size] = right[position]
+
+
 @dataclass
 class Mamba:
     kind: str = "MAMBA2"

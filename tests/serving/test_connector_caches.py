@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from connector_engines import cluster, new_prompt  # noqa: F401
-from connector_layers import DENSE, RECURRENT, WINDOWED, Attention, Mamba
+from connector_layers import DENSE, RECURRENT, WINDOWED, Attention, Mamba, Ring
 from helpers import counter
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.platforms import current_platform
@@ -114,6 +114,12 @@ def test_states_at_unequal_widths(cluster, either_conv_layout, state):
     engines = [cluster.engine([state, Attention()], width=width) for width in (1, 2, 4)]
     for prefill, decode in itertools.permutations(engines, 2):
         cluster.serve(prefill, decode, new_prompt(40))
+
+
+def test_a_ring_buffer(cluster):
+    prefill, decode = (cluster.engine([Ring(), Attention()], width=width) for width in (1, 2))
+    for length in (5, 70):
+        cluster.serve(prefill, decode, new_prompt(length))
 
 
 def test_states_without_prefix_caching(cluster):

@@ -8,6 +8,7 @@ import pytest
 from connector_engines import cluster, new_prompt  # noqa: F401
 from connector_layers import DENSE, RECURRENT, WINDOWED
 from helpers import counter, eventually, free_port
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.sched.interface import PauseState
 
 import podlink
@@ -15,7 +16,7 @@ import podlink
 # ruff: noqa: F811
 
 PROMPT = new_prompt(70)
-LEASE = 1.5
+LEASE = 3
 either_policy = pytest.mark.parametrize("policy", ["fail", "recompute"])
 each_width = pytest.mark.parametrize("widths", [(1, 1), (1, 2), (2, 1), (2, 4)], ids=str)
 
@@ -324,6 +325,17 @@ def test_prompt_logprobs_need_the_whole_prompt_computed(cluster, layers):
 def test_a_prefill_that_is_asked_for_several_tokens(cluster, layers):
     prefill, decode = cluster.pair(layers, overlapping=True)
     assert cluster.decode(decode, PROMPT, cluster.prefill(prefill, PROMPT, tokens=30)) == 1
+
+
+def test_a_prompt_that_ends_in_an_image_is_not_cut(cluster):
+    prefill, decode = cluster.pair(RECURRENT)
+    image = MultiModalFeatureSpec(None, "image", "its hash", PlaceholderRange(60, 10))
+    name = prefill.add(PROMPT, {"do_remote_decode": True}, tokens=1, mm_features=[image])
+    request = prefill.scheduler.requests[name]
+    assert request.num_tokens == len(PROMPT)
+    request.mm_features = []  # these layers have no encoder
+    params = cluster.finish(prefill, name).kv_transfer_params
+    assert cluster.decode(decode, PROMPT, params) == len(PROMPT)
 
 
 def test_sleep_and_waking(cluster):

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import torch
+from certificates import tls_options
 from connector_engines import cluster, new_prompt  # noqa: F401
 from connector_layers import DENSE, RECURRENT, WINDOWED, Attention, Mamba
-from helpers import free_port
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.single_type_kv_cache_manager import CrossAttentionManager
 
@@ -171,18 +171,26 @@ def test_the_two_roles(cluster):
 
 
 def test_secrets(cluster, monkeypatch):
-    prefill = cluster.engine(secret="the right one, long enough", lease=1)
+    prefill = cluster.engine(secret="the right one, long enough")
     stranger = cluster.engine(secret="a wrong one, long enough")
     assert "Set PODLINK_SECRET" in cluster.log
-    assert cluster.decode(stranger, PROMPT, cluster.prefill(prefill, PROMPT)) is None
-    monkeypatch.setenv("PODLINK_SECRET", "the right one, long enough")
     params = cluster.prefill(prefill, PROMPT)
+    assert cluster.decode(stranger, PROMPT, params) is None
+    monkeypatch.setenv("PODLINK_SECRET", "the right one, long enough")
     assert cluster.decode(cluster.engine(), PROMPT, params) == 1
     assert "long enough" not in cluster.log + json.dumps(params)
 
 
+def test_tls(cluster, tmp_path):
+    files = {key: str(path) for key, path in tls_options(tmp_path, "job", "job").items()}
+    prefill = cluster.engine(fabric="tcp", **files)
+    params = cluster.prefill(prefill, PROMPT)
+    assert cluster.decode(cluster.engine(fabric="tcp", peer_timeout=1), PROMPT, params) is None
+    assert cluster.decode(cluster.engine(fabric="tcp", **files), PROMPT, params) == 1
+
+
 def test_addresses(cluster, monkeypatch):
-    port = free_port()
+    port = 17000  # free in the tests' namespace, and below those that the system gives out
     second_replica = setting("parallel_config", data_parallel_index=1)
     params = cluster.prefill(cluster.engine(width=2, port=port, lease=0.1), PROMPT)
     assert params["do_remote_prefill"] is True
