@@ -9,7 +9,7 @@ from typing import Any
 from podlink._ffi.native import invalid
 from podlink.errors import Code, Error
 from podlink.vllm import groups
-from podlink.vllm.layout import TOKEN_AXIS, Layout, check_match
+from podlink.vllm.layout import Layout, check_match
 from podlink.vllm.messages import Load, Span
 from podlink.vllm.metrics import logger
 from podlink.vllm.scheduler import SchedulerSide
@@ -132,29 +132,19 @@ class Decode:
 
     def _spans(self, ticket: Ticket, blocks: Any, tokens: int) -> list[Span]:
         """The blocks to load, if the holds have every token that the model will look at."""
-        if self._side.stops_early and tokens != ticket.tokens:
+        side, own = self._side, self._side.workers[0].layout
+        if side.stops_early and tokens != ticket.tokens:
             raise invalid(f"vLLM wants the state after {tokens} tokens, not {ticket.tokens}")
-        pairs = zip(
-            self._side.groups,
-            self._side.config.select_transfer_block_ids(blocks.blocks),
-            strict=True,
-        )
+        pairs = zip(side.groups, side.config.select_transfer_block_ids(blocks.blocks), strict=True)
         spans = [groups.wanted_span(group, table, tokens) for group, table in pairs]
-        own = self._side.workers[0].layout
-        for source, target in zip(
-            _matching(ticket.layout, own).caches, _matching(own, own).caches, strict=True
-        ):
-            group, span = self._side.groups[target.group], spans[target.group]
-            first, count = ticket.spans[target.group]
+        theirs, ours = _matching(ticket.layout, own), _matching(own, own)
+        for source, target in zip(theirs.caches, ours.caches, strict=True):
+            span, (first, count) = spans[target.group], ticket.spans[target.group]
             if target.paged:
-                managers = self._side.manager.coordinator.single_type_managers
-                manager = managers[self._side.config.transfer_group_ids[target.group]]
-                start = max(span.first * group.block_size, manager.get_num_skipped_tokens(tokens))
-                theirs, ours = (c.split * c.shape[TOKEN_AXIS] for c in (source, target))
-                size = theirs * group.block_size // ours
-                whole = start >= tokens or (
-                    first * size <= start and (first + count) * size >= tokens
-                )
+                own_size = side.groups[target.group].block_size
+                size = own_size * source.block_length // target.block_length
+                start = max(span.first * own_size, side.skipped_tokens(target.group, tokens))
+                whole = start >= tokens or first * size <= start < tokens <= (first + count) * size
             else:
                 whole = count == len(span.blocks) == 1
             if not whole:

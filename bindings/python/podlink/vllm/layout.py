@@ -29,6 +29,11 @@ class CacheLayout:
     rank_axis: int
     stretches: tuple[int, ...]
 
+    @property
+    def block_length(self) -> int:
+        """Of a block of the scheduler, along TOKEN_AXIS."""
+        return self.split * self.shape[TOKEN_AXIS]
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -61,8 +61,7 @@ def rank_cuts(
 
 def token_span(cache: CacheLayout, first: int, count: int) -> range:
     """The positions along the token axis that these blocks of a request's table cover."""
-    size = cache.split * cache.shape[TOKEN_AXIS]
-    return range(first * size, (first + count) * size)
+    return range(first * cache.block_length, (first + count) * cache.block_length)
 
 
 def token_runs(

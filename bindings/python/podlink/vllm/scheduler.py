@@ -29,6 +29,11 @@ class SchedulerSide:
         if not all(isinstance(worker, Handshake) for worker in self.workers):
             raise unsupported("a MultiConnector in which another connector shakes hands too")
 
+    def skipped_tokens(self, group: int, computed: int) -> int:
+        """How many of a request's first tokens the group's layers no longer look at."""
+        managers = self.manager.coordinator.single_type_managers
+        return int(managers[self.config.transfer_group_ids[group]].get_num_skipped_tokens(computed))
+
     def take_orders(self) -> Orders:
         orders, self.orders = self.orders, Orders()
         return orders
