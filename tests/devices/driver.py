@@ -131,7 +131,33 @@ def _give_back(device, symbol, handle):
         call(symbol, handle)
 
 
-class DeviceArray:
+class _Exported:
+    """DLPack for device memory at `address`."""
+
+    strides = None
+
+    def __dlpack_device__(self):
+        return (_DLPACK_CUDA, self.device)
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        if stream == 0:
+            raise BufferError("DLPack forbids stream 0 for CUDA")
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a DeviceArray is exported only in place")
+        # NumPy builds the capsule, whose deleter is then C and keeps this array alive.
+        capsule = np.asarray(_AsIfOnHost(self)).__dlpack__(
+            **({"max_version": max_version} if max_version else {})
+        )
+        name = _capsule_name(capsule)
+        tensor = _capsule_pointer(capsule, name) + _DLPACK_TENSOR_AT[name]
+        fields = _DLTensorStart.from_address(tensor)
+        fields.device_type, fields.device_id = self.__dlpack_device__()
+        if self.dtype.name == "bfloat16":
+            fields.type_code = _DLPACK_BFLOAT
+        return capsule
+
+
+class DeviceArray(_Exported):
     """A copy of an array in device memory, `offset` bytes into its allocation.
 
     IPC cannot export it unless it is `shareable`. read() and write() are complete on return, and
@@ -173,25 +199,14 @@ class DeviceArray:
         if self._alive.detach():
             _give_back(*self._allocation)
 
-    def __dlpack_device__(self):
-        return (_DLPACK_CUDA, self.device)
 
-    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
-        if stream == 0:
-            raise BufferError("DLPack forbids stream 0 for CUDA")
-        if copy or dl_device not in (None, self.__dlpack_device__()):
-            raise BufferError("a DeviceArray is exported only in place")
-        # NumPy builds the capsule, whose deleter is then C and keeps this array alive.
-        capsule = np.asarray(_AsIfOnHost(self)).__dlpack__(
-            **({"max_version": max_version} if max_version else {})
-        )
-        name = _capsule_name(capsule)
-        tensor = _capsule_pointer(capsule, name) + _DLPACK_TENSOR_AT[name]
-        fields = _DLTensorStart.from_address(tensor)
-        fields.device_type, fields.device_id = self.__dlpack_device__()
-        if self.dtype.name == "bfloat16":
-            fields.type_code = _DLPACK_BFLOAT
-        return capsule
+class DeviceView(_Exported):
+    """Lies in a DeviceArray as `view` lies in the array `whole`."""
+
+    def __init__(self, array, whole, view):
+        self.shape, self.dtype, self.strides = view.shape, view.dtype, view.strides
+        self.base, self.device = array, array.device
+        self.address = array.address + view.ctypes.data - whole.ctypes.data
 
 
 _DLPACK_CUDA, _DLPACK_BFLOAT = 2, 4
@@ -223,6 +238,7 @@ class _AsIfOnHost:
             "version": 3,
             "data": (array.address, False),
             "shape": array.shape,
+            "strides": array.strides,
             "typestr": "<u2" if array.dtype.name == "bfloat16" else array.dtype.str,
         }
 

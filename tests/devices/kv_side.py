@@ -3,6 +3,7 @@
 import driver
 import numpy as np
 from helpers import TIMEOUT
+from kv_cases import End
 
 import podlink
 
@@ -76,6 +77,30 @@ class Side:
 
     def close(self):
         self.node.close()
+
+
+class GpuEnd(End):
+    """An End whose buffer is on a GPU."""
+
+    def load(self, memory):
+        super().load(memory)
+        self.array = driver.DeviceArray(self.buffer)
+
+    def on_gpu(self, view):
+        return driver.DeviceView(self.array, self.buffer, view)
+
+    def make_cache(self, name, layout):
+        return self.node.register_cache(name, map(self.on_gpu, layout.view(self.buffer)))
+
+    def make_region(self, name, layout):
+        view = self.on_gpu(layout.view(self.buffer))
+        if layout.offset % 2:
+            return self.node.register_region(name, view.address, *view.shape, device="cuda")
+        return self.node.register_region(name, view)
+
+    def contents(self):
+        driver.tidy()
+        return self.array.read()
 
 
 def random_cache(seed, tensors=2, blocks=16, block_bytes=4096):

@@ -196,8 +196,17 @@ def test_registered_memory_stays_where_it_is(torch, node):
     tensor.data = torch.zeros_like(tensor)
     with raises(Code.FAILED_PRECONDITION, "other memory"):
         node.hold("r", cache, [0])
-    with raises(Code.INVALID_ARGUMENT, "not dense"):
-        node.register_cache(None, [tensor.T])
+
+
+def test_half_the_heads_go_into_a_head_major_view(torch, link, fabric):
+    _, node, peer, _, _ = link(fabric)
+    tokens, heads, content = BLOCK_SHAPE
+    pages = torch.zeros(BLOCKS, LAYERS, heads // 2 + 1, tokens, content, device="cuda").bfloat16()
+    views = pages[:, :, 1:].permute(1, 0, 3, 2, 4)
+    cache, order = node.register_cache(None, list(views)), torch.randperm(BLOCKS)
+    peer.pull("kv", order, cache, ALL, TIMEOUT, remote_slice=np.s_[:, heads // 2 :]).wait()
+    assert torch.equal(views, contents(2)[:, order, :, heads // 2 :])
+    assert not pages[:, :, 0].any()
 
 
 def test_closing_gives_the_memory_back_to_torch(torch, node):

@@ -52,8 +52,15 @@ with podlink.Node() as owner, podlink.Node() as node:
         tensors[0].untyped_storage().resize_(0)
     cache.close()
     assert "resize_" not in vars(storage)
-    with pytest.raises(podlink.Error, match="tensor 0.*not dense"):
-        node.register_cache(None, [view(0, (8, 4), (1, 8))])
+
+    served.tensors[0].view(np.int16)[2] = range(8)
+    turned = node.register_cache(None, [view(start, (4, 8), (1, 4)) for start in (0, 64)])
+    peer = node.link(owner.address)
+    peer.pull("kv", [2], turned, [1], local_slice=np.s_[:4], remote_slice=np.s_[::-2]).wait()
+    want[0].flat[1:16:4], want[2].flat[1:16:4] = [7, 5, 3, 1], 2
+    assert np.array_equal(memory.read(), want)
+    with pytest.raises(podlink.Error, match="as in a broadcast view"):
+        node.register_cache(None, [view(0, (4, 8), (0, 1))])
     with pytest.raises(podlink.Error, match="tensor 1.*not on a GPU"):
         node.register_cache(None, [view(0), torch.zeros(4, 8)])
 """

@@ -25,6 +25,26 @@ def test_torch_works_in_place_on_both_kinds_of_cache(dtype):
         assert np.asarray(cache.tensors[0]).astype(float)[0].tolist() == [6, 7]
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn])
+def test_torch_views_of_one_allocation_are_a_cache_and_all_of_it_is_a_region(dtype):
+    with linked_nodes("shm") as (far, near, peer):
+        theirs, pages = torch.randn(2, 3, 4, 5, 6).to(dtype), torch.zeros(3, 2, 6, 2, 6).to(dtype)
+        far.register_cache("kv", list(theirs))
+        views = pages[:, :, :5].permute(1, 0, 3, 2, 4)
+        cache = near.register_cache(None, list(views))
+        peer.pull("kv", [2, 0, 1], cache, range(3), remote_slice=np.s_[2:]).wait()
+        assert torch.equal(views.float(), theirs.float()[:, [2, 0, 1], 2:])
+        assert not pages[:, :, 5].float().any()
+        assert torch.from_dlpack(cache.tensors[1]).stride() == views[1].stride()
+
+        region = near.register_region(None, pages)
+        cache.close()
+        with pytest.raises(RuntimeError, match="not resizable|registered as a podlink cache"):
+            pages.untyped_storage().resize_(0)
+        peer.pull_ranges("kv", region, [(0, 0, 4)], remote_layers=range(1, 2)).wait()
+        assert torch.equal(*(t.view(torch.uint8).flatten()[:4] for t in (pages, theirs[1])))
+
+
 def test_a_jax_array_is_a_source():
     with podlink.Node() as far, podlink.Node() as near:
         far.register_cache("kv", [jnp.arange(8, dtype=jnp.bfloat16).reshape(4, 2)])
