@@ -1,7 +1,6 @@
 """Unchanged SGLang servers do prefill and decode over podlink, behind SGLang's own router."""
 
 import contextlib
-import json
 import os
 import sys
 from pathlib import Path
@@ -82,12 +81,6 @@ def generate(server, text):
     return answer["output_ids"], answer["meta_info"]["prompt_tokens"]
 
 
-def bytes_of_a_token():
-    config = json.loads(Path(models.trained(), "config.json").read_text())
-    width = config["hidden_size"] // config["num_attention_heads"] * config["num_key_value_heads"]
-    return config["num_hidden_layers"] * 2 * width * 4
-
-
 def test_tokens_equal_those_of_one_server(cluster, fabric, background):
     decode, router = cluster.decodes[fabric], cluster.routers[fabric]
     path = {"shm": "kv_cross_process_bytes_total", "tcp": "kv_streamed_bytes_total"}[fabric]
@@ -101,7 +94,7 @@ def test_tokens_equal_those_of_one_server(cluster, fabric, background):
     assert [future.result(TIMEOUT) for future in at_once] == expected
 
     # Beside its KV, each request has a few small buffers.
-    kv_bytes = 2 * sum(tokens for _, tokens in expected) * bytes_of_a_token()
+    kv_bytes = 2 * sum(tokens for _, tokens in expected) * models.TRAINED_BYTES_A_TOKEN
     received, on_path = engine_counters(decode, "kv_receive_bytes_total", path)
     assert kv_bytes < received == on_path < kv_bytes + 2 * len(texts) * 16384
     assert engine_counters(cluster.prefill, "kv_push_failed_total") == [0]

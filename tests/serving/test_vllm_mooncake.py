@@ -13,8 +13,6 @@ from vllm_servers import BLOCK, COMPLETIONS, GREEDY, MAX_TOKENS, new_prompt, tok
 
 pytestmark = pytest.mark.timeout(START_TIMEOUT + 5 * TIMEOUT)
 
-BYTES_OF_A_BLOCK = BLOCK * 4 * 2 * 4 * 32 * 4  # layers, K and V, heads, their width, and float32
-
 
 def start_instance(folder, model, role, bootstrap):
     port = free_port()
@@ -59,4 +57,5 @@ def test_tokens_equal_those_of_one_instance(tmp_path, stack, background):
     for prompt in prompts:
         assert through_both(prompt) == ask(prefill, prompt, cache_salt=uuid.uuid4().hex)
     blocks = sum(-(-len(prompt) // BLOCK) for prompt in prompts)
-    assert engine_counters(decode, "kv_receive_bytes_total") == [blocks * BYTES_OF_A_BLOCK]
+    [received] = engine_counters(decode, "kv_receive_bytes_total")
+    assert received == blocks * BLOCK * models.RANDOM_BYTES_A_TOKEN
