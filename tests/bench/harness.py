@@ -186,11 +186,18 @@ def awake(*pids: int) -> Iterator[None]:
 class Process:
     """An object in a process of its own: `Process(Class, *arguments).call("method", ...)`.
 
-    `environment` is set before that process starts. Use it as a context manager.
+    `environment` is set before that process starts. A `forked` one shares the modules that this
+    one has imported. Use it as a context manager.
     """
 
-    def __init__(self, kind: type, *arguments: object, environment: Mapping[str, str] = {}) -> None:
-        context = multiprocessing.get_context("spawn")
+    def __init__(
+        self,
+        kind: type,
+        *arguments: object,
+        environment: Mapping[str, str] = {},
+        forked: bool = False,
+    ) -> None:
+        context = multiprocessing.get_context("fork" if forked else "spawn")
         self._pipe, far_end = context.Pipe()
         self._process = context.Process(target=_serve, args=(far_end, kind, arguments))
         before = dict(os.environ)

@@ -38,6 +38,7 @@ class Contender:
     arguments: tuple = ()
     module: str | None = None  # of a peer
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
+    forked: bool = False
 
 
 def mooncake(**settings: object) -> Contender:
@@ -76,9 +77,9 @@ CONTENDERS = {
 
 
 def with_best_settings(row: Row) -> Row:
-    """Leaves each peer in a row once."""
+    """Leaves each peer in a row once. Its settings are what its name has in brackets."""
     best = max if row.unit.endswith("/s") else min
-    peers = sorted(name for name in row.figures if name in PEERS)
+    peers = sorted(name for name in row.figures if " (" in name)
     for _, group in itertools.groupby(peers, lambda name: name.partition(" (")[0]):
         names = list(group)
         names.remove(best(names, key=lambda name: row.figures[name].median))
@@ -92,7 +93,8 @@ class Pair:
 
     def __init__(self, contender: Contender, stack: contextlib.ExitStack) -> None:
         def start() -> Process:
-            end = Process(contender.end, *contender.arguments, environment=contender.environment)
+            options = {"environment": contender.environment, "forked": contender.forked}
+            end = Process(contender.end, *contender.arguments, **options)
             freeze(end.pid)
             return stack.enter_context(end)
 

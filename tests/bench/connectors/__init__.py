@@ -1,0 +1,1 @@
+"""vLLM's KV connectors, which run in vLLM's own environment."""
