@@ -22,6 +22,7 @@ MODULES = {
     "the [response cache](response-cache.md) and [task runners](task-runners.md)",
     "podlink.torch": "[frameworks](frameworks.md) and the [recipes](recipes.md)",
     "podlink.tf": "the [recipes](recipes.md#keras-and-tfdata)",
+    "podlink.mooncake": "[SGLang](sglang.md)",
     "podlink.prometheus": "[monitoring](monitoring.md)",
     "podlink.pod_state": "[pod state](pod-state.md)",
     "podlink.llm_datadist": "[LLM-DataDist](llm-datadist.md)",
@@ -31,7 +32,7 @@ PREFACE = """\
 
 Every public name, with its signature. `help(name)` has the whole docstring, and the package is
 typed. An object with `close()` also has `closed`, and is a context manager. Except in
-`podlink.llm_datadist`, times are in seconds and every failure is a `podlink.Error`.
+`podlink.llm_datadist` and `podlink.mooncake`, times are in seconds and every failure is a `podlink.Error`.
 
 `make format` writes this page from the source.
 """

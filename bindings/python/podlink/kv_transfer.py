@@ -203,18 +203,24 @@ class Transfers:
             raise
 
     def completed(self) -> list[Transfer]:
-        with self._lock:
-            for reference in list(self._fresh):
-                if (transfer := reference()) is not None:
-                    self._watch(transfer)
-                self._fresh.pop(reference, None)
-            while self._watched or self._count.value:
-                self._collect()
-                if not self._take():
-                    break
-            ended = list(dict.fromkeys(self._ended))  # an interrupt may have repeated one
-            self._ended = []
-            return ended
+        ended: list[Transfer] = []
+        try:
+            with self._lock:
+                for reference in list(self._fresh):
+                    if (transfer := reference()) is not None:
+                        self._watch(transfer)
+                    self._fresh.pop(reference, None)
+                while self._watched or self._count.value:
+                    self._collect()
+                    if not self._take():
+                        break
+                # An interrupt may have repeated one.
+                ended, self._ended = list(dict.fromkeys(self._ended)), []
+        except BaseException:
+            self._ended[:0] = ended
+            reference = None  # type: ignore[assignment]  # or it would try to leave _fresh again
+            raise
+        return ended
 
     def _watch(self, transfer: Transfer) -> None:
         if transfer._state != _RUNNING:
