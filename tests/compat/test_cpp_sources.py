@@ -55,6 +55,18 @@ struct Remainder {};
 void Delegate(Dataset, DatasetOptions, Task, Worker, Request, Options, Pass, Remainder);
 auto *delegate = &Delegate;
 """
+OWN_KV = """
+struct Slice {};
+struct Part {};
+struct Region {};
+struct Link {};
+struct Claim {};
+void Renew(Slice, Part, Region, Link, Claim);
+auto *renew = &Renew;
+auto *publish = &PublishHold;
+auto pull = &RemoteCache::Pull;
+TransferOptions options{std::chrono::seconds(1), "tag", {0, 1}, {}, true};
+"""
 OWN_GLOBAL = "Dataset dataset; Dataset *Get() { return &dataset; }"
 
 
@@ -75,7 +87,7 @@ def compile_against(tree, *sources):
 @pytest.mark.timeout(900)
 def test_a_programs_own_helpers_do_not_clash_with_later_names(release, tmp_path):
     source = tmp_path / "helpers.cc"
-    source.write_text(OWN_HELPERS + OWN_NAMES + OWN_GLOBAL)
+    source.write_text(OWN_HELPERS + OWN_NAMES + OWN_KV + OWN_GLOBAL)
     compile_against(release, source)
     compile_against(ROOT, source)
 

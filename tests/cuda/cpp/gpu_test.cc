@@ -85,6 +85,22 @@ TEST_F(GpuTest, HoldsAndPullsFollowTheirStreams) {
   EXPECT_EQ(Read(destination), want);
 }
 
+TEST_F(GpuTest, ViewsAndRegionsShareOneAllocation) {
+  auto *memory = static_cast<uint8_t *>(Filled(0));
+  Bytes source = {1, 2, 3, 4}, want(kBytes);
+  Cache served = *Cache::Register(server_, "kv", {source.data()}, DT_UINT8, {1, 4});
+  Cache view =
+      *Cache::RegisterStridedCuda(client_, "", {memory + 6}, DT_UINT8, {4, 4}, {64, -2}, stream_);
+  Cache region = *Cache::RegisterRegionCuda(client_, "", memory + 200, 8, stream_);
+  Peer peer = *client_.Link(server_.address(), 1min);
+  RemoteCache remote = *RemoteCache::Open(peer, "kv");
+  ASSERT_OK(remote.Pull({0}, view, {1})->Wait());
+  ASSERT_OK(remote.PullRanges(region, {{3, 7, 1}})->Wait());
+  want[70] = 1, want[68] = 2, want[66] = 3, want[64] = want[207] = 4;
+  EXPECT_EQ(Read(memory), want);
+  EXPECT_FALSE(Cache::RegisterRegionCuda(client_, "", source.data(), 4).ok());
+}
+
 TEST_F(GpuTest, EachLentTensorIsReleasedOnceEvenIfTheCallFails) {
   const int64_t shape[] = {4, 64};
   int releases = 0;

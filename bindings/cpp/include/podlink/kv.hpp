@@ -61,13 +61,43 @@ class Cache {
                                       const std::vector<void *> &tensors, DataType type,
                                       const TensorShape &shape, Stream stream = {},
                                       CacheAccess access = CacheAccess::kReadWrite) {
-    PodlinkCacheOptions options = Options(access);
-    options.device = PODLINK_DEVICE_CUDA;
-    options.stream = stream.handle();
-    return RegisterBare(node, name, tensors, type, shape, options);
+    return RegisterBare(node, name, tensors, type, shape, CudaOptions(access, stream));
   }
 
-  // The cache's memory, to read and write in place. A cache on a GPU has none here.
+  // A cache of bare memory that is not dense. Each pointer is to a tensor's first item, and
+  // `stride_bytes` has the distance between two indexes of each axis, which may be negative.
+  static StatusOr<Cache> RegisterStrided(const Node &node, const std::string &name,
+                                         const std::vector<void *> &tensors, DataType type,
+                                         const TensorShape &shape,
+                                         const std::vector<int64_t> &stride_bytes,
+                                         CacheAccess access = CacheAccess::kReadWrite) {
+    return RegisterViews(node, name, tensors, type, shape, stride_bytes, Options(access));
+  }
+  static StatusOr<Cache> RegisterStridedCuda(const Node &node, const std::string &name,
+                                             const std::vector<void *> &tensors, DataType type,
+                                             const TensorShape &shape,
+                                             const std::vector<int64_t> &stride_bytes,
+                                             Stream stream = {},
+                                             CacheAccess access = CacheAccess::kReadWrite) {
+    return RegisterViews(node, name, tensors, type, shape, stride_bytes,
+                         CudaOptions(access, stream));
+  }
+
+  // A cache of one run of bytes, for byte ranges. The memory must outlive it. Regions may overlap.
+  static StatusOr<Cache> RegisterRegion(const Node &node, const std::string &name, void *data,
+                                        size_t bytes,
+                                        CacheAccess access = CacheAccess::kReadWrite) {
+    return Make(PodlinkRegionRegister, node, name, Options(access),
+                reinterpret_cast<uintptr_t>(data), bytes);
+  }
+  static StatusOr<Cache> RegisterRegionCuda(const Node &node, const std::string &name, void *data,
+                                            size_t bytes, Stream stream = {},
+                                            CacheAccess access = CacheAccess::kReadWrite) {
+    return Make(PodlinkRegionRegister, node, name, CudaOptions(access, stream),
+                reinterpret_cast<uintptr_t>(data), bytes);
+  }
+
+  // The cache's memory, to read and write in place. One with strides or on a GPU has none here.
   Tensor tensor(size_t index) const { return tensors_.at(index); }
   const std::vector<Tensor> &tensors() const { return tensors_; }
 
@@ -79,6 +109,26 @@ class Cache {
     auto options = PODLINK_INIT(PodlinkCacheOptions);
     options.access = static_cast<int32_t>(access);
     return options;
+  }
+
+  static PodlinkCacheOptions CudaOptions(CacheAccess access, Stream stream) {
+    PodlinkCacheOptions options = Options(access);
+    options.device = PODLINK_DEVICE_CUDA;
+    options.stream = stream.handle();
+    return options;
+  }
+
+  static StatusOr<Cache> RegisterViews(const Node &node, const std::string &name,
+                                       const std::vector<void *> &tensors, DataType type,
+                                       const TensorShape &shape,
+                                       const std::vector<int64_t> &stride_bytes,
+                                       PodlinkCacheOptions options) {
+    if (stride_bytes.empty())  // to C that means dense
+      return errors::InvalidArgument("register cache \"", name, "\": the shape has ", shape.dims(),
+                                     " axes, but there are no strides");
+    options.stride_bytes = stride_bytes.data();
+    options.stride_count = stride_bytes.size();
+    return RegisterBare(node, name, tensors, type, shape, options);
   }
 
   static StatusOr<Cache> RegisterBare(const Node &node, const std::string &name,
@@ -103,7 +153,7 @@ class Cache {
     Cache cache(node.handle());
     PODLINK_RETURN_IF_ERROR(internal::Call(function, node.handle(), optional_name, contents...,
                                            &options, cache.handle_.out()));
-    if (options.device != PODLINK_DEVICE_HOST) return cache;
+    if (options.device != PODLINK_DEVICE_HOST || options.stride_count > 0) return cache;
     PodlinkBatch batch{};
     PODLINK_RETURN_IF_ERROR(internal::Call(PodlinkCacheTensors, cache.handle(), &batch));
     cache.tensors_ = internal::TakeBatch(batch);
@@ -129,6 +179,8 @@ struct TransferOptions {
   Layers layers, remote_layers;
   bool keep_hold = false;
   Stream stream{};
+  int32_t readers = 0;
+  bool early = false;
 };
 
 enum class TransferState : int32_t {
@@ -138,7 +190,7 @@ enum class TransferState : int32_t {
   kUnfenced = PODLINK_TRANSFER_UNFENCED,  // a push failed, but its peer may still store bytes
 };
 
-// A pull or a push. Destroying it does not cancel it.
+// A pull, a push, or one of the calls in kv_pending.hpp. Destroying it does not cancel it.
 class [[nodiscard]] Transfer {
  public:
   // Takes over a PodlinkTransfer.
@@ -184,6 +236,8 @@ StatusOr<Transfer> StartTransfer(const TransferOptions &options, Function functi
   in.remote_end_layer = options.remote_layers.end;
   in.keep_hold = options.keep_hold;
   in.stream = options.stream.handle();
+  in.readers = options.readers;
+  in.early = options.early;
   Handle transfer;
   PODLINK_RETURN_IF_ERROR(Call(function, arguments..., &in, transfer.out()));
   return Transfer(std::move(transfer));

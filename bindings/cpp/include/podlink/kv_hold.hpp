@@ -5,22 +5,53 @@
 
 #include <chrono>
 #include <string>
+#include <vector>
 
 #include "podlink/kv.hpp"
 
 namespace podlink {
 
-// Publishes blocks under a key that no other hold of the node has. Leave them unchanged until the
-// key's one kReleased event. `claimant` counts as having claimed the hold. Peers wait for `stream`.
-inline Status PublishHold(const std::string &key, const Cache &cache, const Blocks &blocks,
-                          std::chrono::microseconds lease, const Peer *claimant = nullptr,
-                          Stream stream = {}) {
-  PODLINK_RETURN_IF_ERROR(internal::CheckText(key, "the key"));
+namespace internal {
+
+inline Status Publish(PodlinkNode node, const std::string &key,
+                      const std::vector<PodlinkHeldBlocks> &held, std::chrono::microseconds lease,
+                      const Peer *claimant, Stream stream) {
+  PODLINK_RETURN_IF_ERROR(CheckText(key, "the key"));
   auto options = PODLINK_INIT(PodlinkHoldOptions);
   options.peer = claimant ? claimant->handle() : 0;
   options.stream = stream.handle();
-  return internal::Call(PodlinkHoldPublish, cache.node(), key.c_str(), cache.handle(),
-                        blocks.data(), blocks.size(), Within(lease).timeout_us(), &options);
+  return Call(PodlinkHoldPublishAll, node, key.c_str(), held.data(), held.size(),
+              Within(lease).timeout_us(), &options);
+}
+
+}  // namespace internal
+
+// The blocks of one cache in a hold.
+struct HeldCacheBlocks {
+  const Cache *cache = nullptr;
+  Blocks blocks{};
+};
+
+// Publishes blocks under a key that no other hold of the node has. Leave them unchanged until the
+// key's one kReleased event. `claimant` counts as having claimed the hold. Peers wait for `stream`.
+inline Status PublishHoldAll(const Node &node, const std::string &key,
+                             const std::vector<HeldCacheBlocks> &held,
+                             std::chrono::microseconds lease, const Peer *claimant = nullptr,
+                             Stream stream = {}) {
+  std::vector<PodlinkHeldBlocks> in;
+  for (const auto &[cache, blocks] : held) {
+    if (!cache) return errors::InvalidArgument("cache ", in.size(), " of the hold is null");
+    in.push_back({cache->handle(), blocks.data(), blocks.size()});
+  }
+  return internal::Publish(node.handle(), key, in, lease, claimant, stream);
+}
+
+// The same for one cache.
+inline Status PublishHold(const std::string &key, const Cache &cache, const Blocks &blocks,
+                          std::chrono::microseconds lease, const Peer *claimant = nullptr,
+                          Stream stream = {}) {
+  return internal::Publish(cache.node(), key, {{cache.handle(), blocks.data(), blocks.size()}},
+                           lease, claimant, stream);
 }
 
 // Ends one of the node's holds early, and tells whether it still stood.

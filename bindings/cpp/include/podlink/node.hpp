@@ -103,6 +103,7 @@ class Peer {
 
  private:
   friend class Node;
+  friend class PendingLink;
   explicit Peer(PodlinkNode node) : node_(node) {}
 
   PodlinkNode node_;

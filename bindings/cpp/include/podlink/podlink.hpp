@@ -13,6 +13,8 @@
 #include "podlink/handle.hpp"
 #include "podlink/kv.hpp"
 #include "podlink/kv_hold.hpp"
+#include "podlink/kv_parts.hpp"
+#include "podlink/kv_pending.hpp"
 #include "podlink/link.hpp"
 #include "podlink/master.hpp"
 #include "podlink/node.hpp"
