@@ -29,6 +29,7 @@ import podlink
 from podlink import Code, dataset_serving
 from podlink._ffi import native
 from podlink._ffi.handle import fetch_json
+from podlink._kv.arguments import transfer_options
 
 LIBRARY = native.library()
 # Enabled after loading, this makes a nil dereference in Go fatal, where it would be recovered.
@@ -325,6 +326,76 @@ def first_fields():
             elif size < int(released.get(f"least {parameter.type}", size + 1)):
                 assert "a result needs all its fields" in message, (size, message)
     assert not unchecked, unchecked
+
+
+def words(*values):
+    return (ctypes.c_int64 * len(values))(*values)
+
+
+def spoil_each_field(facts, struct, fields, use):
+    """`use` gets an array of two structs that it accepts, and then with one field made wrong."""
+    size = int(facts[f"struct {struct}"].split()[0])
+
+    def code_with(changes):
+        array = bytearray(2 * size)
+        for index, (name, value) in [*itertools.product((0, 1), fields.items()), *changes]:
+            offset, width = map(int, re.findall(r"\d+", facts[f"field {struct}.{name}"])[:2])
+            value = value[index] if isinstance(value, tuple) else value
+            number = value if isinstance(value, int) else ctypes.addressof(value)
+            start = index * size + offset
+            array[start : start + width] = (number % 256**width).to_bytes(width, sys.byteorder)
+        error = native.CError()
+        code = use((ctypes.c_char * len(array)).from_buffer(array), ctypes.byref(error))
+        assert "bug in podlink" not in str(error.exception()), error.exception()
+        assert changes or code == Code.OK, error.exception()
+        return code
+
+    code_with([])
+    for key in [key for key in facts if key.startswith(f"field {struct}.")]:
+        name, is_pointer = key.split(".")[1], facts[key].endswith("*")
+        for value in [0] if is_pointer else [-1, 2**63 + 2**31, 2**62 + 2**30]:
+            print(struct, name, hex(value), flush=True)
+            if value or name in fields:
+                assert code_with([(1, (name, value))]) != Code.OK
+
+
+def fields_of_arrays():
+    """Made-up arguments stop at a struct's first handle, so these start from ones that work."""
+    facts, peer = c_abi.describe(), SERVER.link(SERVER.address, TIMEOUT)
+    far, near = (SERVER.allocate_cache(name, 1, (2, 4), "uint8") for name in ("far", None))
+    node, remote, blocks = SERVER._handle, peer._remote("far").value, (words(0), words(1))
+    SERVER.hold("held", far, [0, 1], lease=10 * TIMEOUT)
+
+    def waited(function, *before):
+        def use(array, error):
+            options, transfer = transfer_options(TIMEOUT, 0, keep=bool(before)), WORD()
+            options.no_handle_if_done = False
+            arguments = (array, WORD(2), ctypes.byref(options), ctypes.byref(transfer), error)
+            code = function(node, *before, *arguments)
+            return code or LIBRARY.PodlinkTransferWait(transfer, error)
+
+        return use
+
+    base = {"struct_size": sizes()["PodlinkTransferPart"], "local": near._handle.value}
+    sliced = base | {"local_blocks": blocks, "local_block_count": 1}
+    for side in "local", "remote":
+        sliced |= {f"{side}_slice": words(1, 3, 1, 0), f"{side}_slice_count": 1}
+    named = sliced | {"remote": remote, "remote_blocks": blocks, "remote_block_count": 1}
+    ranged = base | {"remote": remote, "ranges": (words(0, 0, 1), words(0, 1, 1)), "range_count": 1}
+    for function in LIBRARY.PodlinkPullParts, LIBRARY.PodlinkPushParts:
+        for fields in named, ranged:
+            spoil_each_field(facts, "PodlinkTransferPart", fields, waited(function))
+    held = sliced | {"positions": blocks, "position_count": 1}
+    pull_held = waited(LIBRARY.PodlinkPullHeldParts, peer._handle, b"held")
+    spoil_each_field(facts, "PodlinkTransferPart", held, pull_held)
+
+    def publish(array, error):
+        return LIBRARY.PodlinkHoldPublishAll(
+            node, next(NAMES), array, WORD(2), WORD(1), None, error
+        )
+
+    fields = {"cache": far._handle.value, "blocks": blocks, "count": 1}
+    spoil_each_field(facts, "PodlinkHeldBlocks", fields, publish)
 
 
 def close_racing_with_use():

@@ -43,7 +43,8 @@ def describe_edited(folder, header, before, after):
         ("kv.h", "int32_t access;", "float access;", "field PodlinkCacheOptions.access was"),
         ("link.h", "#pragma pack(push, 1)", "#pragma pack(push, 8)", "struct PodlinkLinkEntry was"),
         ("core.h", "} PodlinkBytes;", "size_t more; } PodlinkBytes;", "struct PodlinkBytes was"),
-        ("kv.h", "int32_t device;", "int32_t device, more;", "within the released 32 bytes"),
+        ("kv.h", "} PodlinkSlice;", "int64_t more; } PodlinkSlice;", "struct PodlinkSlice was"),
+        ("kv.h", "int32_t device;", "int32_t device, more;", "more is new, but lies within"),
     ],
 )
 def test_a_break_is_found(today, header, before, after, finding, tmp_path):

@@ -64,6 +64,7 @@ def test_pythons_declarations_agree_with_the_headers():
         "double_release",
         "short_struct_size",
         "first_fields",
+        "fields_of_arrays",
         "close_racing_with_use",
         "readers_that_are_passes",
         "forked_child",
