@@ -136,6 +136,11 @@ class Side:
 
         self.cache = self.node.register_cache("kv", [driver.DeviceArray(x) for x in contents])
 
+    def make_strided_cache(self, contents):
+        """Not for the first release. The layers interleave, and each block lies backwards."""
+        pages = contents.swapaxes(0, 1)[..., ::-1].copy()
+        self.cache = self.node.register_cache("kv", list(pages[..., ::-1].swapaxes(0, 1)))
+
     def gpu_contents(self):
         return np.stack([tensor.read() for tensor in self.cache.tensors])
 
@@ -154,14 +159,28 @@ class Side:
     def hold(self, key, blocks):
         self.node.hold(key, self.cache, blocks, TIMEOUT)
 
+    def hold_twice(self, key, blocks):
+        """Not for the first release."""
+        other = self.node.allocate_cache(None, 1, (1,), "int32")
+        self.node.hold(key, {self.cache: blocks, other: [0]}, lease=TIMEOUT)
+
+    def move_parts(self, method, parts):
+        """Not for the first release."""
+        parts = [podlink.Part(self.cache, remote="kv", **fields) for fields in parts]
+        getattr(self.peer, method)(parts, TIMEOUT).wait()
+
+    def start(self, method, first, options):
+        """Not for the first release."""
+        return getattr(self.peer, method)(first, timeout=TIMEOUT, **options).result()
+
     def claim(self, key):
         return self.peer.claim(key, TIMEOUT)
 
     def decline(self, key):
         self.peer.decline(key, TIMEOUT)
 
-    def pull_held(self, key, local):
-        self.peer.pull_held(key, self.cache, local, TIMEOUT).wait()
+    def pull_held(self, key, local, options=()):
+        self.peer.pull_held(key, self.cache, local, TIMEOUT, **dict(options)).wait()
 
     def event(self):
         event = self.node.next_cache_event(TIMEOUT)
