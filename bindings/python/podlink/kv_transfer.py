@@ -218,7 +218,7 @@ class Transfers:
                 ended, self._ended = list(dict.fromkeys(self._ended)), []
         except BaseException:
             self._ended[:0] = ended
-            reference = None  # type: ignore[assignment]  # or it would try to leave _fresh again
+            reference = None  # kept by the traceback, it would try to leave _fresh again
             raise
         return ended
 
