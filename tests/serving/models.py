@@ -3,36 +3,43 @@
 As a program it downloads the first, which cannot be done inside the tests' namespace.
 """
 
-import json
-
-import numpy as np
 from huggingface_hub import snapshot_download
-from safetensors.numpy import save_file
 
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TRAINED_BYTES_A_TOKEN = 30 * 3 * 64 * 2 * 4  # layers, heads, width, key and value, float32
+# Layers, heads, the width of a key and a value, and the size of float32.
+TRAINED_BYTES_A_TOKEN, RANDOM_BYTES_A_TOKEN = 30 * 3 * 128 * 4, 4 * 4 * 64 * 4
 VOCABULARY, WINDOW = 512, 48
 
-_LAYERS, _WIDTH, _HEADS, _KV_HEADS, _HEAD_WIDTH = 4, 128, 8, 4, 32
-RANDOM_BYTES_A_TOKEN = _LAYERS * _KV_HEADS * _HEAD_WIDTH * 2 * 4
-_LLAMA = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "dtype": "float32",
+_SMALL = {
     "vocab_size": VOCABULARY,
     "max_position_embeddings": 2048,
-    "num_hidden_layers": _LAYERS,
-    "hidden_size": _WIDTH,
-    "intermediate_size": _WIDTH,
-    "num_attention_heads": _HEADS,
-    "num_key_value_heads": _KV_HEADS,
-    "head_dim": _HEAD_WIDTH,
+    "num_hidden_layers": 4,
+    "hidden_size": 256,
+    "intermediate_size": 128,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
     "tie_word_embeddings": False,
 }
-_HYBRID = {
-    **_LLAMA,
-    "sliding_window": WINDOW,
-    "layer_types": ["sliding_attention", "full_attention"] * (_LAYERS // 2),
+_KINDS = {
+    "dense": {"model_type": "llama"},
+    "windowed": {
+        "model_type": "llama",
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": WINDOW,
+    },
+    "recurrent": {
+        "model_type": "lfm2",
+        "layer_types": ["conv", "full_attention"] * 2,
+        "conv_dim": 256,
+        "block_dim": 256,
+        "tie_word_embeddings": True,  # vLLM ties them in any case
+    },
+    "mla": {
+        "model_type": "deepseek_v3",
+        "num_key_value_heads": 8,
+        "q_lora_rank": 64,
+        "first_k_dense_replace": 4,  # so no layer has experts
+    },
 }
 
 
@@ -42,34 +49,19 @@ def trained(*, download=False):
     return snapshot_download(TRAINED, allow_patterns=files, local_files_only=not download)
 
 
-def random_model(folder, *, hybrid=False):
-    """Writes a Llama with no tokenizer. In a hybrid, every other layer has a sliding window."""
-    generator = np.random.default_rng(0)
+def random_model(folder, kind="dense"):
+    """Writes a model of that kind, with no tokenizer, and returns the folder."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    def matrix(outputs, inputs, gain=1.0):
-        return generator.normal(0, gain / inputs**0.5, (outputs, inputs)).astype(np.float32)
-
-    weights = {
-        "model.embed_tokens": matrix(VOCABULARY, _WIDTH),
-        "model.norm": np.ones(_WIDTH, np.float32),
-        "lm_head": matrix(VOCABULARY, _WIDTH),
-    }
-    for layer in range(_LAYERS):
-        # With the usual small weights, attention is an average and hardly affects the next token.
-        parts = {
-            "self_attn.q_proj": matrix(_HEADS * _HEAD_WIDTH, _WIDTH, gain=2),
-            "self_attn.k_proj": matrix(_KV_HEADS * _HEAD_WIDTH, _WIDTH),
-            "self_attn.v_proj": matrix(_KV_HEADS * _HEAD_WIDTH, _WIDTH),
-            "self_attn.o_proj": matrix(_WIDTH, _HEADS * _HEAD_WIDTH, gain=2),
-            "mlp.gate_proj": matrix(_WIDTH, _WIDTH),
-            "mlp.up_proj": matrix(_WIDTH, _WIDTH),
-            "mlp.down_proj": matrix(_WIDTH, _WIDTH),
-            "input_layernorm": np.ones(_WIDTH, np.float32),
-            "post_attention_layernorm": np.ones(_WIDTH, np.float32),
-        }
-        weights |= {f"model.layers.{layer}.{name}": part for name, part in parts.items()}
-    save_file({f"{name}.weight": w for name, w in weights.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(_HYBRID if hybrid else _LLAMA))
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**_SMALL | _KINDS[kind]))
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            # With the usual small weights, attention is an average and hardly affects a token.
+            gain = 2 if "q_" in name or "o_proj" in name else 1
+            torch.nn.init.normal_(weight, std=gain / weight[0].numel() ** 0.5)
+    model.save_pretrained(folder)
     return folder
 
 

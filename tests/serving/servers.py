@@ -6,6 +6,7 @@ that has only loopback: `python tests/frameworks/isolated.py -m pytest tests/ser
 
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import signal
@@ -26,6 +27,13 @@ SETTINGS = {
     "TOKENIZERS_PARALLELISM": "false",
     "PYTHONDONTWRITEBYTECODE": "",  # compiling its modules anew is most of an engine's start
 }
+
+_ports = itertools.count(20_000, 10)
+
+
+def own_port():
+    """A port below those that the kernel hands out, so that it stays free during a long start."""
+    return next(_ports)
 
 
 def is_isolated():
@@ -68,7 +76,9 @@ class Server:
 
     def ready(self):
         def answers():
-            assert self.process.poll() is None, f"the server has ended:\n{self.tail()}"
+            assert self.process.poll() is None, (
+                f"the server has ended; see {self.log}\n{self.tail()}"
+            )
             with contextlib.suppress(OSError):
                 return self.request(self._health)[0] == 200
 

@@ -9,9 +9,8 @@ import json
 
 import models
 import pytest
-from helpers import free_port
 from relay import Relay
-from servers import wait_for
+from servers import own_port, wait_for
 from vllm_servers import (
     BLOCK,
     CHAT,
@@ -100,9 +99,13 @@ def finish(decode, request):
     return tokens_of(decode.post(COMPLETIONS, request))
 
 
+def addresses_in(request):
+    return request["kv_transfer_params"]["remote_addresses"]
+
+
 def through(relay, request):
     """The request, changed so that decode reaches prefill through the relay."""
-    (relay.target,) = request["kv_transfer_params"]["remote_addresses"]
+    (relay.target,) = addresses_in(request)
     transfer = {**request["kv_transfer_params"], "remote_addresses": [relay.address]}
     return {**request, "kv_transfer_params": transfer}
 
@@ -150,6 +153,26 @@ def check_cut(stack, prefill, decode):
     expected, cached = prefill.alone({"prompt": prompt}), 900 - 900 % decode.block
     with loading(prefill, decode, cached=0 if decode.policy == "fail" else cached):
         assert finish(decode, through(relay, prefill.prefill(prompt))) == expected
+
+
+def check_agrees_with_transformers(instance):
+    """The reference is itself right, on kernels that are ours."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model, prompt = AutoModelForCausalLM.from_pretrained(instance.model), new_prompt(99)
+    tokens = instance.alone({"prompt": prompt})
+    logits = model(torch.tensor([prompt + tokens])).logits[0]
+    assert logits[len(prompt) - 1 : -1].argmax(-1).tolist() == tokens
+
+
+def check_every_block_matters(instance):
+    """One wrong block would change the tokens."""
+    prompt = new_prompt(9 * BLOCK)
+    expected = instance.alone({"prompt": prompt})
+    for start in range(0, len(prompt), BLOCK):
+        changed = [*prompt[:start], *new_prompt(BLOCK - 1), *prompt[start + BLOCK - 1 :]]
+        assert instance.alone({"prompt": changed}) != expected
 
 
 @contextlib.contextmanager
@@ -245,39 +268,24 @@ class TestTrainedModel:
         pair.prefill.wait_until_free()
 
 
-class TestRandomModel:
+class TestDenseModel:
     @pytest.fixture(scope="class")
     @staticmethod
     def instances(tmp_path_factory):
-        folder = tmp_path_factory.mktemp("random")
+        folder = tmp_path_factory.mktemp("dense")
         with running(
             folder,
             models.random_model(folder),
             plain={"start": "spawn"},
             wide={"width": 2},
             coarse={"block": 2 * BLOCK, "blocks": 24, "policy": "recompute"},
-            remote={"fabric": "tcp", "port": free_port(), "lease": LEASE},
+            remote={"fabric": "tcp", "port": own_port(), "lease": LEASE},
         ) as instances:
             yield instances
 
-    def test_one_instance_agrees_with_transformers(self, instances):
-        import torch
-        from transformers import AutoModelForCausalLM
-
-        model, prompt = (
-            AutoModelForCausalLM.from_pretrained(instances["plain"].model),
-            new_prompt(99),
-        )
-        tokens = instances["plain"].alone({"prompt": prompt})
-        logits = model(torch.tensor([prompt + tokens])).logits[0]
-        assert logits[len(prompt) - 1 : -1].argmax(-1).tolist() == tokens
-
-    def test_the_tokens_depend_on_every_block(self, instances):
-        prompt = new_prompt(9 * BLOCK)
-        expected = instances["plain"].alone({"prompt": prompt})
-        for start in range(0, len(prompt), BLOCK):
-            changed = [*prompt[:start], *new_prompt(BLOCK - 1), *prompt[start + BLOCK - 1 :]]
-            assert instances["plain"].alone({"prompt": changed}) != expected
+    def test_the_model(self, instances):
+        check_agrees_with_transformers(instances["plain"])
+        check_every_block_matters(instances["plain"])
 
     @pytest.mark.parametrize(
         ("prefill", "decode"),
@@ -359,14 +367,38 @@ class TestRandomModel:
     def test_a_cut_connection(self, instances, stack, decode):
         check_cut(stack, instances["remote"], instances[decode])
 
+    def test_a_load_goes_on_after_a_cut_that_heals(self, instances, stack):
+        prefill, decode, prompt = instances["remote"], instances["plain"], new_prompt(900)
+        relay, expected = stack.enter_context(Relay()), prefill.alone({"prompt": prompt})
+        with loading(prefill, decode):
+            client = start_slow_load(relay, decode, prefill.prefill(prompt))
+            relay.cut()
+            relay.throttle(1, seconds=0)
+            with contextlib.closing(client):
+                assert tokens_of(json.load(client.getresponse())) == expected
+
+    def test_a_killed_decode(self, instances, stack):
+        prefill, decode, relay = instances["remote"], instances["coarse"], Relay()
+        with relay, growth(prefill, RELEASED, 1):
+            with contextlib.closing(
+                start_slow_load(relay, decode, prefill.prefill(new_prompt(900)))
+            ):
+                decode.kill()
+            decode.start()
+        prefill.wait_until_free()
+        Pair(stack, prefill, decode.ready()).check(new_prompt(99))
+
     def test_a_killed_prefill_and_its_restart(self, instances, stack):
         prefill, decodes = instances["remote"], [instances["plain"], instances["coarse"]]
         pairs = [Pair(stack, prefill, decode) for decode in decodes]
         for pair in pairs:
             pair.check(new_prompt(99))  # so that decode has a link to lose
-        prompts = {moment: new_prompt(900) for moment in ("loading", "down", "back")}
+        prompts = {"loading": new_prompt(900), "down": new_prompt(99), "back": new_prompt(99)}
         expected = {moment: prefill.alone({"prompt": prompts[moment]}) for moment in prompts}
-        held = {moment: prefill.prefill(prompts[moment]) for moment in ("down", "back")}
+        held = {
+            (moment, decode): prefill.prefill(prompts[moment])
+            for moment, decode in itertools.product(("down", "back"), decodes)
+        }
 
         with failed_load(decodes[0]), failed_load(decodes[1]):
             relays = [stack.enter_context(Relay()) for _ in decodes]
@@ -383,15 +415,18 @@ class TestRandomModel:
         def check_lost_hold(moment):
             for decode in decodes:
                 with failed_load(decode):
-                    check_policy(decode, decode.send(COMPLETIONS, held[moment]), expected[moment])
+                    client = decode.send(COMPLETIONS, held[moment, decode])
+                    check_policy(decode, client, expected[moment])
 
         check_lost_hold("down")
         assert pairs[0].proxy.request(COMPLETIONS, {"prompt": [1]})[0] == 502
 
         prefill.start()
         prefill.ready()
-        addresses = prefill.prefill(new_prompt(900))["kv_transfer_params"]["remote_addresses"]
-        assert addresses == held["back"]["kv_transfer_params"]["remote_addresses"]
+        # Another prompt now lies at the same address.
+        assert addresses_in(prefill.prefill(new_prompt(900))) == addresses_in(
+            held["back", decodes[0]]
+        )
         check_lost_hold("back")
         prefill.wait_until_free()
         for pair in pairs:
@@ -402,14 +437,17 @@ class TestSlidingWindowHybrid:
     @pytest.fixture(scope="class")
     @staticmethod
     def instances(tmp_path_factory):
-        folder = tmp_path_factory.mktemp("hybrid")
+        folder = tmp_path_factory.mktemp("windowed")
         with running(
             folder,
-            models.random_model(folder, hybrid=True),
+            models.random_model(folder, "windowed"),
             plain={"fabric": "tcp", "lease": LEASE},
             wide={"width": 2, "policy": "recompute"},
         ) as instances:
             yield instances
+
+    def test_the_model(self, instances):
+        check_every_block_matters(instances["plain"])
 
     @pytest.mark.parametrize(("prefill", "decode"), [("plain", "wide"), ("wide", "plain")])
     def test_tokens(self, instances, stack, background, prefill, decode):
@@ -427,3 +465,18 @@ class TestSlidingWindowHybrid:
 
     def test_a_cut_connection(self, instances, stack):
         check_cut(stack, instances["plain"], instances["wide"])
+
+
+@pytest.mark.parametrize("kind", ["mla", "recurrent"])
+def test_other_kinds_of_cache(kind, tmp_path, stack, background):
+    model = models.random_model(tmp_path, kind)
+    plain, wide = stack.enter_context(
+        running(tmp_path, model, plain={}, wide={"width": 2})
+    ).values()
+    check_agrees_with_transformers(plain)
+    check_every_block_matters(plain)
+    for pair in (Pair(stack, plain, wide), Pair(stack, wide, plain)):
+        prompt = new_prompt(290)
+        pair.check(prompt[:65])
+        pair.check(prompt, cached=0 if kind == "mla" else 64)  # on a CPU, MLA has no prefix cache
+        pair.check_together([new_prompt(n) for n in (2, 31, 32, 33, 64, 65, 200)], background)

@@ -6,9 +6,8 @@ import sys
 import uuid
 from pathlib import Path
 
-from helpers import free_port
 from models import VOCABULARY
-from servers import Server, wait_for
+from servers import Server, own_port, wait_for
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 BLOCK, MAX_TOKENS = 32, 1024
@@ -36,7 +35,7 @@ class Instance(Server):
         self, model, log, width=1, block=BLOCK, blocks=160, policy="fail", start="fork", **settings
     ):
         self.model, self.width, self.block, self.policy = model, width, block, policy
-        port = free_port()
+        port = own_port()
         connector = {
             "kv_connector": "PodlinkConnector",
             "kv_connector_module_path": "podlink.vllm",
@@ -90,7 +89,7 @@ class Instance(Server):
 
 
 def start_proxy(folder, prefills, decodes):
-    port = free_port()
+    port = own_port()
     command = [sys.executable, "-m", "podlink.vllm.proxy", "--port", port]
     command += ["--prefill", *(p.url for p in prefills), "--decode", *(d.url for d in decodes)]
     return Server(command, port, folder / f"proxy-{port}.log")

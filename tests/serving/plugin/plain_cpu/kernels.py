@@ -139,3 +139,18 @@ def cpu_attention_with_kv_cache(
             enable_gqa=True,
         )
         out[start:end] = attended[0].transpose(0, 1)
+
+
+@kernel
+def mla_decode_kvcache(out, query, cache, scale, table, lengths):
+    for at, length in enumerate(lengths.tolist()):
+        context = cache[table[at, : -(-length // cache.shape[1])].long()].flatten(0, 1)[:length]
+        out[at] = (query[at] @ context.T * scale).softmax(-1) @ context[:, : out.shape[-1]]
+
+
+@kernel
+def causal_conv1d_update_cpu_vec(x, states, weight, bias, activation, slots, starts, pad):
+    assert bias is activation is starts is None, "only a plain convolution is supported"
+    inputs = torch.cat([states[slots], x.reshape(len(slots), -1, 1)], -1)
+    states[slots] = inputs[..., 1:]
+    return (inputs * weight).sum(-1).reshape(x.shape)
