@@ -44,6 +44,8 @@ func NewNode(options Options) (*Node, error) {
 	hub := rpc.NewHub(config)
 	hub.Offer(rpc.FeatureDeviceShare)
 	hub.Offer(rpc.FeatureStrings)
+	hub.Offer(rpc.FeatureStrides)
+	hub.Offer(rpc.FeatureSharedHolds)
 	if options.Columns {
 		hub.TakeColumns()
 	}

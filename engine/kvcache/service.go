@@ -84,7 +84,7 @@ type entry struct {
 	transfers map[*Transfer]struct{}
 }
 
-// NewService registers the package's methods with a hub, before that listens or dials.
+// NewService registers the package's methods with a hub.
 func NewService(hub *rpc.Hub) *Service {
 	s := &Service{
 		hub: hub, meters: newMeters(hub), events: NewQueue[Event](),
@@ -106,7 +106,6 @@ func NewService(hub *rpc.Hub) *Service {
 	declineMethod.Serve(hub, func(in *rpc.Incoming, key string) error { return s.serveDecline(in, refusal{key: key}) })
 	declineSharedMethod.Serve(hub, s.serveDecline)
 	renewMethod.ServeInline(hub, s.serveRenew)
-	hub.Offer(rpc.FeatureSharedHolds)
 	mover.ServeReads(hub, s.findGranted)
 	return s
 }

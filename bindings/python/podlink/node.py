@@ -162,8 +162,8 @@ class Node(NodeFeeds, NodeDatasets, NodeCaches, NodeMaster, NodePod, Draining):
             options.cluster_id = ctypes.pointer(
                 c_uint64(integer(cluster_id, "cluster_id", 0, 2**64 - 1))
             )
-        self._transfers = Transfers()
         self._handle = Handle.create(_create, options)
+        self._transfers = Transfers()
         self._address = fetch_bytes(_address, self._handle).decode()
 
     @property

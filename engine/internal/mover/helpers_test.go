@@ -63,14 +63,15 @@ var exportMethod = call.Method[call.None, Export]{Name: "test.export", Reply: co
 
 // way says how a test reaches the owner's memory, and which mover that should take.
 type way struct {
-	name, fabric, mover string
-	lend, fromDevice    bool
+	name, fabric, mover     string
+	lend, fromDevice, older bool
 }
 
 var (
 	mappedWay       = way{name: "mapped", fabric: "shm", mover: "mapped", lend: true}
 	crossProcessWay = way{name: "cross-process", fabric: "shm", mover: "cross_process"}
 	streamedWay     = way{name: "streamed", fabric: "tcp", mover: "streamed"}
+	olderWay        = way{name: "streamed from an older peer", fabric: "tcp", mover: "streamed", older: true}
 	fromDeviceWay   = way{name: "from a device", fabric: "shm", mover: "streamed", fromDevice: true}
 )
 
@@ -92,7 +93,7 @@ func newScene(t testing.TB, w way, toDevice bool, size int) *scene {
 	t.Cleanup(o.table.Close)
 	t.Cleanup(o.gate.Close)
 
-	far := rpctest.NewHub(t, w.fabric, rpctest.Options{})
+	far := rpctest.NewHub(t, w.fabric, rpctest.Options{Features: map[bool][]rpc.Feature{false: {rpc.FeatureStrides}}[w.older]})
 	ServeReads(far, func(*rpc.Session, uint64) (*Peer, Granted, error) { return o.peer.Load(), o, nil })
 	exportMethod.ServeInline(far, func(from *rpc.Session, _ call.None) (Export, error) {
 		o.peer.Store(NewPeer(from, NewMeters(far)))
@@ -109,7 +110,7 @@ func newScene(t testing.TB, w way, toDevice bool, size int) *scene {
 
 // onEveryWay runs a test with each mover, into the host and into a device.
 func onEveryWay(t *testing.T, size int, test func(t *testing.T, s *scene)) {
-	for _, w := range []way{mappedWay, crossProcessWay, streamedWay, fromDeviceWay} {
+	for _, w := range []way{mappedWay, crossProcessWay, streamedWay, olderWay, fromDeviceWay} {
 		t.Run(w.name+" to the host", func(t *testing.T) { test(t, newScene(t, w, false, size)) })
 		t.Run(w.name+" to a device", func(t *testing.T) { test(t, newScene(t, w, true, size)) })
 	}

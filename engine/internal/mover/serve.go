@@ -33,10 +33,8 @@ type Granted interface {
 }
 
 // ServeReads has a hub answer the streamed movers of its peers. find returns ErrRevoked
-// unless the session has a valid grant of that id. It must not block. Call it before the hub
-// listens or dials.
+// unless the session has a valid grant of that id. It must not block.
 func ServeReads(hub *rpc.Hub, find func(from *rpc.Session, grantID uint64) (*Peer, Granted, error)) {
-	hub.Offer(rpc.FeatureStrides)
 	readMethod.Serve(hub, func(in *rpc.Incoming, request readRequest) error {
 		peer, granted, err := find(in.Session, request.grantID)
 		if err != nil {

@@ -36,6 +36,7 @@ type Options struct {
 	// PeerTimeout is a minute if 0, so that a busy machine loses no peer.
 	PeerTimeout time.Duration
 	Checksums   bool
+	Features    []rpc.Feature
 }
 
 // NewHub returns a listening hub that is closed with the test.
@@ -57,6 +58,9 @@ func NewHub(t testing.TB, fabricName string, options Options) *rpc.Hub {
 		ClusterID: config.Identity.ClusterID, PeerTimeout: options.PeerTimeout,
 	})
 	t.Cleanup(hub.Close)
+	for _, feature := range options.Features {
+		hub.Offer(feature)
+	}
 	require.NoError(t, hub.Listen(options.Listen))
 	return hub
 }
