@@ -1,6 +1,7 @@
 """Keeps the engines inside a namespace, and lets vLLM run on a CPU, here and in its servers."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -22,5 +23,6 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     VLLM_NO_USAGE_STATS="1",
 )
+signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
 sys.dont_write_bytecode = False
 sys.path += [_PLUGIN, str(ROOT / "tests" / "faults")]

@@ -59,7 +59,7 @@ class Pair:
     """A prefill instance and a decode instance behind the proxy."""
 
     def __init__(self, stack, prefill, decode):
-        self.prefill, self.decode = prefill, decode
+        self.prefill, self.decode = prefill.ready(), decode.ready()  # fails at once if one has died
         self.proxy = stack.enter_context(start_proxy(prefill.log.parent, [prefill], [decode]))
         self.proxy.ready()
 
@@ -386,7 +386,7 @@ class TestDenseModel:
                 decode.kill()
             decode.start()
         prefill.wait_until_free()
-        Pair(stack, prefill, decode.ready()).check(new_prompt(99))
+        Pair(stack, prefill, decode).check(new_prompt(99))
 
     def test_a_killed_prefill_and_its_restart(self, instances, stack):
         prefill, decodes = instances["remote"], [instances["plain"], instances["coarse"]]
