@@ -153,7 +153,9 @@ func goPodlinkCacheNextEvent(node C.PodlinkNode, timeout C.int64_t, cancel C.Pod
 		ctx, stop := callContext(timeout, cancel)
 		defer stop()
 		event, err := nodes.get(node).Caches().NextEvent(ctx)
-		check(err)
+		if err != nil {
+			return err // not check, which is too slow for a caller that polls
+		}
 		all := exportText(event.Cache + "\x00" + event.Peer + "\x00" + event.Tag + "\x00" + event.Key)
 		after := func(start *C.char, text string) *C.char {
 			return (*C.char)(unsafe.Add(unsafe.Pointer(start), len(text)+1))
