@@ -32,7 +32,8 @@ PREFACE = """\
 
 Every public name, with its signature. `help(name)` has the whole docstring, and the package is
 typed. An object with `close()` also has `closed`, and is a context manager. Except in
-`podlink.llm_datadist` and `podlink.mooncake`, times are in seconds and every failure is a `podlink.Error`.
+`podlink.llm_datadist` and `podlink.mooncake`, times are in seconds and every failure is a
+`podlink.Error`.
 
 `make format` writes this page from the source.
 """

@@ -22,9 +22,8 @@ from aiohttp import web
 _TRANSFER = "kv_transfer_params"
 _PASSED_HEADERS = ("Authorization", "X-Request-Id", "traceparent", "tracestate")
 _MAX_REQUEST_BYTES = 256 << 20
-_CONNECT_SECONDS = (
-    10  # the only time limit: a request may queue and generate for as long as it takes
-)
+# The only time limit: a request may queue and generate for as long as it takes.
+_CONNECT_SECONDS = 10
 
 _log = logging.getLogger("podlink.vllm.proxy")
 
