@@ -59,8 +59,10 @@ def random_model(folder, kind="dense"):
     for name, weight in model.named_parameters():
         if weight.ndim > 1:
             # With the usual small weights, attention is an average and hardly affects a token.
-            gain = 2 if "q_" in name or "o_proj" in name else 1
+            gain = 2 if "q_" in name or "attn.o" in name else 1
             torch.nn.init.normal_(weight, std=gain / weight[0].numel() ** 0.5)
+        elif "q_layernorm" in name:  # which would undo the queries' gain
+            torch.nn.init.constant_(weight, 3)
     model.save_pretrained(folder)
     return folder
 
