@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import sys
 import weakref
 
 import pytest
@@ -14,6 +15,7 @@ from test_kv_processes import Scene as Apart
 
 import podlink
 from podlink import Code, Part
+from podlink.kv_transfer import Transfers
 
 pytestmark = OWN_TIMER
 
@@ -214,3 +216,13 @@ def test_an_interrupted_result_can_be_asked_for_again(scene, storm):
             storm.call(transfer.result, within=3e-5)
         assert claim.result() == (3, 1)
         link.result().check(TIMEOUT)
+
+
+def test_a_transfer_may_be_dropped_while_completed_looks_at_it(scene, monkeypatch):
+    """As by another thread, or by the collector."""
+    renewals = [scene.peer.renew([]) for _ in range(3)]
+    watch, unraisable = Transfers._watch, []
+    monkeypatch.setattr(sys, "unraisablehook", unraisable.append)
+    monkeypatch.setattr(Transfers, "_watch", lambda *given: (watch(*given), renewals.pop(0)))
+    scene.peer._node.completed()
+    assert not renewals and not unraisable

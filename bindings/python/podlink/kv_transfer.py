@@ -1,9 +1,11 @@
 """Transfers in flight, and waiting for them with or without asyncio."""
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Generator
 from ctypes import POINTER, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any, NoReturn, cast
@@ -166,9 +168,10 @@ class Transfers:
     """
 
     def __init__(self) -> None:
-        # Each reference takes itself out of here when its transfer is dropped.
-        self._fresh: dict[weakref.ref[Transfer], None] = {}
-        self._forget = self._fresh.pop
+        # A reference takes itself out of here when its transfer is dropped, by a callback that is
+        # not written in Python. Unlike dict's, this pop takes its default by name.
+        self._fresh: OrderedDict[weakref.ref[Transfer], None] = OrderedDict()
+        self._forget = functools.partial(self._fresh.pop, default=None)
         self._watched: weakref.WeakValueDictionary[int, Transfer] = weakref.WeakValueDictionary()
         self._ended: list[Transfer] = []  # outlasts an interrupt, as do the next two
         self._taken: Any = None
@@ -209,7 +212,7 @@ class Transfers:
                 for reference in list(self._fresh):
                     if (transfer := reference()) is not None:
                         self._watch(transfer)
-                    self._fresh.pop(reference, None)
+                    self._forget(reference)
                 while self._watched or self._count.value:
                     self._collect()
                     if not self._take():
@@ -218,7 +221,6 @@ class Transfers:
                 ended, self._ended = list(dict.fromkeys(self._ended)), []
         except BaseException:
             self._ended[:0] = ended
-            reference = None  # kept by the traceback, it would try to leave _fresh again
             raise
         return ended
 
