@@ -69,8 +69,7 @@ func importOptions(in *C.PodlinkTransferOptions) kvcache.Options {
 	return transferOptions(in)
 }
 
-// startWithOptions starts a transfer of parts, or an errand.
-func startWithOptions(in *C.PodlinkTransferOptions, out *C.PodlinkTransfer, start func(kvcache.Options) (*kvcache.Transfer, error)) error {
+func startParts(in *C.PodlinkTransferOptions, out *C.PodlinkTransfer, start func(kvcache.Options) (*kvcache.Transfer, error)) error {
 	output(out, "transfer")
 	in = optionsInput(in, "options")
 	t, err := start(importOptions(in))
@@ -83,7 +82,7 @@ func startWithOptions(in *C.PodlinkTransferOptions, out *C.PodlinkTransfer, star
 //export goPodlinkPullParts
 func goPodlinkPullParts(node C.PodlinkNode, parts *C.PodlinkTransferPart, count C.size_t, options *C.PodlinkTransferOptions, out *C.PodlinkTransfer, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		return startWithOptions(options, out, func(o kvcache.Options) (*kvcache.Transfer, error) {
+		return startParts(options, out, func(o kvcache.Options) (*kvcache.Transfer, error) {
 			return nodes.get(node).Caches().PullParts(importParts(parts, count), o)
 		})
 	})
@@ -92,7 +91,7 @@ func goPodlinkPullParts(node C.PodlinkNode, parts *C.PodlinkTransferPart, count 
 //export goPodlinkPushParts
 func goPodlinkPushParts(node C.PodlinkNode, parts *C.PodlinkTransferPart, count C.size_t, options *C.PodlinkTransferOptions, out *C.PodlinkTransfer, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		return startWithOptions(options, out, func(o kvcache.Options) (*kvcache.Transfer, error) {
+		return startParts(options, out, func(o kvcache.Options) (*kvcache.Transfer, error) {
 			return nodes.get(node).Caches().PushParts(importParts(parts, count), o)
 		})
 	})
@@ -101,7 +100,7 @@ func goPodlinkPushParts(node C.PodlinkNode, parts *C.PodlinkTransferPart, count 
 //export goPodlinkPullHeldParts
 func goPodlinkPullHeldParts(node C.PodlinkNode, peer C.PodlinkPeer, key *C.char, parts *C.PodlinkTransferPart, count C.size_t, options *C.PodlinkTransferOptions, out *C.PodlinkTransfer, e *C.PodlinkError) C.PodlinkCode {
 	return guard(e, func() error {
-		return startWithOptions(options, out, func(o kvcache.Options) (*kvcache.Transfer, error) {
+		return startParts(options, out, func(o kvcache.Options) (*kvcache.Transfer, error) {
 			return nodes.get(node).Caches().PullHeldParts(peers.get(peer), text(key, "key"), importParts(parts, count), o)
 		})
 	})

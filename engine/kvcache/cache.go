@@ -121,9 +121,9 @@ func WrapDevice(layout Layout, device memory.Device, addresses []memory.DeviceAd
 	if err := checkApart(addresses, layout); err != nil {
 		return nil, err
 	}
-	c := &Cache{layout: layout, release: release}
+	c, size := &Cache{layout: layout, release: release}, layout.spanBytes()
 	for _, address := range addresses {
-		c.regions = append(c.regions, memory.DeviceRegion(device, address, layout.spanBytes()))
+		c.regions = append(c.regions, memory.DeviceRegion(device, address, size))
 	}
 	c.share = mover.ShareDevice(c.regions, &c.gate)
 	return c, nil

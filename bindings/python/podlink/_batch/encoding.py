@@ -201,11 +201,11 @@ def encode(value: object, *, copy: bool = False) -> CBatch:
     return batch
 
 
-def describe_tensor(value: object, *, in_place: bool = False, strided: bool = False) -> CTensor:
+def describe_tensor(value: object, *, in_place: bool = False) -> CTensor:
     """Describes one array or DLPack tensor, with no structure, and keeps it alive.
 
-    One whose memory is not simply its values in order is copied, or with `in_place` refused.
-    With `strided` too, the caller takes the strides from the array that is `kept`.
+    One whose memory is not simply its values in order is copied. With `in_place` nothing is, and
+    the caller takes the strides from the array that is `kept`.
     """
     code, array = _dlpack.view(value, in_place=in_place)
     axes = array.shape
@@ -215,11 +215,7 @@ def describe_tensor(value: object, *, in_place: bool = False, strided: bool = Fa
         array, text = strings.pack(array)
         if text:
             raise invalid("a tensor by itself holds bytes and not text; encode its items")
-    if not (strided or array.flags.c_contiguous):
-        if in_place:
-            raise invalid(
-                f"an array of shape {array.shape} and strides {array.strides} is not dense"
-            )
+    if not (in_place or array.flags.c_contiguous):
         array = array.copy()
     shape = (ctypes.c_int64 * len(axes))(*axes)
     tensor = CTensor(array.ctypes.data, array.nbytes, shape, len(axes), code)

@@ -92,7 +92,7 @@ class RegisteredTensors:
         return tensor
 
     def _add_in_host(self, value: Any) -> CTensor:
-        tensor = describe_tensor(value, in_place=True, strided=True)
+        tensor = describe_tensor(value, in_place=True)
         array = tensor.kept
         self._strides.append(array.strides)
         self.arrays.append(typed(array, tensor.dtype))
