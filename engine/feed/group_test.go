@@ -66,6 +66,24 @@ func TestAClosedReaderGivesBackExactlyWhatItDidNotTake(t *testing.T) {
 	})
 }
 
+func TestCloseWaitsForTheWorkerEvenWhileTheReaderIsStillSubscribing(t *testing.T) {
+	fakeclock.Run(t, func(t *testing.T) {
+		w, n := newSlowNode(t, quick), newSlowNode(t, quick)
+		f := w.serve(counting{end: 100}, ServeOptions{})
+		for age := time.Duration(0); age < 10*time.Millisecond; age += 300 * time.Microsecond {
+			r := n.read(plain, w)
+			time.Sleep(age)
+			r.Close()
+			atClose := f.Stats()
+			time.Sleep(20 * time.Millisecond)
+			assert.Zero(t, atClose.InFlight, "closed after %v", age)
+			assert.Equal(t, atClose.Returned, f.Stats().Returned, "closed after %v", age)
+		}
+		assert.Positive(t, f.Stats().Returned)
+		assert.Equal(t, testkit.Range(0, 100), n.read(plain, w).rest())
+	})
+}
+
 func TestBatchesThatLieUnusedGoToAReaderThatWaits(t *testing.T) {
 	fakeclock.Run(t, func(t *testing.T) {
 		w, n := newNode(t), newNode(t)

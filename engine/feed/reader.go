@@ -71,7 +71,7 @@ type Reader struct {
 	decoding time.Duration // how long the user last took from a Peek to its first Take
 	lastID   BatchID       // of the batch that arrived last
 	waiting  int           // the user's calls that are blocked
-	leaving  int           // calls of methodLeave that have no answer yet
+	awaited  int           // calls of methodOpen and methodLeave that have no answer yet
 	// workerErrors are errors of single workers that the user has yet to see.
 	workerErrors []error
 	// final, once it is set, is the answer to every read.
@@ -216,16 +216,20 @@ func (r *Reader) leave(u *upstream) {
 		return
 	}
 	u.retire()
-	r.leaving++
+	r.awaited++
 	r.mu.Later(func() {
 		methodLeave.Start(u.session, addressTo(u.route, call.None{}), call.Options{}, func(call.None, error) {
 			r.mu.Lock()
 			defer r.mu.Unlock()
-			if r.leaving--; r.leaving == 0 {
-				r.changed.Broadcast()
-			}
+			r.noteAnswer()
 		})
 	})
+}
+
+func (r *Reader) noteAnswer() {
+	if r.awaited--; r.awaited == 0 {
+		r.changed.Broadcast()
+	}
 }
 
 // Close gives the workers back every batch that the user has not taken, and waits a
@@ -243,7 +247,7 @@ func (r *Reader) close() {
 	ctx, cancel := context.WithTimeout(context.Background(), timers.FeedFarewell)
 	defer cancel()
 	r.mu.Lock()
-	for r.finish(closed); r.leaving > 0 && ctx.Err() == nil; {
+	for r.finish(closed); r.awaited > 0 && ctx.Err() == nil; {
 		r.changed.Wait(ctx, &r.mu)
 	}
 	r.mu.Unlock()

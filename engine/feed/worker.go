@@ -115,18 +115,35 @@ func (w *worker) open(session *rpc.Session) (*upstream, error) {
 	}
 	m := r.opening
 	m.id = u.id
-	feed, err := methodOpen.CallOrUndo(r.ctx, session, m, func(*rpc.Session, identity) {
-		methodLeave.Post(session, addressTo(u.route, call.None{}))
-	})
+	// Batches may come before the answer does. So Close waits for it, and a late one leads to leave.
 	r.mu.Lock()
-	defer r.mu.Unlock()
+	r.awaited++
+	r.mu.Unlock()
+	answer := make(chan error, 1)
+	pending := methodOpen.Start(session, m, call.Options{}, func(feed identity, err error) {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		if err == nil {
+			u.feed = feed
+			w.setUpstream(u)
+		}
+		r.noteAnswer()
+		answer <- err
+	})
+	var err error
+	select {
+	case err = <-answer:
+	case <-r.ctx.Done():
+		pending.Cancel()
+		err = status.FromContext(r.ctx)
+	}
 	if err != nil {
+		r.mu.Lock()
+		defer r.mu.Unlock()
 		u.retire()
 		r.service.upstreams.remove(u.route)
 		return nil, err
 	}
-	u.feed = feed
-	w.setUpstream(u)
 	return u, nil
 }
 
