@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import traceback
+from pathlib import Path
 
 from helpers import TIMEOUT, eventually
 
@@ -91,6 +92,20 @@ class Process:
 def status_of(pid):
     with open(f"/proc/{pid}/status") as lines:
         return {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def is_running(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return not status_of(pid)["State"].startswith("Z")
+    return False
+
+
+def descendants(pid):
+    children = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            children += map(int, listing.read_text().split())
+    return {each for child in children for each in (child, *descendants(child))}
 
 
 def _attempt(function, *arguments, **options):

@@ -7,13 +7,13 @@ import os
 import signal
 import threading
 import types
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from dataloader_sets import Augmented, Numbers, Shuffled, epochs, plain
 from helpers import Script, eventually, raises
+from processes import descendants, is_running, status_of
 from torch.utils import data
 
 import podlink
@@ -22,25 +22,6 @@ from podlink.torch import DataLoader
 pytestmark = pytest.mark.filterwarnings(
     "error:an iterable", "ignore:This DataLoader will create", "ignore::podlink.WorkerLostWarning"
 )
-
-
-def children(pid):
-    found = []
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        with contextlib.suppress(OSError):
-            found += map(int, listing.read_text().split())
-    return found
-
-
-def descendants(pid):
-    return {each for child in children(pid) for each in (child, *descendants(child))}
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
 
 
 def with_pid(samples):
@@ -65,7 +46,7 @@ def kill_worker(pid):
 
 
 def kill_template(pid):
-    os.kill(int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]), 9)
+    os.kill(int(status_of(pid)["PPid"]), 9)
 
 
 @pytest.mark.parametrize("kill", [kill_worker, kill_template])
@@ -237,3 +218,29 @@ def test_ctrl_c_spares_the_workers_and_a_killed_trainer_takes_them_along():
         assert descendants(trainer.pid) < processes
         trainer.kill()
         eventually(lambda: not any(map(is_running, processes)))
+
+
+# The loader's process begins only once the trainer is dead, and a bystander keeps its pipe open.
+DIES_EARLY = """
+import multiprocessing, os, sys, time
+from podlink.torch import DataLoader
+
+def wait_for_the_death():
+    while os.getppid() == trainer:
+        time.sleep(0.01)
+
+trainer = os.getpid()
+os.register_at_fork(after_in_child=wait_for_the_death)
+batches = iter(DataLoader(range(9), num_workers=1))
+if not os.fork():
+    sys.stdin.read()
+    os._exit(0)
+print(multiprocessing.active_children()[0].pid, flush=True)
+os.kill(trainer, 9)
+"""
+
+
+def test_a_trainer_that_is_killed_as_its_workers_start_takes_them_along():
+    with Script(DIES_EARLY) as trainer:
+        started = int(trainer.read_line())
+        eventually(lambda: not is_running(started), "the loader's process to end")

@@ -1,6 +1,5 @@
 """podlink serve as the worker of a data set, and as the supervisor of several."""
 
-import contextlib
 import os
 import re
 import signal
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import TIMEOUT, eventually
-from processes import status_of
+from processes import is_running
 from test_cli import X, Y, _ctrl_c_is_heard, _scratch, ending, run, started  # noqa: F401
 
 import podlink
@@ -47,12 +46,6 @@ def _pipeline(_scratch):
 def dataset(node, *servers, **options):
     addresses = [server.address for server in servers]
     return node.dataset("train", addresses, timeout=TIMEOUT, connect_timeout=TIMEOUT, **options)
-
-
-def is_running(pid):
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        return not status_of(pid)["State"].startswith("Z")
-    return False
 
 
 def workers():

@@ -38,9 +38,9 @@ _PR_SET_PDEATHSIG = 1
 class Parent:
     """A child's view of the process that started it."""
 
-    def __init__(self, pipe: Connection) -> None:
+    def __init__(self, pipe: Connection, pid: int | None) -> None:
         self.pipe = pipe
-        self._pid = os.getppid()
+        self._pid = pid or os.getppid()
 
     def report(self, report: Report) -> None:
         with contextlib.suppress(OSError):
@@ -65,7 +65,9 @@ class _Child:
     has_reported: bool = False
 
 
-def _enter(main: Main, pipe: Connection, parents_end: Connection | None) -> None:
+def _enter(
+    main: Main, parent: int | None, pipe: Connection, parents_end: Connection | None
+) -> None:
     if parents_end is not None:
         parents_end.close()
     # Ctrl-C reaches the whole group, and is the trainer's to act on. Unlike SIG_IGN, a handler
@@ -74,7 +76,7 @@ def _enter(main: Main, pipe: Connection, parents_end: Connection | None) -> None
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
-    main(Parent(pipe))
+    main(Parent(pipe, parent))
 
 
 class _Family:
@@ -91,9 +93,12 @@ class _Family:
 
     def _start(self, number: int) -> None:
         ours, theirs = self._context.Pipe()
-        inherited = ours if self._context.get_start_method() == "fork" else None
+        method = self._context.get_start_method()
+        inherited = ours if method == "fork" else None
+        # A child that asked for its parent might be too late, and get the one that adopted it.
+        parent = None if method == "forkserver" else os.getpid()
         process = self._context.Process(
-            target=_enter, args=(self._mains[number], theirs, inherited), daemon=True
+            target=_enter, args=(self._mains[number], parent, theirs, inherited), daemon=True
         )
         with theirs:
             process.start()
@@ -159,7 +164,7 @@ def _fate(exit_code: int | None) -> str:
 def _template(mains: list[Main], parent: Parent) -> None:
     multiprocessing.current_process().daemon = False  # a daemon may have no children
     gc.freeze()  # or each worker's collector would copy the pages of the trainer's objects
-    bound: list[Main] = [functools.partial(_die_with, os.getpid(), main) for main in mains]
+    bound: list[Main] = [functools.partial(_die_with_parent, main) for main in mains]
     family = _Family(multiprocessing.get_context("fork"), bound, parent.report)
     try:
         family.start()
@@ -168,10 +173,10 @@ def _template(mains: list[Main], parent: Parent) -> None:
         family.stop(0.0 if parent.is_gone() else STOP_SECONDS)
 
 
-def _die_with(template: int, main: Main, parent: Parent) -> None:
+def _die_with_parent(main: Main, parent: Parent) -> None:
     multiprocessing.current_process().daemon = True
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() == template:
+    if not parent.is_gone():
         main(parent)
 
 
