@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 _NO_NAMESPACE = 77
@@ -24,26 +25,39 @@ def run_python(*arguments, **environment):
     """Returns what Python printed. The test fails if it did, or is skipped with no namespace."""
     import pytest
 
-    with subprocess.Popen(
-        [sys.executable, __file__, *map(str, arguments)],
-        env={**os.environ, **_SETTINGS, **environment},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    ) as process:
+    # A pipe would stay open for as long as any stray descendant lives.
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        process = subprocess.Popen(
+            [sys.executable, __file__, *map(str, arguments)],
+            env={**os.environ, **_SETTINGS, **environment},
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=True,
+        )
         try:
-            output, errors = process.communicate()
+            process.wait()
         finally:
-            process.terminate()  # torchrun and Ray then end their own processes
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(30)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            _end_group(process)
+            output, errors = _text_of(stdout), _text_of(stderr)
+            print(output, errors)  # pytest shows this after a failure, and after a time-out too
     if process.returncode == _NO_NAMESPACE:
         pytest.skip(errors)
-    assert process.returncode == 0, output + errors
+    assert process.returncode == 0
     return output
+
+
+def _end_group(process):
+    process.terminate()  # torchrun and Ray then end their own processes
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(30)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def _text_of(file):
+    file.seek(0)
+    return file.read()
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.timeout(1800)
 
 def run_tests(*frameworks, **environment):
     files = [Path(__file__).parent / "recipes" / f"under_{name}.py" for name in frameworks]
-    run_python("-m", "pytest", "-p", "no:cacheprovider", *files, **environment)
+    # Three tests that hang still end within the time-out above.
+    run_python("-m", "pytest", "-p", "no:cacheprovider", "--maxfail=3", *files, **environment)
 
 
 def test_trainer_accelerate_and_lightning(monkeypatch):

@@ -1,6 +1,7 @@
 """Forks workers and ranks, and records the batches that they make and see."""
 
 import contextlib
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -8,12 +9,14 @@ import pickle
 import signal
 import sys
 import tempfile
+import time
 import traceback
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
 from helpers import EXAMPLES, free_port
+from processes import descendants
 
 import podlink
 
@@ -84,11 +87,25 @@ def see(kind, values):
     _append(_rank.log, [kind, values])
 
 
+def _show_and_kill(pid):
+    """Has a rank that hangs, and its loaders' processes, print their stacks."""
+    family = [pid, *descendants(pid)]
+    for each in family:
+        print(f"process {each}:", file=sys.stderr, flush=True)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(each, signal.SIGUSR1)
+        time.sleep(0.5)  # or the stacks would be mixed up
+    for each in family:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(each, signal.SIGKILL)
+
+
 def on_ranks(function, *arguments, ranks=2, kill_after=None):
     """Calls a function on each rank, as torchrun would. Gives `result`, `seen` and `warnings`."""
     port = free_port()
 
     def run(rank):
+        faulthandler.register(signal.SIGUSR1)  # the processes that it forks inherit this
         if ranks > 1:
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "MASTER_PORT": port}
             place |= {"LOCAL_WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1"}
@@ -119,7 +136,8 @@ def on_ranks(function, *arguments, ranks=2, kill_after=None):
                 process.join()
         finally:
             for process in processes:
-                process.kill()
+                if process.is_alive():
+                    _show_and_kill(process.pid)
         codes = {process.exitcode for process in processes}
         assert codes == {0 if kill_after is None else -signal.SIGKILL}
         return [outcome(rank) for rank in range(ranks)]
