@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import os
+import signal
 
 import pytest
 from helpers import ROOT
@@ -12,6 +13,8 @@ import podlink
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(ROOT / "bindings" / "python"), os.environ.get("PYTHONPATH")])
 )
+# A shell's background job ignores Ctrl-C, and so would the tests and their children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -35,14 +35,6 @@ def _scratch(tmp_path, monkeypatch):
     np.savez("xy.npz", x=X, y=Y)
 
 
-@pytest.fixture(autouse=True)
-def _ctrl_c_is_heard():
-    """A shell's background job ignores it, and so would its children."""
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, earlier)
-
-
 @pytest.fixture
 def run(capfd):
     """Runs the command in this process, and gives its exit code, output and errors."""

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import TIMEOUT, eventually
 from processes import is_running
-from test_cli import X, Y, _ctrl_c_is_heard, _scratch, ending, run, started  # noqa: F401
+from test_cli import X, Y, _scratch, ending, run, started  # noqa: F401
 
 import podlink
 from podlink.cli import _parser, _sources, _supervisor
