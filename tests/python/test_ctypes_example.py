@@ -93,8 +93,7 @@ link_two_nodes()
 @pytest.mark.parametrize("wait", WAITS)
 def test_ctrl_c_ends_a_wait(wait):
     start = """
-import signal, sys
-signal.signal(signal.SIGINT, signal.default_int_handler)
+import sys
 __name__ = "example"
 exec(open(sys.argv[2]).read())
 """

@@ -161,7 +161,6 @@ BLOCKED_CALLS = {
 
 CTRL_C = """
 import atexit, signal, subprocess, time
-signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def frozen_peer(node):
     script = "import podlink; node = podlink.Node(); print(node.address, flush=True); input()"

@@ -13,8 +13,7 @@ MIB, GIB = 1 << 20, 1 << 30
 
 # Evaluates the expression on each line of its input, and prints the outcome as JSON.
 WORKER = """
-import json, os, signal, sys, threading, zlib, podlink
-signal.signal(signal.SIGINT, signal.default_int_handler)
+import json, os, sys, threading, zlib, podlink
 compilations = 0
 
 def say(value):

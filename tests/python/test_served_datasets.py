@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import TIMEOUT, eventually
-from processes import is_running
+from processes import descendants, is_running
 from test_cli import X, Y, _scratch, ending, run, started  # noqa: F401
 
 import podlink
@@ -219,8 +219,8 @@ def test_a_process_that_cannot_start_is_not_tried_for_ever():
 def test_a_process_that_finds_other_files_does_not_join():
     with started("serve", "x.npy", "--processes", "1") as server:
         np.save("x.npy", X + 1)
-        child = Path(f"/proc/{server.pid}/task/{server.pid}/children").read_text()
-        os.kill(int(child), signal.SIGKILL)
+        (child,) = descendants(server.pid)
+        os.kill(child, signal.SIGKILL)
         assert any("the files have changed" in line for line in server.stderr)
 
 

@@ -205,12 +205,10 @@ def test_an_element_that_races_with_ctrl_c_is_not_lost(gate, options):
         os.kill(os.getpid(), signal.SIGINT)
         gate.put(7)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with TaskRunner.create(gate.items, **options) as runner:
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
             runner.get_next(trainer_id="a", timeout=60)
-        signal.signal(signal.SIGINT, previous)
         assert runner.get_next(trainer_id="a", timeout=30).element == 7
         gate.put("end")
 
@@ -221,12 +219,10 @@ def test_ctrl_c_withdraws_a_call(gate, options):
         eventually(lambda: runner.stats()["waiting"] == 1)
         os.kill(os.getpid(), signal.SIGINT)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with TaskRunner.create(gate.items, **options) as runner:
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
             runner.get_next(timeout=60)
-        signal.signal(signal.SIGINT, previous)
         eventually(lambda: runner.stats()["waiting"] == 0)
         gate.put("end")
 
